@@ -1,0 +1,1 @@
+"""Reading a run: verification, SQL, reports and publishing. Needs no training stack."""

@@ -1,0 +1,1 @@
+"""What every part of nibble shares: outcomes, fingerprints, the ledger and the recorder."""

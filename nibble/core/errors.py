@@ -1,0 +1,28 @@
+"""The errors that users catch. Each message names the cause and the fix."""
+
+from collections.abc import Iterable
+
+
+class NibbleError(Exception):
+    """A problem that the user can act on. The command line prints it with no traceback."""
+
+
+class ConfigError(NibbleError, ValueError):
+    """Settings that cannot run. `problems` has one line each: `dotted.field: cause; fix`."""
+
+    def __init__(self, problems: str | Iterable[str]) -> None:
+        self.problems = (problems,) if isinstance(problems, str) else tuple(problems)
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n  ".join([f"{len(self.problems)} problems with the settings:", *self.problems])
+
+
+class RunError(NibbleError, RuntimeError):
+    """A training run failed. Its ledger holds the reason too."""
+
+
+class SandboxError(Exception):
+    """Raise this from a reward to say that the environment failed, not the model."""

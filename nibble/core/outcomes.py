@@ -1,0 +1,46 @@
+"""How a rollout can end, whose fault that is, and which endings may carry a reward."""
+
+from enum import StrEnum
+
+
+class Outcome(StrEnum):
+    COMPLETED = "completed"
+    TRUNCATED = "truncated"
+    TIMEOUT = "timeout"
+    CRASHED = "crashed"
+    SANDBOX_ERROR = "sandbox_error"
+    GRADER_ERROR = "grader_error"
+    ENGINE_ERROR = "engine_error"
+    CANCELLED = "cancelled"
+    UNGRADED = "ungraded"
+
+
+class Fault(StrEnum):
+    NONE = "none"
+    MODEL = "model"
+    INFRASTRUCTURE = "infrastructure"
+    UNKNOWN = "unknown"
+
+
+# The faults that each outcome allows. The first is the default.
+FAULTS: dict[Outcome, tuple[Fault, ...]] = {
+    Outcome.COMPLETED: (Fault.NONE,),
+    Outcome.TRUNCATED: (Fault.MODEL,),
+    Outcome.TIMEOUT: (Fault.UNKNOWN, Fault.MODEL, Fault.INFRASTRUCTURE),
+    Outcome.CRASHED: (Fault.MODEL,),
+    Outcome.SANDBOX_ERROR: (Fault.INFRASTRUCTURE,),
+    Outcome.GRADER_ERROR: (Fault.INFRASTRUCTURE,),
+    Outcome.ENGINE_ERROR: (Fault.INFRASTRUCTURE,),
+    Outcome.CANCELLED: (Fault.NONE,),
+    Outcome.UNGRADED: (Fault.NONE,),
+}
+
+
+def has_reward(outcome: Outcome, fault: Fault) -> bool:
+    """Whether a rollout that ended this way has a finite reward. Otherwise its reward is null."""
+    return outcome is Outcome.COMPLETED or fault is Fault.MODEL
+
+
+def is_failure(fault: Fault) -> bool:
+    """Whether something other than the model went wrong."""
+    return fault in (Fault.INFRASTRUCTURE, Fault.UNKNOWN)
