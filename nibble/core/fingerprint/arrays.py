@@ -1,0 +1,46 @@
+"""Content digests of arrays, tensors and tables, whose libraries are used only if already imported."""
+
+import hashlib
+import sys
+from typing import Any
+
+from nibble.core.fingerprint.manifest import Json, TooLargeError, tagged
+
+MAX_BYTES = 256 * 2**20  # about half a second of hashing
+
+
+def array_digest(value: Any) -> Json | None:
+    """The digest of a NumPy array or torch tensor of numbers. None for anything else."""
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        _check(value.numel() * value.element_size())
+        # Viewed as bytes because NumPy has no bfloat16.
+        data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    elif numpy and isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
+        _check(value.nbytes)
+        data = value.tobytes()
+    else:
+        return None
+    kind = f"{value.dtype}{list(value.shape)}"
+    return tagged("digest", type=kind, sha256=hashlib.sha256(data).hexdigest())
+
+
+def table_columns(value: Any, most_cells: int) -> dict[str, object] | None:
+    """A pandas, Arrow or `datasets` table as plain lists, free of its layout in memory or on disk."""
+    pandas, arrow, datasets = (sys.modules.get(name) for name in ("pandas", "pyarrow", "datasets"))
+    if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
+        if value.size > most_cells:
+            raise TooLargeError
+        frame = value.to_frame() if isinstance(value, pandas.Series) else value
+        return {"index": frame.index.tolist(), "columns": [[name, c.tolist()] for name, c in frame.items()]}
+    if (arrow and isinstance(value, arrow.Table)) or isinstance(value, getattr(datasets, "Dataset", ())):
+        if value.num_rows * value.num_columns > most_cells:
+            raise TooLargeError
+        columns = value.to_pydict() if hasattr(value, "to_pydict") else value.to_dict()
+        return {"columns": [list(column) for column in columns.items()]}
+    return None
+
+
+def _check(size: int) -> None:
+    if size > MAX_BYTES:
+        raise TooLargeError

@@ -1,0 +1,154 @@
+"""Reads a code object, the one witness of what really runs: what it is, and which names it uses."""
+
+import dis
+import hashlib
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+
+from nibble.core.secrets import redact
+
+_BEHAVIOUR_FLAGS = (
+    inspect.CO_VARARGS
+    | inspect.CO_VARKEYWORDS
+    | inspect.CO_GENERATOR
+    | inspect.CO_COROUTINE
+    | inspect.CO_ASYNC_GENERATOR
+)
+_FILLER = frozenset({"EXTENDED_ARG", "NOP"})
+
+
+@dataclass(frozen=True)
+class Key:
+    """A lookup with a literal key, as in `CONFIG["floor"]`."""
+
+    value: str
+
+
+Steps = tuple[str | Key, ...]
+
+
+@dataclass(frozen=True)
+class Use:
+    """A name and the lookups that follow it: `helpers.limits["low"]`."""
+
+    name: str
+    steps: Steps = ()
+
+    def __str__(self) -> str:
+        return self.name + "".join(f"[{s.value!r}]" if isinstance(s, Key) else f".{s}" for s in self.steps)
+
+
+@dataclass(frozen=True)
+class Import:
+    """An import inside a function. The variable that it binds holds `bound`, and is used as in `uses`."""
+
+    module: str
+    level: int
+    bound: Use
+    uses: tuple[Steps, ...]
+
+
+@dataclass(frozen=True)
+class Uses:
+    globals: tuple[Use, ...]
+    closure: tuple[Use, ...]
+    imports: tuple[Import, ...]
+
+
+def identity(code: CodeType) -> str:
+    """A digest of what `code` does, whatever its file and line numbers."""
+    return hashlib.sha256(_spell(code, hide=False).encode()).hexdigest()
+
+
+def public_identity(code: CodeType) -> str:
+    """Like `identity`, but rotating a secret that is written in the code changes nothing."""
+    return hashlib.sha256(_spell(code, hide=True).encode()).hexdigest()
+
+
+def _spell(value: object, hide: bool) -> str:
+    if isinstance(value, CodeType):
+        counts = (value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount)
+        names = (value.co_name, value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars)
+        body = (value.co_code, value.co_exceptiontable, value.co_flags & _BEHAVIOUR_FLAGS)
+        return f"code{(counts, names, body)!a}{_spell(value.co_consts, hide)}"
+    if isinstance(value, tuple):
+        return f"({','.join(_spell(item, hide) for item in value)})"
+    if isinstance(value, frozenset):
+        return f"{{{','.join(sorted(_spell(item, hide) for item in value))}}}"
+    if type(value) is int:
+        return hex(value)
+    return ascii(redact(value) if hide and isinstance(value, str) else value)
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """`code` and the functions, classes and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+def uses(code: CodeType) -> Uses:
+    """The globals, closure variables and imports that `code` reads, each in a stable order."""
+    global_uses: set[Use] = set()
+    local_uses: set[Use] = set()
+    bindings: list[tuple[str, int, Use, str]] = []
+    for block in nested(code):
+        program = [step for step in dis.get_instructions(block) if step.opname not in _FILLER]
+        for index, step in enumerate(program):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+                global_uses.add(Use(step.argval, _steps(program, index + 1)))
+            elif step.opname == "IMPORT_NAME":
+                bindings += _bindings(program, index)
+            elif "LOAD_FAST" in step.opname or (step.opname.startswith("LOAD") and "DEREF" in step.opname):
+                # From Python 3.13, one instruction can name two variables.
+                *first, last = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+                if step.opname.startswith("LOAD"):
+                    local_uses.update(map(Use, first))
+                if not _builds_closure(program, index, block):
+                    local_uses.add(Use(last, _steps(program, index + 1)))
+    read = sorted(local_uses | global_uses, key=str)
+    return Uses(
+        globals=tuple(sorted(global_uses, key=str)),
+        closure=tuple(use for use in sorted(local_uses, key=str) if use.name in code.co_freevars),
+        imports=tuple(
+            Import(module, level, bound, tuple(use.steps for use in read if use.name == variable))
+            for module, level, bound, variable in bindings
+        ),
+    )
+
+
+def _builds_closure(program: list[dis.Instruction], index: int, block: CodeType) -> bool:
+    """From Python 3.13, LOAD_FAST also hands a cell to an inner function, which is not a read."""
+    step = program[index]
+    return "FAST" in step.opname and step.argval in (*block.co_cellvars, *block.co_freevars)
+
+
+
+def _steps(program: list[dis.Instruction], index: int) -> Steps:
+    steps: list[str | Key] = []
+    while index + 1 < len(program):
+        step, following = program[index], program[index + 1]
+        subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            steps.append(step.argval)
+            index += 1
+        elif step.opname == "LOAD_CONST" and isinstance(step.argval, str) and subscript:
+            steps.append(Key(step.argval))
+            index += 2
+        else:
+            break
+    return tuple(steps)
+
+
+def _bindings(program: list[dis.Instruction], index: int) -> list[tuple[str, int, Use, str]]:
+    """What the import statement at `index` binds: (module, level, the object, the variable)."""
+    module, level, names = program[index].argval, program[index - 2].argval, program[index - 1].argval
+    stores = (step.argval for step in program[index + 1 :] if step.opname.startswith("STORE_"))
+    variables = (stored[0] if isinstance(stored, tuple) else stored for stored in stores)
+    if names:
+        return [(module, level, Use(module, (name,)), next(variables, name)) for name in names]
+    aliased = program[index + 1].opname == "IMPORT_FROM"
+    return [(module, level, Use(module if aliased else module.partition(".")[0]), next(variables, module))]

@@ -1,0 +1,135 @@
+"""What both kinds of manifest share: the envelope, and how plain values are written.
+
+docs/fingerprints.md is the specification. A change to what is written here changes users' digests.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import rfc8785
+
+from nibble.core.secrets import names_a_secret, redact
+
+Json: TypeAlias = Any
+
+FORMAT = 1
+TAG = "$"  # the key that tells a tagged value from a plain mapping
+MAX_DEPTH = 20  # levels of one value; its JSON nests at most three times as deep
+MAX_ITEMS = 300_000  # members of one value, which take about a second to read
+MAX_INLINE = 16_384  # characters of JSON; a longer value is stored as its digest
+MAX_SCANNED = 1_000_000  # characters; a longer string is hashed as it is, with no search for secrets
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """A manifest in RFC 8785 canonical JSON. It is `partial` when it lists something that it lacks."""
+
+    manifest: bytes = field(repr=False)
+    partial: bool
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.manifest).hexdigest()
+
+    def read(self) -> dict[str, Any]:
+        content: dict[str, Any] = json.loads(self.manifest)
+        return content
+
+    def __repr__(self) -> str:
+        return f"<Fingerprint {self.digest[:12]}{', partial' if self.partial else ''}>"
+
+
+class TooLargeError(Exception):
+    """A value has more members than are worth waiting for."""
+
+
+def finish(kind: str, uncaptured: Iterable[str], **sections: Json) -> Fingerprint:
+    gaps = sorted({printable(gap) for gap in uncaptured})
+    content = {"fingerprint": kind, "format": FORMAT, "uncaptured": gaps, **sections}
+    return Fingerprint(rfc8785.dumps(content), partial=bool(gaps))
+
+
+def tagged(kind: str, /, **fields: Json) -> dict[str, Json]:
+    return {TAG: kind, **fields}
+
+
+def printable(text: str) -> str:
+    """`text` without secrets, and with lone surrogates, which JSON cannot hold, spelled out."""
+    return redact(text).encode(errors="backslashreplace").decode()
+
+
+def type_name(value: object) -> str:
+    return local_name(type(value).__qualname__)
+
+
+def local_name(qualified: str) -> str:
+    """Without the functions that a definition is nested in, which are no part of it."""
+    return printable(qualified.rpartition("<locals>.")[2])
+
+
+def scalar(value: bool | int | float | str | bytes | None) -> Json:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        # Hex, because Python refuses to print very long integers in decimal.
+        return value if abs(value) < 2**53 else tagged("int", value=hex(value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else tagged("float", value=repr(value))
+    if len(value) > MAX_SCANNED:
+        data = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
+        return tagged("digest", type=type_name(value), sha256=hashlib.sha256(data).hexdigest())
+    if isinstance(value, bytes):
+        return tagged("bytes", value=redact(value.decode("latin-1")))
+    text = redact(value)
+    if text.isascii() or text.encode(errors="replace").decode() == text:
+        return text
+    return tagged("str", value=text.encode("unicode_escape").decode())
+
+
+def is_plain_key(key: object) -> bool:
+    """Whether `key` can stand as it is in a JSON object."""
+    return type(key) is str and not key.startswith(TAG) and scalar(key) == key
+
+
+def hides(name: object, value: object) -> bool:
+    """Whether `value` is a credential, going by the name that it is kept under."""
+    if isinstance(name, bytes):
+        name = name.decode("latin-1")
+    if not isinstance(name, str) or value is None or isinstance(value, bool):
+        return False
+    return not (type(value) is str and not value) and names_a_secret(name, value)
+
+
+def follows_its_name(items: list[Any], index: int) -> bool:
+    """Whether an item is the credential in `["--api-key", key]` or `("Authorization", key)`."""
+    if index == 0 or not isinstance(name := items[index - 1], str | bytes):
+        return False
+    labelled = name[:2] == "--" or (len(items) == 2 and name[:1] != name[:1].lower()) or name[:2] == "x-"
+    return labelled and isinstance(items[index], str | bytes) and hides(name, items[index])
+
+
+def ordered(items: Iterable[Json]) -> list[Json]:
+    return sorted(items, key=_compact)
+
+
+def shortened(value: Json, kind: str) -> Json:
+    """`value`, or its digest if it is too long to read."""
+    text = _compact(value)
+    if len(text) <= MAX_INLINE:
+        return value
+    return tagged("digest", type=kind, sha256=hashlib.sha256(text.encode()).hexdigest())
+
+
+def _compact(value: Json) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def attributes(instance: object) -> dict[str, object]:
+    """What an instance holds in its `__dict__` and slots, read without running its properties."""
+    state: Any = object.__getstate__(instance)
+    parts: tuple[Mapping[str, object] | None, ...] = state if isinstance(state, tuple) else (state,)
+    return {name: value for part in parts if part for name, value in part.items()}

@@ -1,0 +1,133 @@
+"""Recognises credentials, by their look or by the name that holds them, so that none reaches a ledger.
+
+A bare run of hex digits is never a secret by look: revisions and digests are exactly that.
+"""
+
+import re
+from dataclasses import dataclass
+
+MARKER = "[secret]"
+
+_NAMES = (
+    r"(?:api[_-]?key|api[_-]?token|access[_-]?key|access[_-]?token|auth[_-]?token|account[_-]?key"
+    r"|secret[_-]?key|private[_-]?key|hf[_-]token|secret|password|passwd)"
+)
+_URL_REST = r"""[^\s"'<>\\)]"""
+
+# Each pattern suits both `re` and RE2, so none looks around. Where a pattern has a group, the group is the
+# secret and the rest is context. Of two matches that start together, the earlier pattern wins.
+_PATTERNS = {
+    "private key": (
+        r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:[A-Za-z0-9+/=\s\\:,]|-[A-Za-z0-9])*"
+        r"(?:-----END [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----)?"
+    ),
+    "signing key": r"PRIVATE\+KEY\+[^\s+]{1,200}\+[0-9a-f]{8}\+[A-Za-z0-9+/=]{40,}",
+    "webhook URL": (
+        r"https://(?:hooks\.slack\.com/|hooks\.zapier\.com/|(?:[a-z]+\.)?discord(?:app)?\.com/api/webhooks/"
+        r"|[a-z0-9-]+\.webhook\.office\.com/|open\.(?:feishu\.cn|larksuite\.com)/open-apis/bot/"
+        rf"|api\.telegram\.org/bot){_URL_REST}{{8,}}"
+    ),
+    "Anthropic key": r"\bsk-ant-[A-Za-z0-9_-]{20,}",
+    # Unlike `sk-learn-compatible-estimator`, a key has a long unbroken run, a capital or a digit.
+    "API key": (
+        r"\b(?:sk-(?:[a-z]{1,10}-)?[A-Za-z0-9]{20}[A-Za-z0-9_-]*|sk-[a-z_-]{0,20}[A-Z0-9][A-Za-z0-9_-]{15,}"
+        r"|(?:gsk_|xai-|pplx-|r8_|e2b_|tgp_v1_|wandb_v1_|npm_|[sr]k_live_|[sr]k_test_)"
+        r"[A-Za-z0-9]{20}[A-Za-z0-9_-]*|(?:nvapi-|pypi-AgE)[A-Za-z0-9_-]{40,})"
+    ),
+    "Hugging Face token": r"\bhf_[A-Za-z0-9]{30,}",
+    "GitHub token": r"\b(?:gh[pousr]_[A-Za-z0-9]{30,}|github_pat_[A-Za-z0-9_]{30,})",
+    "GitLab token": r"\bglpat-[A-Za-z0-9_-]{20,}",
+    "AWS access key": r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",
+    "Google key": r"\b(?:AIza[A-Za-z0-9_-]{35,}|ya29\.[A-Za-z0-9_-]{30,})",
+    "Slack token": r"\b(?:xox[abeprs]|xapp)-[A-Za-z0-9-]{10,}",
+    "JSON web token": r"\beyJ[A-Za-z0-9_-]{8,1000}\.eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}",
+    "bearer token": r"\b[Bb]earer ([A-Za-z._~+/-]{0,40}[0-9][A-Za-z0-9._~+/=-]{7,}|[A-Za-z0-9._~+/=-]{24,})",
+    "basic credentials": r"""(?i:authorization)["']?[:=] ?["']?Basic ([A-Za-z0-9+/=]{8,})""",
+    "password in a URL": r"""://[^\s/:@"'{}]{0,100}:([^\s/@"'{}]{1,200})@""",
+    "token in a URL": (
+        r"[?&](?i:(?:[a-z_-]{1,20}[_-])?(?:token|secret|password|signature|apikey)|api[_-]key|key|sig)="
+        r"([A-Za-z0-9._~%+/=-]{8,})"
+    ),
+    # The digit keeps prose and code out: `password: required`, `api_key=settings.api_key`.
+    "assigned secret": (
+        rf"""(?i:{_NAMES})["']? ?[:=] ?["']?"""
+        r"([A-Za-z+/_-]{0,40}[0-9][A-Za-z0-9+/_=-]{11,}|[A-Za-z+/_-]{11,60}[0-9][A-Za-z0-9+/_=-]*)"
+    ),
+}
+
+SECRET_PATTERN = "|".join(f"(?:{pattern})" for pattern in _PATTERNS.values())
+"""Matches wherever `find_secrets` finds something. Written for RE2, to scan a whole Arrow column at once."""
+
+_COMPILED = {kind: re.compile(pattern, re.ASCII) for kind, pattern in _PATTERNS.items()}
+_ANY = re.compile(SECRET_PATTERN, re.ASCII)
+
+
+@dataclass(frozen=True)
+class Secret:
+    """Where a secret lies in a text: `text[start:end]`."""
+
+    kind: str
+    start: int
+    end: int
+
+
+def find_secrets(text: str) -> list[Secret]:
+    """The strings in `text` that look like credentials, in order and never overlapping."""
+    if not _ANY.search(text):
+        return []
+    matches = [
+        Secret(kind, *match.span(match.lastindex or 0))
+        for kind, pattern in _COMPILED.items()
+        for match in pattern.finditer(text)
+    ]
+    found: list[Secret] = []
+    for secret in sorted(matches, key=lambda secret: secret.start):
+        if found and secret.start < found[-1].end:
+            found[-1] = Secret(found[-1].kind, found[-1].start, max(found[-1].end, secret.end))
+        else:
+            found.append(secret)
+    return found
+
+
+def redact(text: str) -> str:
+    """`text` with a marker in place of each secret."""
+    kept, position = [], 0
+    for secret in find_secrets(text):
+        kept += [text[position : secret.start], MARKER]
+        position = secret.end
+    return "".join([*kept, text[position:]])
+
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:(?:api|access|secret|private|signing|license|subscription|account|master)_?keys?"
+    r"|(?:api|access|auth|bearer|refresh|session|hf|hub|github|slack|bot)_?token"
+    r"|secrets?|secret_value|passwords?|passwd|passphrase|credentials?|authorization|auth|cookies?"
+    r"|webhooks?(?:_ur[li]s?)?|dsn)$"
+)
+_TOKENIZER_NAME = re.compile(
+    r"(?:^|_)(?:eos|bos|eot|eod|pad|padding|unk|sep|cls|mask|stop|start|begin|end|special|answer|think"
+    r"|image|video|audio|per|first|last|next|yes|no|good|bad|step|positive|negative)_token$"
+)
+_LOOKUP_NAME = re.compile(
+    r"(?:^|_)(?:public|pub|cache|sort|answer|prompt|reward|column|data|dataset|group|id|primary|run)_key$"
+)
+_TOKEN_VALUE = re.compile(r"[A-Za-z0-9._~+/=:-]{6,}")
+_KEY_VALUE = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[A-Za-z0-9._~+/=:-]{16,}")
+
+
+def names_a_secret(name: str, value: object) -> bool:
+    """Whether a setting or variable called `name` holds a credential, whatever `value` looks like.
+
+    The name's last words decide, so `api_key` does and `api_key_file` does not. `token` and `key` mean other
+    things in this field too, so under those the value must also be shaped like a credential.
+    """
+    words = "_".join(_WORD.findall(name[-100:])).lower()
+    if _SECRET_NAME.search(words):
+        return True
+    if not isinstance(value, str):
+        return False
+    last = words.rpartition("_")[2]
+    if last == "token":
+        return not _TOKENIZER_NAME.search(words) and bool(_TOKEN_VALUE.fullmatch(value))
+    return last == "key" and not _LOOKUP_NAME.search(words) and bool(_KEY_VALUE.fullmatch(value))
