@@ -12,7 +12,8 @@ _NAMES = (
     r"(?:api[_-]?key|api[_-]?token|access[_-]?key|access[_-]?token|auth[_-]?token|account[_-]?key"
     r"|secret[_-]?key|private[_-]?key|hf[_-]token|secret|password|passwd)"
 )
-_URL_REST = r"""[^\s"'<>\\)]"""
+_URL_REST = r"[A-Za-z0-9._~:/?#@!$&*+=%-]"
+_START = r"(?:\b|\\[nrt])"  # of a word, which in logged JSON may follow an escaped newline
 
 # Each pattern suits both `re` and RE2, so none looks around. Where a pattern has a group, the group is the
 # secret and the rest is context. Of two matches that start together, the earlier pattern wins.
@@ -21,32 +22,37 @@ _PATTERNS = {
         r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:[A-Za-z0-9+/=\s\\:,]|-[A-Za-z0-9])*"
         r"(?:-----END [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----)?"
     ),
-    "signing key": r"PRIVATE\+KEY\+[^\s+]{1,200}\+[0-9a-f]{8}\+[A-Za-z0-9+/=]{40,}",
+    "signing key": r"PRIVATE\+KEY\+[^\x00- +]{1,200}\+[0-9a-f]{8}\+[A-Za-z0-9+/=]{40,}",
     "webhook URL": (
         r"https://(?:hooks\.slack\.com/|hooks\.zapier\.com/|(?:[a-z]+\.)?discord(?:app)?\.com/api/webhooks/"
         r"|[a-z0-9-]+\.webhook\.office\.com/|open\.(?:feishu\.cn|larksuite\.com)/open-apis/bot/"
         rf"|api\.telegram\.org/bot){_URL_REST}{{8,}}"
     ),
-    "Anthropic key": r"\bsk-ant-[A-Za-z0-9_-]{20,}",
+    "Anthropic key": _START + r"(sk-ant-[A-Za-z0-9_-]{20,})",
     # Unlike `sk-learn-compatible-estimator`, a key has a long unbroken run, a capital or a digit.
-    "API key": (
-        r"\b(?:sk-(?:[a-z]{1,10}-)?[A-Za-z0-9]{20}[A-Za-z0-9_-]*|sk-[a-z_-]{0,20}[A-Z0-9][A-Za-z0-9_-]{15,}"
+    "API key": _START
+    + (
+        r"(sk-(?:[a-z]{1,10}-)?[A-Za-z0-9]{20}[A-Za-z0-9_-]*|sk-[a-z_-]{0,40}[A-Z0-9][A-Za-z0-9_-]{15,}"
+        r"|sk-[a-z_-]{15,40}[A-Z0-9]{4}[A-Za-z0-9_-]*"
         r"|(?:gsk_|xai-|pplx-|r8_|e2b_|tgp_v1_|wandb_v1_|npm_|[sr]k_live_|[sr]k_test_)"
         r"[A-Za-z0-9]{20}[A-Za-z0-9_-]*|(?:nvapi-|pypi-AgE)[A-Za-z0-9_-]{40,})"
     ),
-    "Hugging Face token": r"\bhf_[A-Za-z0-9]{30,}",
-    "GitHub token": r"\b(?:gh[pousr]_[A-Za-z0-9]{30,}|github_pat_[A-Za-z0-9_]{30,})",
-    "GitLab token": r"\bglpat-[A-Za-z0-9_-]{20,}",
-    "AWS access key": r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",
-    "Google key": r"\b(?:AIza[A-Za-z0-9_-]{35,}|ya29\.[A-Za-z0-9_-]{30,})",
-    "Slack token": r"\b(?:xox[abeprs]|xapp)-[A-Za-z0-9-]{10,}",
+    "Hugging Face token": _START + r"(hf_[A-Za-z0-9]{20,})",
+    "GitHub token": _START + r"(gh[pousr]_[A-Za-z0-9]{20,}|github_pat_[A-Za-z0-9_]{30,})",
+    "GitLab token": _START + r"(glpat-[A-Za-z0-9_-]{20,})",
+    "AWS access key": _START + r"((?:AKIA|ASIA)[A-Z0-9]{16})\b",
+    "Google key": _START + r"(AIza[A-Za-z0-9_-]{35,}|ya29\.[A-Za-z0-9_-]{30,})",
+    "Slack token": _START + r"((?:xox[abeprs]|xapp)-[A-Za-z0-9-]{10,})",
     "JSON web token": r"\beyJ[A-Za-z0-9_-]{8,1000}\.eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}",
     "bearer token": r"\b[Bb]earer ([A-Za-z._~+/-]{0,40}[0-9][A-Za-z0-9._~+/=-]{7,}|[A-Za-z0-9._~+/=-]{24,})",
     "basic credentials": r"""(?i:authorization)["']?[:=] ?["']?Basic ([A-Za-z0-9+/=]{8,})""",
-    "password in a URL": r"""://[^\s/:@"'{}]{0,100}:([^\s/@"'{}]{1,200})@""",
+    "password in a URL": r"""://[^\x00- /:@"'{}]{0,100}:([^\x00- /@"'{}]{1,200})@""",
     "token in a URL": (
         r"[?&](?i:(?:[a-z_-]{1,20}[_-])?(?:token|secret|password|signature|apikey)|api[_-]key|key|sig)="
         r"([A-Za-z0-9._~%+/=-]{8,})"
+    ),
+    "secret in a command": (
+        rf"--(?:(?:[a-z]{{1,20}}-)?{_NAMES}|token)[ =]([A-Za-z0-9][A-Za-z0-9._~+/=-]{{5,}})"
     ),
     # The digit keeps prose and code out: `password: required`, `api_key=settings.api_key`.
     "assigned secret": (
@@ -125,7 +131,7 @@ def names_a_secret(name: str, value: object) -> bool:
     words = "_".join(_WORD.findall(name[-100:])).lower()
     if _SECRET_NAME.search(words):
         return True
-    if not isinstance(value, str):
+    if type(value) is not str:
         return False
     last = words.rpartition("_")[2]
     if last == "token":

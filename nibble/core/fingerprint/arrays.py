@@ -33,12 +33,15 @@ def table_columns(value: Any, most_cells: int) -> dict[str, object] | None:
             raise TooLargeError
         frame = value.to_frame() if isinstance(value, pandas.Series) else value
         return {"index": frame.index.tolist(), "columns": [[name, c.tolist()] for name, c in frame.items()]}
-    if (arrow and isinstance(value, arrow.Table)) or isinstance(value, getattr(datasets, "Dataset", ())):
-        if value.num_rows * value.num_columns > most_cells:
-            raise TooLargeError
-        columns = value.to_pydict() if hasattr(value, "to_pydict") else value.to_dict()
-        return {"columns": [list(column) for column in columns.items()]}
-    return None
+    if arrow and isinstance(value, arrow.Table):
+        export = value.to_pydict
+    elif datasets and hasattr(datasets, "Dataset") and isinstance(value, datasets.Dataset):
+        export = value.to_dict
+    else:
+        return None
+    if value.num_rows * value.num_columns > most_cells:
+        raise TooLargeError
+    return {"columns": [list(column) for column in export().items()]}
 
 
 def _check(size: int) -> None:

@@ -53,6 +53,7 @@ class Import:
 @dataclass(frozen=True)
 class Uses:
     globals: tuple[Use, ...]
+    shadowed: tuple[Use, ...]  # read in a class body that also assigns them, so perhaps not globals
     closure: tuple[Use, ...]
     imports: tuple[Import, ...]
 
@@ -94,11 +95,15 @@ def uses(code: CodeType) -> Uses:
     """The globals, closure variables and imports that `code` reads, each in a stable order."""
     global_uses: set[Use] = set()
     local_uses: set[Use] = set()
+    shadowed: set[Use] = set()
     bindings: list[tuple[str, int, Use, str]] = []
     for block in nested(code):
         program = [step for step in dis.get_instructions(block) if step.opname not in _FILLER]
+        class_body = {step.argval for step in program if step.opname == "STORE_NAME"} | {"__annotations__"}
         for index, step in enumerate(program):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            if step.opname == "LOAD_NAME" and step.argval in class_body:
+                shadowed.add(Use(step.argval))
+            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
                 global_uses.add(Use(step.argval, _steps(program, index + 1)))
             elif step.opname == "IMPORT_NAME":
                 bindings += _bindings(program, index)
@@ -112,6 +117,7 @@ def uses(code: CodeType) -> Uses:
     read = sorted(local_uses | global_uses, key=str)
     return Uses(
         globals=tuple(sorted(global_uses, key=str)),
+        shadowed=tuple(sorted(shadowed, key=str)),
         closure=tuple(use for use in sorted(local_uses, key=str) if use.name in code.co_freevars),
         imports=tuple(
             Import(module, level, bound, tuple(use.steps for use in read if use.name == variable))
@@ -124,7 +130,6 @@ def _builds_closure(program: list[dis.Instruction], index: int, block: CodeType)
     """From Python 3.13, LOAD_FAST also hands a cell to an inner function, which is not a read."""
     step = program[index]
     return "FAST" in step.opname and step.argval in (*block.co_cellvars, *block.co_freevars)
-
 
 
 def _steps(program: list[dis.Instruction], index: int) -> Steps:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copyreg
 import enum
 import functools
 import inspect
@@ -9,28 +10,28 @@ import logging
 import os
 import random
 import re
-import sys
 import threading
 import types
-from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePath
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
+from pathlib import PurePath
 from typing import Any, Protocol
 
-from nibble.core.fingerprint import manifest
+from nibble.core.fingerprint import manifest, objects
 from nibble.core.fingerprint.arrays import array_digest, table_columns
-from nibble.core.fingerprint.manifest import Json, TooLargeError, attributes, tagged, type_name
-from nibble.core.fingerprint.origins import is_user_class
+from nibble.core.fingerprint.folders import Folders
+from nibble.core.fingerprint.manifest import HOOK, Json, TooLargeError, attributes, tagged, type_name
+from nibble.core.fingerprint.objects import COLLECTIONS, SCALARS
+from nibble.core.fingerprint.origins import is_user_class, is_user_function
 from nibble.core.secrets import MARKER
 
-HOOK = "__nibble_fingerprint__"
 MAX_TOTAL_ITEMS = 4 * manifest.MAX_ITEMS
 ITEM_BYTES = 1000  # hashing this much of an array takes about as long as reading one item
 
-_SCALARS = (type(None), bool, int, float, str, bytes)
-_COLLECTIONS = (list, tuple, set, frozenset, dict)
 # These never change what a reward returns, so their type says all that matters.
 _STATELESS = (logging.Logger, logging.LoggerAdapter, type(threading.Lock()), type(threading.RLock()))
 _STATELESS_MODULES = frozenset({"asyncio.locks", "_thread"})
+# Compiled classes whose instances can be read in full from Python.
+_TRANSPARENT_BASES = (types.SimpleNamespace, collections.OrderedDict, collections.defaultdict)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     functools.partialmethod: ("func", "args", "keywords"),
@@ -52,8 +53,6 @@ class Code(Protocol):
     def reference(self, value: object, where: str) -> Json | None:
         """What stands for `value`, if it is code."""
 
-    def is_users(self, value: object) -> bool: ...
-
     def tentatively(self) -> contextlib.AbstractContextManager[None]:
         """Forget all that was found inside the block, if it raises."""
 
@@ -69,30 +68,31 @@ class Capture:
         self._in_library = False
         self._total_left = MAX_TOTAL_ITEMS
         self._left = 0
-        self._folder = ""
+        self._folders = Folders()
 
-    def named(self, name: object, value: object, where: str, file: object = None) -> Json:
-        """One variable's value. Paths in the folder of `file`, the code's own, are written relative to it."""
-        if isinstance(file, str) and len((folder := Path(file).absolute().parent).parts) > 1:
-            self._folder = str(folder)
+    def named(self, name: object, value: object, where: str, folders: Folders) -> Json:
+        """One variable's value. `where` names it in the list of what is not captured."""
+        self._folders = folders
         allowed = self._left = min(manifest.MAX_ITEMS, max(self._total_left, 1000))
         try:
             with self._code.tentatively():
                 return manifest.shortened(self._entry(name, value, where), type_name(value))
         except (TooLargeError, RecursionError):
             return self._opaque(value, where, "is too large")
+        except Exception as error:  # noqa: BLE001 - even comparing the user's type can run the user's code
+            return self._opaque(value, where, f"raised {type_name(error)} when read")
         finally:
             self._total_left -= allowed - max(self._left, 0)
 
     def _entry(self, name: object, value: object, where: str) -> Json:
-        return MARKER if _is_text(value) and manifest.hides(name, value) else self.value(value, where)
+        return MARKER if manifest.hides(name, value) and objects.is_text(value) else self.value(value, where)
 
     def value(self, value: Any, where: str) -> Json:
         self._spend(1)
         if type(value) is str:
             self._spend(len(value) // 200 if len(value) <= manifest.MAX_SCANNED else 0)
-            return manifest.scalar(self._portable(value))
-        if type(value) in _SCALARS:
+            return manifest.scalar(self._folders.portable(value))
+        if type(value) in SCALARS:
             return manifest.scalar(value)
         if id(value) in self._open:
             return tagged("cycle", up=self._open[::-1].index(id(value)) + 1)
@@ -100,7 +100,7 @@ class Capture:
             return self._opaque(value, where, "is nested too deeply")
         self._open.append(id(value))
         try:
-            if type(value) in _COLLECTIONS:
+            if type(value) in COLLECTIONS:
                 return self._collection(value, where)
             reference = self._code.reference(value, where)
             return self._object(value, where) if reference is None else reference
@@ -116,14 +116,6 @@ class Capture:
         if self._left < 0:
             raise TooLargeError
 
-    def _portable(self, text: str) -> str:
-        if os.sep not in text:
-            return text
-        if text == sys.executable:
-            return "<python>"
-        inside = self._folder and (text + os.sep).startswith(self._folder + os.sep)
-        return "<folder>" + text[len(self._folder) :] if inside else text
-
     def _collection(self, value: Any, where: str) -> Json:
         if len(value) > self._left:
             raise TooLargeError
@@ -131,7 +123,7 @@ class Capture:
             return self._mapping(dict(value), where)
         if isinstance(value, set | frozenset):
             # Members are visited in a fixed order too, since namesake functions are numbered as they are met.
-            members = [self.value(member, where) for member in sorted(value, key=_visiting_order)]
+            members = [self.value(member, where) for member in sorted(value, key=objects.visiting_order)]
             return tagged("set", items=manifest.ordered(members))
         items = list(value)
         written = [
@@ -141,7 +133,7 @@ class Capture:
         return written if isinstance(value, list) else tagged("tuple", items=written)
 
     def _mapping(self, entries: dict[Any, object], where: str) -> Json:
-        if not all(manifest.is_plain_key(key) and self._portable(key) == key for key in entries):
+        if not all(manifest.is_plain_key(key) and self._folders.portable(key) == key for key in entries):
             pairs = [[self.value(key, where), self._entry(key, item, where)] for key, item in entries.items()]
             return tagged("dict", items=pairs)
         written = {key: self._entry(key, item, where) for key, item in entries.items()}
@@ -154,7 +146,7 @@ class Capture:
     def _object(self, value: Any, where: str) -> Json:
         kind = type(value)
         if isinstance(value, PurePath):
-            return tagged("path", value=manifest.scalar(self._portable(str(value))))
+            return tagged("path", value=manifest.scalar(self._folders.portable(str(value))))
         if value is os.environ:
             return tagged("import", name="os.environ")
         written = tagged("object", type=self._code.reference(kind, where))
@@ -174,7 +166,7 @@ class Capture:
                 parts = {name.strip("_"): getattr(value, name) for name in names}
                 own = attributes(value) if is_user_class(kind) else {}
                 return written | {"state": self._fields(own | parts, where)}
-        if is_user_class(kind):
+        if is_user_class(kind) or (isinstance(value, tuple) and hasattr(kind, "_fields")):
             return written | self._users_object(value, where)
         try:
             with self._code.tentatively(), self._library():
@@ -185,11 +177,14 @@ class Capture:
         return self._opaque(value, where, "has state that cannot be recorded")
 
     def _users_object(self, value: Any, where: str) -> dict[str, Json]:
-        state = {name: item for name, item in attributes(value).items() if not _is_bookkeeping(name)}
+        state = {name: item for name, item in attributes(value).items() if not objects.is_bookkeeping(name)}
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return {"state": self._fields(state | dict(zip(value._fields, value, strict=True)), where)}
         written = {"state": self._fields(state, where)}
-        for base in type(value).__mro__[:-1]:
-            if base in (*_SCALARS, *_COLLECTIONS):
-                plain = base.__getnewargs__(value)[0] if base in _SCALARS else base(value)  # type: ignore[attr-defined]
+        bases: tuple[Any, ...] = type(value).__mro__[:-1]
+        for base in bases:
+            if base in (*SCALARS, *COLLECTIONS):
+                plain = manifest.base_scalar(value) if base in SCALARS else base(value)
                 return written | {"value": self.value(plain, where)}
             if inspect.isbuiltin(vars(base).get("__new__")) and base not in _TRANSPARENT_BASES:
                 self._gap(f"{where} ({type_name(value)}) keeps state in compiled code")
@@ -200,22 +195,26 @@ class Capture:
         """The recipe that pickle would follow, which leaves out caches and refuses live resources."""
         if isinstance(value, random.Random | Iterator) or type(value).__module__.startswith("numpy.random"):
             raise UnreadableError  # it moves on with every use
-        if isinstance(value, types.MappingProxyType | collections.abc.MappingView):
+        if isinstance(value, types.MappingProxyType | KeysView | ValuesView | ItemsView):
             return {"value": self.value(dict(value) if isinstance(value, Mapping) else list(value), where)}
         if hasattr(type(value), "get_secret_value"):
             return {"value": MARKER}
+        if isinstance(value, manifest.SAID_BY_STR):
+            return {"value": manifest.scalar(str(value))}
         if hasattr(type(value), "__array_interface__"):
             return {"value": self.value(value.tolist(), where)}
         try:
-            recipe = value.__reduce_ex__(4)
+            reducer = copyreg.dispatch_table.get(type(value))
+            recipe = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception as error:
             raise UnreadableError from error
         if isinstance(recipe, str):
             wrapped = getattr(value, "__wrapped__", None)
             return {"value": self.value(recipe if wrapped is None else wrapped, where)}
-        _, arguments, state, items, entries = (*recipe, None, None, None)[:5]
+        padded: list[Any] = [*recipe, None, None, None]
+        arguments, state, items, entries = padded[1:5]
         if type(state) is dict:
-            state = {key: state[key] for key in sorted(state, key=str) if not _is_bookkeeping(key)}
+            state = {key: state[key] for key in sorted(state, key=str) if not objects.is_bookkeeping(key)}
         parts = {
             "args": [argument for argument in arguments if argument is not type(value)] or None,
             "state": state,
@@ -240,51 +239,6 @@ class Capture:
         self._gap(f"{where} ({type_name(value)}) {reason}")
         written = tagged("opaque", type=type_name(value))
         self._code.reference(type(value), where)
-        inside = sorted(filter(self._code.is_users, _neighbours(value)), key=_visiting_order)
+        inside = sorted(filter(is_user_function, objects.neighbours(value)), key=objects.visiting_order)
         held = manifest.ordered(self._code.reference(function, where) for function in inside)
         return written | {"holds": held} if held else written
-
-
-_TRANSPARENT_BASES = (types.SimpleNamespace, collections.OrderedDict, collections.defaultdict)
-
-
-def _is_bookkeeping(name: object) -> bool:
-    """Attributes that `functools.wraps`, pydantic and typing leave behind."""
-    return name in (*functools.WRAPPER_ASSIGNMENTS, "__pydantic_fields_set__", "__orig_class__")
-
-
-def _is_text(value: object) -> bool:
-    """Only text is hidden by its name: `check_password` may well be a function, and `SECRET` a number."""
-    if type(value) in _COLLECTIONS:
-        members: Any = value.values() if isinstance(value, dict) else value
-        return len(members) > 0 and all(type(member) in (str, bytes) for member in members)
-    return type(value) in (str, bytes)
-
-
-def _visiting_order(member: object) -> tuple[str, ...]:
-    if type(member) is not types.FunctionType:
-        return (type(member).__name__,)
-    held = list(member.__defaults__ or ())
-    for cell in member.__closure__ or ():
-        with contextlib.suppress(ValueError):
-            held.append(cell.cell_contents)
-    plain = [str(manifest.scalar(value)) for value in held if type(value) in _SCALARS]
-    return ("function", member.__qualname__, member.__code__.co_code.hex(), str(member.__code__.co_names), *plain)
-
-
-def _neighbours(value: object) -> list[object]:
-    """What lies within three steps of an object, where a library keeps the callbacks that it was given."""
-    found: dict[int, object] = {}
-    layer = [value]
-    for _ in range(3):
-        inner: list[object] = []
-        for holder in layer[:1000]:
-            with contextlib.suppress(Exception):
-                if type(holder) in (list, tuple, dict):
-                    members: Any = holder.values() if isinstance(holder, dict) else holder
-                    inner += members if len(members) <= 1000 else ()
-                elif not isinstance(holder, type | types.ModuleType):
-                    inner += attributes(holder).values()
-        layer = [member for member in inner if id(member) not in found]
-        found |= {id(member): member for member in layer}
-    return list(found.values())

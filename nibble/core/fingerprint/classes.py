@@ -6,10 +6,11 @@ import sys
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
-from nibble.core.fingerprint.origins import Origin, origin
+from nibble.core.fingerprint.origins import is_user_function
 
 # Other double-underscore data is bookkeeping, some of it with line numbers and module names.
 _MEANINGFUL_DUNDERS = frozenset({"__doc__", "__slots__"})
+_BUILDER_MARKS = ("__dataclass_fields__", "__attrs_attrs__", "_fields")
 _BOOKKEEPING = frozenset({"_abc_impl", "_is_protocol", "_is_runtime_protocol"})
 
 
@@ -17,18 +18,31 @@ def members(kind: type) -> dict[str, object]:
     """The methods, attributes and declared fields of `kind` itself, as they are now."""
     found = {name: member for name, member in vars(kind).items() if _is_written(kind, name, member)}
     if issubclass(kind, enum.Enum):
-        found = {name: member for name, member in found.items() if name[0] != "_" or _is_users(member)}
+        found = {name: member for name, member in found.items() if name[0] != "_" or _users_method(member)}
         return found | {name: member.value for name, member in kind.__members__.items()}
     if "__dataclass_fields__" in vars(kind):
         options = vars(kind)["__dataclass_params__"]
         found["<options>"] = {name: getattr(options, name) for name in ("eq", "frozen", "order")}
-        found["<fields>"] = {field.name: _dataclass_field(field) for field in dataclasses.fields(kind)}
+        found |= _declared(
+            {name: _dataclass_field(f) for name, f in vars(kind)["__dataclass_fields__"].items()}
+        )
     elif issubclass(kind, tuple) and "_fields" in vars(kind):
-        found = {name: member for name, member in found.items() if name[:6] == "_field" or _is_users(member)}
+        made = {*vars(kind)["_fields"], "_make", "_replace", "_asdict", "__new__"}
+        found = {name: member for name, member in found.items() if name not in made}
     elif (pydantic := sys.modules.get("pydantic")) and issubclass(kind, pydantic.BaseModel):
         model: Any = kind
-        found["<fields>"] = {name: dict(field.__repr_args__()) for name, field in model.model_fields.items()}
+        found |= _declared({name: _model_field(field) for name, field in model.model_fields.items()})
     return found
+
+
+def _declared(fields: dict[str, dict[str, object]]) -> dict[str, object]:
+    """Each default goes directly under its field's name, by which a secret is recognised."""
+    defaults = {name: field.pop("default") for name, field in fields.items() if "default" in field}
+    return {"<fields>": fields, "<defaults>": defaults}
+
+
+def _model_field(field: Any) -> dict[str, object]:
+    return dict(sorted((dict(field.__repr_args__()) | {"annotation": field.annotation}).items()))
 
 
 def _dataclass_field(field: "dataclasses.Field[object]") -> dict[str, object]:
@@ -48,21 +62,22 @@ def _is_written(kind: type, name: object, member: object) -> bool:
         return bool(member) and not (isinstance(member, str) and member.startswith(f"{kind.__name__}("))
     if name.startswith("__annotate"):
         return False
-    generates = any(mark in vars(kind) for mark in ("__dataclass_fields__", "__attrs_attrs__", "_fields"))
-    if generates and isinstance(function := getattr(member, "__func__", member), FunctionType):
-        file = function.__code__.co_filename
-        # A method of a class typed after `python -c` comes from "<string>" too, but is not nested.
-        made = file == "<string>" and not function.__code__.co_qualname.endswith(f"{kind.__name__}.{name}")
-        return _is_users(member) and not made and not file.startswith("<attrs")
-    return _is_users(member) or (callable(member) and not isinstance(member, type) and name == "__call__")
+    method = _users_method(member)
+    if method and any(mark in vars(kind) for mark in _BUILDER_MARKS):
+        code = method.__code__
+        # A method typed after `python -c` comes from "<string>" too, but it was compiled inside its class.
+        return (
+            not code.co_filename.startswith(("<string>", "<attrs")) or f"{kind.__name__}." in code.co_qualname
+        )
+    return bool(method) or name == "__call__"
 
 
-def _is_users(member: object) -> bool:
-    """Whether a member is a method that the user wrote, perhaps behind a decorator."""
+def _users_method(member: object) -> FunctionType | None:
+    """The function with the user's globals in a member, perhaps behind decorators."""
     for _ in range(10):
-        if isinstance(member, FunctionType) and origin(member.__globals__) is Origin.USER:
-            return True
+        if is_user_function(member):
+            return member
         inner = (getattr(member, name, None) for name in ("__wrapped__", "fget", "func"))
         if (member := next((part for part in inner if part is not None), None)) is None:
             break
-    return False
+    return None

@@ -47,7 +47,7 @@ def _compare(old: Json, new: Json) -> Iterator[str]:
         yield f"the {'new' if isinstance(old, dict) else 'old'} manifest is not readable"
         return
     if old.get("fingerprint") != new.get("fingerprint"):
-        yield f"the manifests are of different kinds: {_show(old.get('fingerprint'))} and {_show(new.get('fingerprint'))}"
+        yield _change("the kind of manifest", old.get("fingerprint"), new.get("fingerprint"))
         return
     if old.get("format") != FORMAT or new.get("format") != FORMAT:
         yield "a manifest has a format that this version does not know; upgrade nibble"
@@ -130,7 +130,7 @@ def _values(subject: str, path: str, old: Json, new: Json) -> Iterator[str]:
         return
     tags = [value.get(TAG) if isinstance(value, dict) else _ABSENT for value in (old, new)]
     if tags == [None, None]:
-        orders = [[key for key in map(str, _list(side.get("$order")) or sorted(side))] for side in (old, new)]
+        orders = [list(map(str, _list(side.get("$order")) or sorted(side))) for side in (old, new)]
         if orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1]):
             yield f"the keys of {subject.replace('{}', _cut(path), 1)} are in a different order"
         for key, before, after in _pairs(old, new):
@@ -167,7 +167,9 @@ def _around_difference(old: str, new: str) -> tuple[str, str]:
     """Long texts are cut so that the first place where they differ shows."""
     if max(len(old), len(new)) <= MAX_SHOWN:
         return old, new
-    first = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
+    first = next(
+        (i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new))
+    )
     start = max(0, first - MAX_SHOWN // 3)
     lead = "..." if start else ""
     return _cut(lead + old[start:]), _cut(lead + new[start:])

@@ -2,28 +2,27 @@
 
 import argparse
 import dataclasses
-import datetime
-import decimal
 import enum
-import fractions
 import functools
 import inspect
 import os
 import re
 import sys
 import types
-import uuid
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from nibble.core.fingerprint.arrays import array_digest
+from nibble.core.fingerprint.arrays import array_digest, table_columns
 from nibble.core.fingerprint.manifest import (
+    HOOK,
     MAX_DEPTH,
     MAX_ITEMS,
+    SAID_BY_STR,
     Fingerprint,
     Json,
     TooLargeError,
     attributes,
+    base_scalar,
     finish,
     follows_its_name,
     hides,
@@ -40,16 +39,7 @@ from nibble.core.secrets import MARKER
 
 # Where output goes, and whether this is a resume, in nibble's spelling and in transformers'.
 _NOT_SETTINGS = frozenset({"out", "out_dir", "output_dir", "logging_dir", "resume", "resume_from_checkpoint"})
-_SAID_BY_STR = (
-    datetime.date,
-    datetime.time,
-    datetime.timedelta,
-    decimal.Decimal,
-    fractions.Fraction,
-    uuid.UUID,
-    complex,
-    range,
-)
+_MAX_SECTION = 1000  # a mapping or an array with more entries is data, and may be stored as a digest
 _TORCH_SAID_BY_STR = ("dtype", "device")
 
 
@@ -57,7 +47,7 @@ def config_fingerprint(config: Mapping[str, Any] | object | None) -> Fingerprint
     """Fingerprint settings: a mapping, dataclass, pydantic model or namespace. The manifest is public."""
     reader = _Reader()
     try:
-        fields = {} if config is None else _fields(config)
+        fields = {} if config is None else _top_level(config)
     except Exception:  # noqa: BLE001 - the user's mapping; reading it below lists the failure
         fields = None
     named = {"config": config} if fields is None else fields
@@ -65,11 +55,22 @@ def config_fingerprint(config: Mapping[str, Any] | object | None) -> Fingerprint
     return finish("config", reader.uncaptured, settings=settings)
 
 
+def _top_level(config: object) -> dict[Any, object] | None:
+    """A class or a module can hold the settings too. Further in, one is only a name."""
+    if isinstance(config, types.ModuleType):
+        return {
+            name: value
+            for name, value in vars(config).items()
+            if name[:1] != "_" and not callable(value) and not isinstance(value, types.ModuleType)
+        }
+    return _public(config, {}) if isinstance(config, type) else _fields(config)
+
+
 def _fields(value: Any) -> dict[Any, object] | None:
     """The named settings inside `value`, or None if it is not a section."""
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, type | enum.Enum) or inspect.isroutine(value):
+    if isinstance(value, type | enum.Enum) or inspect.isroutine(value) or hasattr(type(value), HOOK):
         return None
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
@@ -82,18 +83,18 @@ def _fields(value: Any) -> dict[Any, object] | None:
     if isinstance(value, Sequence | Set | int | float | types.ModuleType | os.PathLike):
         return None
     if is_user_class(type(value)):
-        return _public(value)
+        return _public(type(value), attributes(value))
     if type_name(value).endswith(("Config", "ConfigDict")) and hasattr(value, "to_dict"):
         return dict(value.to_dict())
     return None
 
 
-def _public(instance: object) -> dict[str, object]:
+def _public(kind: type, own: dict[str, object]) -> dict[str, object]:
     """Public attributes, with the defaults that the user's classes declare."""
     found: dict[str, object] = {}
-    for base in filter(is_user_class, reversed(type(instance).__mro__)):
+    for base in filter(is_user_class, reversed(kind.__mro__)):
         found |= {name: value for name, value in vars(base).items() if not hasattr(value, "__get__")}
-    return {name: value for name, value in (found | attributes(instance)).items() if name[:1] != "_"}
+    return {name: value for name, value in (found | own).items() if name[:1] != "_"}
 
 
 class _Reader:
@@ -139,24 +140,28 @@ class _Reader:
             return self._value(value.value, path)
         if value is None or isinstance(value, bool):
             return value
-        for kind in (int, float, str, bytes):
-            if isinstance(value, kind):
-                return shortened(scalar(kind.__getnewargs__(value)[0]), kind.__name__)  # type: ignore[arg-type]
+        if isinstance(value, int | float | str | bytes):
+            return shortened(scalar(base_scalar(value)), "text")
+        if hasattr(type(value), HOOK):
+            return self._value(getattr(value, HOOK)(), path)
         if isinstance(value, os.PathLike):
             return scalar(os.fspath(value))
         if isinstance(value, re.Pattern):
             return tagged("pattern", value=scalar(value.pattern), flags=value.flags)
-        if isinstance(value, _SAID_BY_STR) or _is_library_label(value):
+        if isinstance(value, SAID_BY_STR) or _is_library_label(value):
             return scalar(str(value))
-        if hasattr(value, "get_secret_value"):
+        if hasattr(type(value), "get_secret_value"):
             return MARKER
         if getattr(value, "shape", None) is not None and not isinstance(value, type):
-            if len(value.shape) < 2 and sum(value.shape) <= 1000 and hasattr(value, "tolist"):
+            if len(value.shape) < 2 and sum(value.shape) <= _MAX_SECTION and hasattr(value, "tolist"):
                 return self._value(value.tolist(), path)
             if (digest := array_digest(value)) is not None:
                 return digest
+            if (columns := table_columns(value, self._items_left)) is not None:
+                return shortened(self.mapping(columns, path), type_name(value), limit=0)
         if (fields := _fields(value)) is not None:
-            return self.mapping(fields, path)
+            written = self.mapping(fields, path)
+            return shortened(written, "dict") if len(fields) > _MAX_SECTION else written
         if isinstance(value, Sequence | Set):
             return self._collection(value, path)
         if isinstance(value, functools.partial):

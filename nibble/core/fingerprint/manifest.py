@@ -3,25 +3,39 @@
 docs/fingerprints.md is the specification. A change to what is written here changes users' digests.
 """
 
+import datetime
+import decimal
+import fractions
 import hashlib
 import json
-import math
+import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import rfc8785
-
 from nibble.core.secrets import names_a_secret, redact
+from nibble.core.values import canonical
 
 Json: TypeAlias = Any
 
 FORMAT = 1
 TAG = "$"  # the key that tells a tagged value from a plain mapping
+HOOK = "__nibble_fingerprint__"  # the method with which an object says what identifies it
 MAX_DEPTH = 20  # levels of one value; its JSON nests at most three times as deep
 MAX_ITEMS = 300_000  # members of one value, which take about a second to read
 MAX_INLINE = 16_384  # characters of JSON; a longer value is stored as its digest
 MAX_SCANNED = 1_000_000  # characters; a longer string is hashed as it is, with no search for secrets
+
+SAID_BY_STR = (
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+    decimal.Decimal,
+    fractions.Fraction,
+    uuid.UUID,
+    complex,
+    range,
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +64,7 @@ class TooLargeError(Exception):
 def finish(kind: str, uncaptured: Iterable[str], **sections: Json) -> Fingerprint:
     gaps = sorted({printable(gap) for gap in uncaptured})
     content = {"fingerprint": kind, "format": FORMAT, "uncaptured": gaps, **sections}
-    return Fingerprint(rfc8785.dumps(content), partial=bool(gaps))
+    return Fingerprint(canonical(content), partial=bool(gaps))
 
 
 def tagged(kind: str, /, **fields: Json) -> dict[str, Json]:
@@ -63,7 +77,7 @@ def printable(text: str) -> str:
 
 
 def type_name(value: object) -> str:
-    return local_name(type(value).__qualname__)
+    return local_name(type.__getattribute__(type(value), "__qualname__"))
 
 
 def local_name(qualified: str) -> str:
@@ -78,7 +92,8 @@ def scalar(value: bool | int | float | str | bytes | None) -> Json:
         # Hex, because Python refuses to print very long integers in decimal.
         return value if abs(value) < 2**53 else tagged("int", value=hex(value))
     if isinstance(value, float):
-        return value if math.isfinite(value) else tagged("float", value=repr(value))
+        # Canonical JSON would print a larger float as an integer that no parser may accept.
+        return value if abs(value) < 2**53 else tagged("float", value=repr(value))
     if len(value) > MAX_SCANNED:
         data = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
         return tagged("digest", type=type_name(value), sha256=hashlib.sha256(data).hexdigest())
@@ -90,6 +105,13 @@ def scalar(value: bool | int | float | str | bytes | None) -> Json:
     return tagged("str", value=text.encode("unicode_escape").decode())
 
 
+def base_scalar(value: Any) -> bool | int | float | str | bytes | None:
+    """The plain number or text in an instance of a subclass, whatever methods that overrides."""
+    base: Any = next(kind for kind in (int, float, str, bytes) if isinstance(value, kind))
+    plain: int | float | str | bytes = base.__getnewargs__(value)[0]
+    return plain
+
+
 def is_plain_key(key: object) -> bool:
     """Whether `key` can stand as it is in a JSON object."""
     return type(key) is str and not key.startswith(TAG) and scalar(key) == key
@@ -97,9 +119,9 @@ def is_plain_key(key: object) -> bool:
 
 def hides(name: object, value: object) -> bool:
     """Whether `value` is a credential, going by the name that it is kept under."""
-    if isinstance(name, bytes):
+    if type(name) is bytes:
         name = name.decode("latin-1")
-    if not isinstance(name, str) or value is None or isinstance(value, bool):
+    if type(name) is not str or value is None or type(value) is bool:
         return False
     return not (type(value) is str and not value) and names_a_secret(name, value)
 
@@ -116,10 +138,10 @@ def ordered(items: Iterable[Json]) -> list[Json]:
     return sorted(items, key=_compact)
 
 
-def shortened(value: Json, kind: str) -> Json:
+def shortened(value: Json, kind: str, limit: int = MAX_INLINE) -> Json:
     """`value`, or its digest if it is too long to read."""
     text = _compact(value)
-    if len(text) <= MAX_INLINE:
+    if len(text) <= limit:
         return value
     return tagged("digest", type=kind, sha256=hashlib.sha256(text.encode()).hexdigest())
 

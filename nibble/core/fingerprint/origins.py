@@ -4,16 +4,14 @@ import enum
 import functools
 import importlib.machinery
 import importlib.util
-import json
 import os
-import re
 import sys
 import sysconfig
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from types import FunctionType, ModuleType
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
+from typing import Any, TypeGuard
 
 import nibble
 
@@ -32,7 +30,12 @@ class Origin(enum.Enum):
 
 def is_user_module(module: ModuleType) -> bool:
     """False for the standard library, installed packages and nibble. An editable install is the user's."""
-    return origin(namespace_of(module)) is Origin.USER
+    # `sys.modules` also holds classes and None.
+    return issubclass(type(module), ModuleType) and origin(namespace_of(module)) is Origin.USER
+
+
+def is_user_function(value: object) -> TypeGuard[FunctionType]:
+    return type(value) is FunctionType and origin(value.__globals__) is Origin.USER
 
 
 def namespace_of(module: ModuleType) -> dict[str, Any]:
@@ -50,48 +53,51 @@ def origin(namespace: Mapping[str, Any]) -> Origin:
     if top != name and isinstance(parent := sys.modules.get(top), ModuleType):
         return origin(namespace_of(parent))
     # The name alone proves nothing, since `exec` can be given any.
-    loaded = sys.modules.get(name)
-    standard = top in sys.stdlib_module_names and loaded is not None and namespace_of(loaded) is namespace
-    return Origin.STANDARD if standard else Origin.USER
+    if not isinstance(loaded := sys.modules.get(name), ModuleType) or namespace_of(loaded) is not namespace:
+        return Origin.USER
+    if top in sys.stdlib_module_names:
+        return Origin.STANDARD
+    # Extensions register modules with no file, in which no Python has run.
+    written = "__builtins__" in namespace or any(type(item) is FunctionType for item in namespace.values())
+    return Origin.USER if written else Origin.PACKAGE
 
 
-def home_of(kind: type) -> Mapping[str, Any]:
-    """The globals of the module that defined a class, or none if that module cannot be found."""
+def home_of(kind: type | FunctionType) -> Mapping[str, Any]:
+    """The globals of the module that a class or function claims, or none if it cannot be found."""
     module = sys.modules.get(str(kind.__module__))
     return namespace_of(module) if isinstance(module, ModuleType) else {}
 
 
 def is_user_class(kind: type) -> bool:
-    if not kind.__flags__ & _HEAP_TYPE:
+    """True unless a library offers the class by name. One made by `exec` or a factory can claim any module."""
+    if not kind.__flags__ & _HEAP_TYPE or any(_is_compiled_into(kind, part) for part in vars(kind).values()):
         return False
     home = home_of(kind)
-    if not home:
-        # Either loaded from a path and never registered, or compiled into a package under a made-up name.
-        return "__dict__" in vars(kind) or "__slots__" in vars(kind) or any(map(is_user_class, kind.__bases__))
-    if origin(home) is Origin.USER:
-        return True
-    if home.get(kind.__name__) is kind:
-        return False
-    # A class made by `exec` or a factory claims a module that does not hold it. Its methods tell.
-    methods = [member for member in vars(kind).values() if isinstance(member, FunctionType)]
-    return kind.__module__ == "builtins" or any(
-        "__name__" not in method.__globals__
-        or (origin(method.__globals__) is Origin.USER and method.__code__.co_filename != "<string>")
-        for method in methods
-    )
+    return origin(home) is Origin.USER or not is_offered(kind, home)
+
+
+def is_offered(value: Any, home: Mapping[str, Any]) -> bool:
+    """Whether a function or class can be found under its own name in the module with these globals."""
+    first, *rest = value.__qualname__.split(".")
+    return functools.reduce(lambda holder, name: getattr(holder, name, None), rest, home.get(first)) is value
+
+
+def _is_compiled_into(kind: type, member: Any) -> bool:
+    if type(member) in (WrapperDescriptorType, MethodDescriptorType):
+        return member.__objclass__ is kind
+    return type(member) is BuiltinFunctionType and member.__self__ is kind
 
 
 def locate(name: str) -> dict[str, Any] | None:
     """Enough of a module's globals to tell its origin, without importing it. None if it is not installed."""
     top, *rest = name.split(".")
-    if isinstance(loaded := sys.modules.get(top), ModuleType) and "__path__" not in namespace_of(loaded):
-        return namespace_of(loaded)
+    loaded = sys.modules.get(top)
     try:
         spec = importlib.util.find_spec(top)
     except (ImportError, ValueError):
         spec = None
     if spec is None:
-        return None if loaded is None else namespace_of(loaded)
+        return namespace_of(loaded) if isinstance(loaded, ModuleType) else None
     # Several distributions share a namespace package such as `google`, so look below it.
     while spec.origin is None and spec.submodule_search_locations and rest:
         inner = importlib.machinery.PathFinder.find_spec(rest.pop(0), list(spec.submodule_search_locations))
@@ -103,18 +109,9 @@ def locate(name: str) -> dict[str, Any] | None:
     return {"__name__": top, "__file__": spec.origin, "__path__": spec.submodule_search_locations}
 
 
-def versions(namespace: Mapping[str, Any]) -> dict[str, str]:
-    """The distribution that installed a module and all that it requires, by name. Empty if unknown."""
+def distribution_of(namespace: Mapping[str, Any]) -> metadata.Distribution | None:
     file = _location(namespace)
-    first = None if file is None else _distribution(file)
-    found: dict[str, str] = {}
-    waiting = [] if first is None else [first]
-    while waiting:
-        name, version, required = _describe(waiting.pop())
-        if name not in found:
-            found[name] = version
-            waiting += required
-    return found
+    return None if file is None else _distribution(file)
 
 
 def _location(namespace: Mapping[str, Any]) -> str | None:
@@ -160,21 +157,9 @@ def _distribution(file: str) -> metadata.Distribution | None:
             if (record := candidate.read_text("RECORD")) is not None:
                 if f"\n{relative.as_posix()}," in f"\n{record}":
                     return candidate
-            elif installs and top in (candidate.read_text("top_level.txt") or folder.name.split("-")[0]).split():
+            elif (
+                installs
+                and top in (candidate.read_text("top_level.txt") or folder.name.split("-")[0]).split()
+            ):
                 return candidate
     return None
-
-
-def _describe(distribution: metadata.Distribution) -> tuple[str, str, list[metadata.Distribution]]:
-    fields = distribution.metadata
-    version = str(fields["Version"])
-    try:
-        version += "@" + json.loads(distribution.read_text("direct_url.json") or "")["vcs_info"]["commit_id"]
-    except (ValueError, KeyError, TypeError):
-        version = str(fields["Version"])
-    required: list[metadata.Distribution] = []
-    for requirement in fields.get_all("Requires-Dist") or ():
-        # One with a marker is optional or for some platforms, so being installed does not mean being used.
-        if ";" not in requirement and (name := re.match(r"[\w.-]+", requirement)):
-            required += list(metadata.distributions(name=name[0]))[:1]
-    return re.sub(r"[-_.]+", "-", str(fields["Name"])).lower(), version, required

@@ -1,0 +1,61 @@
+"""Looks into objects without running their code."""
+
+import contextlib
+import functools
+import itertools
+import types
+from typing import Any
+
+from nibble.core.fingerprint.manifest import attributes, scalar
+
+SCALARS = (type(None), bool, int, float, str, bytes)
+COLLECTIONS = (list, tuple, set, frozenset, dict)
+
+
+def is_bookkeeping(name: object) -> bool:
+    """Attributes that `functools.wraps`, pydantic and typing leave behind."""
+    return name in (*functools.WRAPPER_ASSIGNMENTS, "__pydantic_fields_set__", "__orig_class__")
+
+
+def is_text(value: Any, depth: int = 3) -> bool:
+    """Only text is hidden by its name: `check_password` may well be a function, and `SECRET` a number."""
+    if type(value) in COLLECTIONS and depth:
+        members = value.values() if isinstance(value, dict) else value
+        return any(is_text(member, depth - 1) for member in itertools.islice(members, 20))
+    return type(value) in (str, bytes)
+
+
+def visiting_order(member: object) -> tuple[str, ...]:
+    """An order for the members of a set that depends on neither addresses nor the hash seed."""
+    if type(member) is not types.FunctionType:
+        return (type(member).__name__,)
+    held = list(member.__defaults__ or ())
+    for cell in member.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            held.append(cell.cell_contents)
+    plain = [str(scalar(value)) for value in held if type(value) in SCALARS]
+    return (
+        "function",
+        member.__qualname__,
+        member.__code__.co_code.hex(),
+        str(member.__code__.co_names),
+        *plain,
+    )
+
+
+def neighbours(value: object) -> list[object]:
+    """What lies within three steps of an object, where a library keeps the callbacks that it was given."""
+    found: dict[int, object] = {}
+    layer = [value]
+    for _ in range(3):
+        inner: list[object] = []
+        for holder in layer[:1000]:
+            with contextlib.suppress(Exception):
+                if type(holder) in (list, tuple, dict):
+                    members: Any = holder.values() if isinstance(holder, dict) else holder
+                    inner += members if len(members) <= 1000 else ()
+                elif not isinstance(holder, type | types.ModuleType):
+                    inner += attributes(holder).values()
+        layer = [member for member in inner if id(member) not in found]
+        found |= {id(member): member for member in layer}
+    return list(found.values())

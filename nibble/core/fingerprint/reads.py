@@ -1,0 +1,132 @@
+"""Resolves the names that a function uses to the objects that they hold now."""
+
+import builtins
+import contextlib
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any
+
+from nibble.core.fingerprint import bytecode
+from nibble.core.fingerprint.bytecode import Import, Key, Steps, Use
+from nibble.core.fingerprint.manifest import HOOK, type_name
+from nibble.core.fingerprint.origins import Origin, is_user_function, locate, namespace_of, origin
+from nibble.core.secrets import names_a_secret
+
+# These say where code lives, not what it does.
+_WHEREABOUTS = frozenset({"__name__", "__file__", "__package__", "__spec__", "__loader__", "__builtins__"})
+_MISSING = object()
+
+
+@dataclass
+class Reads:
+    """What one function depends on. Each gap is a sentence that lacks only its subject."""
+
+    values: dict[str, object] = field(default_factory=dict)
+    libraries: list[Mapping[str, Any]] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+
+
+def reads_of(function: FunctionType) -> Reads:
+    used, home, closure = bytecode.uses(function.__code__), function.__globals__, cells(function)
+    reads = Reads()
+    global_uses = (*used.globals, *(use for use in used.shadowed if use.name in home))
+    for scope, uses in ((home, global_uses), (closure, used.closure)):
+        for use in uses:
+            if use.name in _WHEREABOUTS or not use.name.isidentifier():
+                continue
+            if use.name in scope:
+                reads.values |= _follow(use, scope[use.name])
+            elif scope is closure or use.name not in vars(builtins):
+                reads.gaps.append(f"reads {use.name}, which is not defined yet")
+            elif is_user_function(added := vars(builtins)[use.name]):
+                reads.values[use.name] = added
+    for statement in used.imports:
+        _import(statement, home, reads)
+    return reads
+
+
+def cells(function: FunctionType) -> dict[str, object]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            found[name] = cell.cell_contents
+    return found
+
+
+def _import(statement: Import, home: Mapping[str, Any], reads: Reads) -> None:
+    """A library is only located. The user's module is imported, as calling the function would do."""
+    dots, names = "." * statement.level, [str(step) for step in statement.bound.steps]
+    try:
+        module = importlib.util.resolve_name(dots + statement.module, home.get("__package__"))
+        if (found := locate(".".join([module, *names]))) is None:
+            reads.gaps.append(f"imports {module}, which is not installed")
+            return
+        if origin(found) in (Origin.PACKAGE, Origin.STANDARD):
+            reads.libraries.append(found)
+            return
+        __import__(module, fromlist=names)
+        bound = importlib.import_module(module if dots else statement.bound.name)
+    except (Exception, SystemExit) as error:  # noqa: BLE001 - importing runs the user's module
+        reads.gaps.append(f"imports {dots}{statement.module}, which raised {type_name(error)}")
+        return
+    for steps in statement.uses:
+        use = Use(statement.bound.name, (*statement.bound.steps, *steps))
+        for name, value in _follow(use, bound).items():
+            reads.values[f"import {dots}{name.lstrip('.')}"] = value
+
+
+def _follow(use: Use, value: Any) -> dict[str, object]:
+    """The narrowest thing that `use` reads: `args.floor`, not all of `args` with its output folder."""
+    taken = 0
+    while taken < len(use.steps) and not _is_library(value):
+        if names_a_secret(str(Use(use.name, use.steps[:taken])), None) and type(value) is dict:
+            break  # `API_KEYS["judge"]` is recognised by the name of the whole
+        if (inner := _look_up(value, use.steps[taken])) is _MISSING:
+            break
+        value, taken = inner, taken + 1
+    found = {str(Use(use.name, use.steps[:taken])): value}
+    if _is_library(value):
+        found |= _patch(value, use, use.steps[taken:])
+    return found
+
+
+def _is_library(value: Any) -> bool:
+    """A module that a version stands for. A namespace package has none, and nibble's parts are searched."""
+    if not issubclass(type(value), ModuleType):
+        return False
+    namespace = namespace_of(value)
+    kind = origin(namespace)
+    shared = "__path__" in namespace and not namespace.get("__file__")
+    return kind is Origin.STANDARD or (kind is Origin.PACKAGE and not shared)
+
+
+def _patch(library: object, use: Use, steps: Steps) -> dict[str, object]:
+    """The user's own function, where one has been put in the place of a library's."""
+    for step in steps:
+        library = _look_up(library, step)
+    return {str(use): library} if is_user_function(library) else {}
+
+
+def _look_up(holder: Any, step: str | Key) -> object:
+    """`holder.step` or `holder[step]`, where that is plain storage and no code has a say."""
+    kind = type(holder)
+    if isinstance(step, Key):
+        return holder.get(step.value, _MISSING) if kind is dict else _MISSING
+    if issubclass(kind, ModuleType):
+        if origin(namespace_of(holder)) is Origin.NIBBLE:
+            return getattr(holder, step, _MISSING)  # its public names load on first use
+        return namespace_of(holder).get(step, _MISSING)
+    if callable(holder) or hasattr(kind, HOOK):
+        return _MISSING
+    if isinstance(inspect.getattr_static(kind, "__getattribute__"), FunctionType):
+        return _MISSING
+    if inspect.isdatadescriptor(inspect.getattr_static(kind, step, None)):
+        return _MISSING
+    try:
+        return object.__getattribute__(holder, "__dict__").get(step, _MISSING)
+    except AttributeError:
+        return _MISSING
