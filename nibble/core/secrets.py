@@ -65,6 +65,7 @@ SECRET_PATTERN = "|".join(f"(?:{pattern})" for pattern in _PATTERNS.values())
 """Matches wherever `find_secrets` finds something. Written for RE2, to scan a whole Arrow column at once."""
 
 _COMPILED = {kind: re.compile(pattern, re.ASCII) for kind, pattern in _PATTERNS.items()}
+_RUN = re.compile(r"[!-~]{12}")
 _ANY = re.compile(SECRET_PATTERN, re.ASCII)
 
 
@@ -79,7 +80,7 @@ class Secret:
 
 def find_secrets(text: str) -> list[Secret]:
     """The strings in `text` that look like credentials, in order and never overlapping."""
-    if not _ANY.search(text):
+    if not _may_hold_one(text) or not _ANY.search(text):
         return []
     matches = [
         Secret(kind, *match.span(match.lastindex or 0))
@@ -93,6 +94,11 @@ def find_secrets(text: str) -> list[Secret]:
         else:
             found.append(secret)
     return found
+
+
+def _may_hold_one(text: str) -> bool:
+    """Rules out most prose cheaply: a match has one of these, or 12 characters unbroken."""
+    return "://" in text or "--" in text or "earer " in text or "Basic " in text or bool(_RUN.search(text))
 
 
 def redact(text: str) -> str:

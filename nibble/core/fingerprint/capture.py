@@ -25,13 +25,15 @@ from nibble.core.fingerprint.origins import is_user_class, is_user_function
 from nibble.core.secrets import MARKER
 
 MAX_TOTAL_ITEMS = 4 * manifest.MAX_ITEMS
-ITEM_BYTES = 1000  # hashing this much of an array takes about as long as reading one item
+ITEM_CHARACTERS = 100  # searching this much text for secrets takes about as long as reading one item
+ITEM_BYTES = 1000  # and so does hashing this much of an array
 
 # These never change what a reward returns, so their type says all that matters.
 _STATELESS = (logging.Logger, logging.LoggerAdapter, type(threading.Lock()), type(threading.RLock()))
 _STATELESS_MODULES = frozenset({"asyncio.locks", "_thread"})
 # Compiled classes whose instances can be read in full from Python.
 _TRANSPARENT_BASES = (types.SimpleNamespace, collections.OrderedDict, collections.defaultdict)
+_REMEMBERED_HASH = re.compile(r"_.*hash_*$")
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     functools.partialmethod: ("func", "args", "keywords"),
@@ -90,7 +92,7 @@ class Capture:
     def value(self, value: Any, where: str) -> Json:
         self._spend(1)
         if type(value) is str:
-            self._spend(len(value) // 200 if len(value) <= manifest.MAX_SCANNED else 0)
+            self._spend(len(value) // ITEM_CHARACTERS if len(value) <= manifest.MAX_SCANNED else 0)
             return manifest.scalar(self._folders.portable(value))
         if type(value) in SCALARS:
             return manifest.scalar(value)
@@ -136,6 +138,7 @@ class Capture:
         if not all(manifest.is_plain_key(key) and self._folders.portable(key) == key for key in entries):
             pairs = [[self.value(key, where), self._entry(key, item, where)] for key, item in entries.items()]
             return tagged("dict", items=pairs)
+        self._spend(sum(map(len, entries)) // ITEM_CHARACTERS)
         written = {key: self._entry(key, item, where) for key, item in entries.items()}
         # Code can depend on a dict's order, which canonical JSON would lose.
         return written if list(written) == sorted(written) else written | {"$order": list(written)}
@@ -213,8 +216,10 @@ class Capture:
             return {"value": self.value(recipe if wrapped is None else wrapped, where)}
         padded: list[Any] = [*recipe, None, None, None]
         arguments, state, items, entries = padded[1:5]
-        if type(state) is dict:
-            state = {key: state[key] for key in sorted(state, key=str) if not objects.is_bookkeeping(key)}
+        if type(state) is dict and all(type(key) is str for key in state):
+            # A remembered `hash()`, as in transformers' configs, differs in every process.
+            kept = [key for key in state if not (objects.is_bookkeeping(key) or _REMEMBERED_HASH.match(key))]
+            state = {key: state[key] for key in sorted(kept)}
         parts = {
             "args": [argument for argument in arguments if argument is not type(value)] or None,
             "state": state,

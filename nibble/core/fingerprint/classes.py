@@ -26,6 +26,10 @@ def members(kind: type) -> dict[str, object]:
         found |= _declared(
             {name: _dataclass_field(f) for name, f in vars(kind)["__dataclass_fields__"].items()}
         )
+    elif "__attrs_attrs__" in vars(kind):
+        parts = ("default", "converter", "validator")
+        fields = vars(kind)["__attrs_attrs__"]
+        found |= _declared({field.name: {part: getattr(field, part) for part in parts} for field in fields})
     elif issubclass(kind, tuple) and "_fields" in vars(kind):
         made = {*vars(kind)["_fields"], "_make", "_replace", "_asdict", "__new__"}
         found = {name: member for name, member in found.items() if name not in made}

@@ -48,7 +48,9 @@ def origin(namespace: Mapping[str, Any]) -> Origin:
     """The origin of the module that has these globals."""
     if (file := _location(namespace)) is not None:
         return _file_origin(file)
-    name = str(namespace.get("__name__"))
+    if getattr(namespace.get("__spec__"), "origin", None) in ("built-in", "frozen"):
+        return Origin.STANDARD
+    name = _name(namespace)
     top = name.partition(".")[0]
     if top != name and isinstance(parent := sys.modules.get(top), ModuleType):
         return origin(namespace_of(parent))
@@ -69,7 +71,7 @@ def home_of(kind: type | FunctionType) -> Mapping[str, Any]:
 
 
 def is_user_class(kind: type) -> bool:
-    """True unless a library offers the class by name. One made by `exec` or a factory can claim any module."""
+    """True unless a library offers the class by name: one from `exec` or a factory may claim any module."""
     if not kind.__flags__ & _HEAP_TYPE or any(_is_compiled_into(kind, part) for part in vars(kind).values()):
         return False
     home = home_of(kind)

@@ -28,7 +28,7 @@ def source_of(function: FunctionType) -> Source:
     code = function.__code__
     wanted, edited = bytecode.identity(code), False
     for text in _texts(function):
-        edited = edited or code.co_filename != "<string>"
+        edited = edited or not code.co_filename.startswith("<")
         for node in _definitions(text, code, wanted):
             if _signature_agrees(node, function):
                 return read_definition(text, node)
@@ -40,6 +40,11 @@ def source_of(function: FunctionType) -> Source:
 def _texts(function: FunctionType) -> Iterator[str]:
     """Every text that may hold the function: the file, what linecache kept (notebook cells), `python -c`."""
     name = function.__code__.co_filename
+    if name == "<string>" and sys.argv[:1] == ["-c"] and len(sys.orig_argv) > len(sys.argv):
+        yield sys.orig_argv[-len(sys.argv)]
+    if name.startswith("<") and name not in linecache.cache:
+        # cloudpickle, and so Ray, drops the file's name from the code but keeps it in the globals.
+        name = str(function.__globals__.get("__file__", name))
     # Asked first so that linecache keeps this version, should the file be edited later.
     remembered = "".join(linecache.getlines(name, function.__globals__))
     try:
@@ -48,8 +53,6 @@ def _texts(function: FunctionType) -> Iterator[str]:
     except (OSError, ValueError, SyntaxError):
         current = ""
     yield from filter(None, dict.fromkeys([current, remembered]))
-    if name == "<string>" and sys.argv[:1] == ["-c"] and len(sys.orig_argv) > len(sys.argv):
-        yield sys.orig_argv[-len(sys.argv)]
 
 
 def _definitions(text: str, code: CodeType, wanted: str) -> Iterator[Definition]:

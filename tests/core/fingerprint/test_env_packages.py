@@ -102,6 +102,13 @@ def test_the_arguments_of_a_packages_factory_count(projects):
     assert differences(old.manifest, new.manifest) == ["value limit in <lambda> changed from 1 to 2"]
 
 
+def test_a_packages_object_counts_by_its_state_without_remembered_hashes(projects):
+    body = "class Scorer:\n    def __init__(self, n): self.n, self._own_hash = n, id(self)"
+    files = installed("checker", "1", "checker.py", body=body)
+    old, new = (projects.fingerprint(f"import checker\nreward = checker.Scorer({n}){files}") for n in (1, 2))
+    assert differences(old.manifest, new.manifest) == ["reward.n changed from 1 to 2"]
+
+
 def test_nibble_counts_as_a_package_with_those_that_it_calls():
     found = env_fingerprint(reward=values.canonical).read()
     assert found["code"] == {}
@@ -119,5 +126,5 @@ def test_the_maths_reward_brings_in_math_verify(projects):
 def test_which_modules_are_the_users(projects):
     main = projects.load("import lab.rules\n#: lab/rules.py\n")
     assert all(map(is_user_module, [main, main.lab, main.lab.rules]))
-    others = [sys, os, os.path, json, importlib.import_module("_csv"), numpy, numpy.linalg, nibble, values]
+    others = [sys, os, os.path, json, importlib.import_module("_io"), numpy, numpy.linalg, nibble, values]
     assert not any(map(is_user_module, others))

@@ -93,6 +93,14 @@ def test_python_dash_c_counts_as_source(projects):
     assert printed.strip() == projects.fingerprint(REWARD).manifest
 
 
+def test_a_function_sent_by_cloudpickle_keeps_its_fingerprint(projects):
+    cloudpickle = pytest.importorskip("cloudpickle")
+    reward = projects.load(f"N = 3\n{REWARD} * N").reward
+    assert env_fingerprint(reward=cloudpickle.loads(cloudpickle.dumps(reward))) == env_fingerprint(
+        reward=reward
+    )
+
+
 def test_a_script_on_standard_input_is_partial():
     printed = subprocess.check_output([sys.executable, "-"], input=(REWARD + PRINT).encode())
     assert json.loads(printed)["uncaptured"] == [

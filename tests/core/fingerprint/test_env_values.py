@@ -17,7 +17,7 @@ SECRET_PLACES = {
     "global, by name": "API_KEY = 'VALUE'\ndef reward(a): return API_KEY",
     "one key of a dict": "C = {'api_key': 'VALUE'}\ndef reward(a): return C['api_key']",
     "one of several keys": "API_KEYS = {'judge': 'VALUE', 'n': 1}\ndef reward(a): return API_KEYS['judge']",
-    "named tuple": "import collections\nC = collections.namedtuple('C', 'api_key')('VALUE')\nreward = lambda: C",
+    "named tuple": "import collections\nreward = collections.namedtuple('C', 'api_key')('VALUE')",
     "field": "import pydantic\nclass reward(pydantic.BaseModel):\n    token: str = 'VALUE'",
     "header": "H = {'Authorization': 'VALUE'}\ndef reward(a): return H",
     "header pair": "H = [(b'Authorization', b'VALUE')]\ndef reward(a): return H",
