@@ -7,17 +7,40 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nibble.audit.run import Run, open, sql
+    from nibble.backends.launch import train
     from nibble.core.errors import ConfigError, NibbleError, RunError, SandboxError
+    from nibble.core.ledger.layout import LedgerError
+    from nibble.core.recorder import Recorder, record
 
 __version__ = "0.1.0"
 
-__all__ = ["ConfigError", "NibbleError", "RunError", "SandboxError"]
+__all__ = [
+    "ConfigError",
+    "LedgerError",
+    "NibbleError",
+    "Recorder",
+    "Run",
+    "RunError",
+    "SandboxError",
+    "open",
+    "record",
+    "sql",
+    "train",
+]
 
 _HOMES = {
     "ConfigError": "nibble.core.errors",
+    "LedgerError": "nibble.core.ledger.layout",
     "NibbleError": "nibble.core.errors",
+    "Recorder": "nibble.core.recorder",
+    "Run": "nibble.audit.run",
     "RunError": "nibble.core.errors",
     "SandboxError": "nibble.core.errors",
+    "open": "nibble.audit.run",
+    "record": "nibble.core.recorder",
+    "sql": "nibble.audit.run",
+    "train": "nibble.backends.launch",
 }
 
 

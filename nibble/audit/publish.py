@@ -1,0 +1,187 @@
+"""Makes a copy of a run to hand to others: whole, or with its text withheld under a signed disclosure."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from nibble.audit import archive
+from nibble.core import keys
+from nibble.core.ledger import layout, parquet, trust
+from nibble.core.ledger.columns import column
+from nibble.core.ledger.layout import LEDGER, LedgerError
+from nibble.core.ledger.manifests import Disclosure, encode_entry
+from nibble.core.ledger.notes import SigningKey
+from nibble.core.ledger.reader import Reader
+from nibble.core.secrets import SECRET_PATTERN, find_secrets
+from nibble.core.values import canonical
+
+_SHOWN = 10  # places of suspected secrets
+
+
+@dataclass(frozen=True)
+class Published:
+    path: Path
+    signer: str
+    withheld: bool
+    kept: int  # rollouts whose text is shown although the rest is withheld
+    warnings: list[str]
+
+
+def publish(
+    reader: Reader,
+    destination: Path,
+    *,
+    withhold_text: bool,
+    keep: Collection[int],
+    key: keys.KeyFile | None,
+    warn: Callable[[str], None],
+) -> Published:
+    """`reader` is of a run that has been verified. The copy appears whole or not at all."""
+    _check_destination(reader, destination)
+    signer = None
+    if withhold_text and (keep or reader.disclosure is None or reader.disclosure.excerpts):
+        signer = keys.key_of_run(reader.history.key, key, "withholding text")
+    copy = _Copy(reader, signer, np.array(sorted(keep), np.int64))
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".nibble-", dir=destination.parent) as scratch:
+            draft = Path(scratch, destination.name)
+            files = ((f"{LEDGER}/{name}", data) for name, data in copy.files())
+            if archive.is_archive_name(destination):
+                archive.pack(files, draft, destination.name)
+            else:
+                for name, data in files:
+                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                    (draft / name).write_bytes(data)
+            warnings = copy.secrets.warnings(withheld=withhold_text)
+            for warning in warnings:
+                warn(warning)
+            if destination.is_dir():
+                (draft / LEDGER).rename(destination / LEDGER)
+            else:
+                draft.rename(destination)
+    except OSError as error:
+        raise LedgerError(f"cannot write {destination}: {error.strerror}; choose another place") from None
+    withheld = withhold_text or reader.disclosure is not None
+    return Published(destination, reader.history.start.key, withheld, copy.kept, warnings)
+
+
+def _check_destination(reader: Reader, destination: Path) -> None:
+    if destination.resolve().is_relative_to(reader.folder.resolve()):
+        raise LedgerError(f"{destination} is inside the ledger, which would break it; choose another place")
+    is_folder = destination.is_dir() and not archive.is_archive_name(destination)
+    if os.path.lexists(destination) and not (is_folder and not any(destination.iterdir())):
+        raise LedgerError(f"{destination} already exists, and is never overwritten; choose another name")
+
+
+class _Copy:
+    """The files of the copy, one at a time. With a `signer`, all text is withheld but that of `keep`."""
+
+    def __init__(self, reader: Reader, signer: SigningKey | None, keep: np.ndarray) -> None:
+        self._reader = reader
+        self._signer = signer
+        self._keep = keep
+        self.kept = 0
+        self.secrets = _Secrets()
+
+    def files(self) -> Iterator[tuple[str, bytes]]:
+        reader, history = self._reader, self._reader.history
+        withheld = history.withholdable() if self._signer else reader.withheld
+        yield layout.CHECKPOINT, reader.signed
+        for entry in history.entries:
+            yield layout.entry_file(entry.index), encode_entry(entry)
+        for name in sorted(
+            {name for session in history.sessions for name in session.opening.files} - withheld
+        ):
+            data = reader.data(name)
+            self.secrets.scan_text(data.decode(errors="replace"), name)
+            yield name, data
+        excerpts: dict[str, str] = {}
+        yield from self._batches(excerpts)
+        if self._signer:
+            run, tree = history.start.run, history.tree
+            statement = Disclosure(
+                run=run, size=tree.size, root=tree.root.hex(), withheld=sorted(withheld), excerpts=excerpts
+            )
+            data = canonical(statement.model_dump())
+            yield layout.DISCLOSURE, data
+            yield layout.DISCLOSURE_SIGNATURE, self._signer.sign(trust.disclosure_text(run, data))
+        elif reader.disclosure:
+            yield layout.DISCLOSURE, reader.read(layout.DISCLOSURE, layout.MAX_DISCLOSURE_BYTES)
+            yield layout.DISCLOSURE_SIGNATURE, reader.read(layout.DISCLOSURE_SIGNATURE, layout.MAX_NOTE_BYTES)
+
+    def _batches(self, excerpts: dict[str, str]) -> Iterator[tuple[str, bytes]]:
+        reader = self._reader
+        for stored in reader.batches:
+            batch, facts = stored.batch, reader.facts(stored)
+            self.secrets.scan(facts, ("group_name", "env", "host", "reason", "name"))
+            yield batch.facts_file, reader.data(batch.facts_file)
+            name = reader.text_file(batch)
+            if name is None or (self._signer and not np.isin(facts["id"], self._keep).any()):
+                continue
+            text = reader.text(batch, facts)
+            assert text is not None
+            if self._signer:
+                text = _only(text, self._keep)
+                if not len(text):
+                    continue
+                self.kept += len(text)
+                data = parquet.encode(text)
+                digest = excerpts[layout.digest_in(str(batch.text_file))] = sha256(data).hexdigest()
+                yield layout.excerpt_file(digest), data
+            else:
+                yield name, reader.data(name)
+            self.secrets.scan(text, ("prompt", "completion", "reference", "error", "extras"))
+
+
+def _only(text: pa.Table, ids: np.ndarray) -> pa.Table:
+    """Those rows. Dictionaries are undone, since they would carry every other row's prompt along."""
+    rows = text.filter(np.isin(text["id"], ids))
+    fields = [
+        (name, kind.value_type if pa.types.is_dictionary(kind) else kind)
+        for name, kind in zip(rows.schema.names, rows.schema.types, strict=True)
+    ]
+    return rows.cast(pa.schema(fields))
+
+
+class _Secrets:
+    """Where strings that look like secrets are. The strings themselves are never repeated."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._places: list[str] = []
+
+    def scan(self, table: pa.Table, names: tuple[str, ...]) -> None:
+        for name in names:
+            if (array := column(table, name)) is None:
+                continue
+            if pa.types.is_dictionary(array.type):
+                suspect = pc.match_substring_regex(array.dictionary, SECRET_PATTERN).take(array.indices)
+            else:
+                suspect = pc.match_substring_regex(array, SECRET_PATTERN)
+            for row in pc.indices_nonzero(suspect).to_pylist():
+                self.scan_text(array[row].as_py(), f"the {name} of record {table['id'][row].as_py()}")
+
+    def scan_text(self, text: str, place: str) -> None:
+        for secret in find_secrets(text):
+            self._counts[secret.kind] += 1
+            if len(self._places) < _SHOWN:
+                self._places.append(f"{secret.kind} in {place}")
+
+    def warnings(self, *, withheld: bool) -> list[str]:
+        if not (total := self._counts.total()):
+            return []
+        fix = "revoke them before you share it" + ("" if withheld else ", or publish with --withhold-text")
+        more = [f"and {total - _SHOWN:,} more"] if total > _SHOWN else []
+        count = (
+            "a string that looks like a secret" if total == 1 else f"{total:,} strings that look like secrets"
+        )
+        return ["\n  ".join([f"this copy holds {count}; {fix}:", *self._places, *more])]

@@ -1,0 +1,168 @@
+"""The tables that SQL sees, written as views over a run's records. This only builds text."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from nibble.core.ledger.columns import FACT_TYPES, Kind, split_field
+
+
+@dataclass(frozen=True)
+class Table:
+    kind: Kind
+    columns: Mapping[str, str]  # each fixed column's expression
+    fields: tuple[str, ...] = ()  # extra fields that it has even if none was logged
+    also: Mapping[str, str] = field(default_factory=dict)  # fixed columns that come after the extra fields
+
+    @property
+    def fixed(self) -> list[str]:
+        return [*self.columns, *self.also]
+
+
+def _facts(*names: str) -> dict[str, str]:
+    return {name: f'f."{name}"' for name in names}
+
+
+def _text(*names: str) -> dict[str, str]:
+    return {name: f't."{name}"' for name in names}
+
+
+def _settled(name: str) -> dict[str, str]:
+    return {name: f"CASE WHEN s.id IS NULL THEN f.{name} ELSE s.{name} END"}
+
+
+_WHAT_HAPPENED = (
+    _facts("id", "step", "group_id", "env", "host")
+    | _text("prompt", "completion")
+    | _facts("outcome", "fault")
+    | _text("error")
+    | _facts("reward", "reported_reward", "advantage", "trained", "reason", "staleness", "completion_tokens")
+)
+_DETAILS = _text("reference", "token_ids", "token_logprobs", "token_versions", "json_columns") | _facts(
+    "error_class", "rank", "time"
+)
+_WHAT_BECAME_OF_IT = (
+    _settled("step")
+    | _settled("advantage")
+    | _settled("staleness")
+    | {
+        "trained": "coalesce(s.trained, f.trained, CASE WHEN f.pending THEN false END)",
+        "reason": """CASE WHEN s.id IS NOT NULL THEN s.reason
+            WHEN f.pending AND f.trained IS NULL AND f.reason IS NULL
+                THEN CASE WHEN f.id >= {open_from} THEN 'pending' ELSE 'interrupted' END
+            ELSE f.reason END""",
+    }
+)
+_ACCURACY = ("int:samples", "float:accuracy", "float:accuracy_low", "float:accuracy_high")
+
+TABLES = {
+    "rollouts": Table(Kind.ROLLOUT, _WHAT_HAPPENED | _WHAT_BECAME_OF_IT, also=_DETAILS),
+    "eval_rollouts": Table(Kind.EVAL_ROLLOUT, _WHAT_HAPPENED, also=_DETAILS),
+    "steps": Table(Kind.STEP, _facts("step"), ("float:seconds",), _facts("time")),
+    "rank_steps": Table(Kind.STEP, _facts("step", "rank"), ("float:seconds",), _facts("time")),
+    "evals": Table(Kind.EVAL, _facts("step"), _ACCURACY, _facts("time")),
+    "events": Table(Kind.EVENT, _facts("time", "step") | {"kind": "f.name"}, ("str:message",)),
+    "checkpoints": Table(
+        Kind.CHECKPOINT,
+        _facts("step") | {"path": "f.name"} | _facts("sha256"),
+        ("int:bytes",),
+        _facts("time"),
+    ),
+}
+
+# The SQL type that can hold every value of a field, by the types that it was logged with. Else it is JSON.
+_SQL_TYPES = (
+    ({"str"}, "VARCHAR"),
+    ({"bool"}, "BOOLEAN"),
+    ({"int", "long"}, "BIGINT"),
+    ({"int", "float"}, "DOUBLE"),
+    ({"ints", "empty"}, "BIGINT[]"),
+    ({"ints", "floats", "empty"}, "DOUBLE[]"),
+    ({"strs", "empty"}, "VARCHAR[]"),
+    ({"numbers"}, "MAP(VARCHAR, DOUBLE)"),
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One run, as the view of one of its tables needs to know it."""
+
+    facts: str  # the names under which its files are registered
+    text: str
+    settlements: str
+    sessions: str
+    positions: Mapping[str, str]  # the alias of each column of `facts`, in order
+    open_from: int  # a pending rollout with a lower id will never be settled
+    named_groups: bool
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def column_name(name: str, taken: set[str]) -> str:
+    """An extra field's own name, unless SQL could not tell it from one in `taken`, which this adds to."""
+    while name.lower() in taken:
+        name = f"extra_{name}"
+    taken.add(name.lower())
+    return name
+
+
+def view(name: str, source: Source, fields: Iterable[str], reserved: Iterable[str] = ()) -> str:
+    table = TABLES[name]
+    fixed = {**table.columns, **table.also}
+    if "reason" in fixed:
+        fixed["reason"] = fixed["reason"].replace("{open_from}", str(source.open_from))
+    if source.named_groups and "group_id" in fixed:
+        fixed["group_id"] = "coalesce(f.group_name, f.group_id::VARCHAR)"
+    extras = _extra_columns([*table.fields, *fields], source, {*fixed, *reserved})
+    columns = (
+        {label: fixed[label] for label in table.columns}
+        | extras
+        | {label: fixed[label] for label in table.also}
+    )
+    selected = ", ".join(f"{expression} AS {quote(label)}" for label, expression in columns.items())
+    aliases = ", ".join(map(quote, source.positions.values()))
+    rows = f"{source.facts} f({aliases}) LEFT JOIN {source.text} t ON t.id = f.id"
+    chosen = f"f.kind = '{table.kind}'"
+    if name == "rollouts":
+        rows += f""" LEFT JOIN (
+            SELECT id, rollout, step, advantage, trained, reason, staleness FROM {source.settlements}
+            WHERE kind = '{Kind.SETTLEMENT}' QUALIFY id = max(id) OVER (PARTITION BY rollout)
+        ) s ON s.rollout = f.id"""
+    if name not in ("steps", "evals"):
+        order = "f.time, f.id" if name == "events" else "f.id"
+        return f"SELECT {selected} FROM {rows} WHERE {chosen} ORDER BY {order}"
+    # One row a step, from the latest session that closed it. The lowest rank's latest value stands.
+    merged = ", ".join(
+        f"arg_min({expression}, (f.rank, -f.id)) AS {quote(label)}" for label, expression in extras.items()
+    )
+    closed = "HAVING count(DISTINCT f.rank) = max(w.world_size)" if name == "steps" else ""
+    return f"""SELECT f.step AS step, {merged}, max(f.time) AS "time"
+        FROM {rows} JOIN {source.sessions} w ON f.id >= w.first_id AND f.id < w.end_id
+        WHERE {chosen} GROUP BY f.step, w.first_id {closed}
+        QUALIFY w.first_id = max(w.first_id) OVER (PARTITION BY f.step) ORDER BY f.step"""
+
+
+def _extra_columns(fields: Iterable[str], source: Source, taken: set[str]) -> dict[str, str]:
+    types: dict[str, set[str]] = {}
+    for kind, name in map(split_field, fields):
+        types.setdefault(name, set()).add(kind)
+    return {
+        column_name(name, taken): _expression(name, kinds - {"null"}, source) for name, kinds in types.items()
+    }
+
+
+def _expression(name: str, kinds: set[str], source: Source) -> str:
+    sql_type = next((sql_type for held, sql_type in _SQL_TYPES if kinds <= held), "JSON")
+    columns = (source.positions.get(f"{kind}:{name}") for kind in sorted(kinds))
+    facts = [f"f.{quote(column)}" for column in columns if column]
+    values = [f"to_json({fact})" if sql_type == "JSON" else f"{fact}::{sql_type}" for fact in facts]
+    if kinds - FACT_TYPES.keys():
+        pointer = literal("/" + name.replace("~", "~0").replace("/", "~1"))
+        read = "json_extract_string" if sql_type == "VARCHAR" else "json_extract"
+        values.append(f"TRY_CAST({read}(t.extras, {pointer}) AS {sql_type})")
+    return f"coalesce({', '.join(values)})" if values else f"NULL::{sql_type}"

@@ -1,0 +1,21 @@
+"""Makes a stranger's text safe to print: it cannot move the cursor, retitle a window or hide a line."""
+
+import re
+
+_CONTROL = re.compile(
+    r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]"  # colours and cursor movement
+    r"|(?:\x1b[\]PX^_]|[\x90\x98\x9d-\x9f])[^\x07\x1b\x9c\n]*(?:\x07|\x1b\\|\x9c)"  # titles, links, clipboard
+    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+    r"|[\u202a-\u202e\u2066-\u2069]"  # overrides of the direction of text
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """Keeps newlines and tabs. To print it with rich, wrap it in `Text`, or brackets would be markup."""
+    return _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", _CONTROL.sub("", text))
+
+
+def one_line(text: str) -> str:
+    """For text inside a line of nibble's own, where a newline could forge the next one."""
+    return re.sub(r"[\n\t\u2028\u2029]", " ", plain(text))

@@ -1,0 +1,67 @@
+"""`nibble publish`: make a copy of a run for others to check."""
+
+import dataclasses
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nibble.audit.terminal import plain
+from nibble.core.errors import NibbleError
+
+
+def command(
+    run: Annotated[Path, typer.Argument(help="The run to publish.")],
+    dest: Annotated[Path, typer.Argument(help="A new folder, or an archive: .zip, .tar or .tar.gz.")],
+    withhold_text: Annotated[
+        bool, typer.Option("--withhold-text", help="Leave out prompts, answers, error texts and source code.")
+    ] = False,
+    keep: Annotated[
+        list[int] | None,
+        typer.Option(metavar="ID", help="Withhold all text but this rollout's. May be given many times."),
+    ] = None,
+    keep_where: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SQL", help="Withhold all text but that of the rollouts that meet this condition."
+        ),
+    ] = None,
+    allow_open: Annotated[
+        bool, typer.Option("--allow-open", help="Publish a run that is not sealed.")
+    ] = False,
+    key_file: Annotated[
+        Path | None, typer.Option(help="The run's signing key, to withhold text, if it is not your own.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print what was published as JSON.")] = False,
+) -> None:
+    """Copy a run's ledger to a folder or one archive. Nothing is uploaded.
+
+    The run is verified first, and you are warned of strings that look like secrets.
+
+    Example: nibble publish runs/a a.zip --keep-where "fault = 'infrastructure'"
+    """
+    from nibble.audit.run import Run
+
+    source, ids = Run(run), list(keep or ())
+    if keep_where is not None:
+        matching = source.sql(f"SELECT id FROM rollouts WHERE {keep_where}")["id"].tolist()
+        if not matching:
+            raise NibbleError(f"no rollout meets {keep_where!r}; to show none, use --withhold-text alone")
+        ids += matching
+    published = source.publish(
+        dest,
+        withhold_text=withhold_text,
+        keep=ids,
+        allow_open=allow_open,
+        key=key_file,
+        warn=lambda warning: typer.echo(f"Warning: {plain(warning)}", err=True),
+    )
+    if as_json:
+        typer.echo(json.dumps(dataclasses.asdict(published), indent=2, default=str))
+        return
+    shown = f", but for {published.kept:,} of the rollouts" if published.kept else ""
+    typer.echo(f"Published {dest}, with its text {f'withheld{shown}' if published.withheld else 'included'}.")
+    typer.echo("Give readers your public key by another route. They check the copy with:")
+    typer.echo(f"  {shlex.join(['nibble', 'verify', dest.name, '--key', published.signer])}")

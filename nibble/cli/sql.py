@@ -1,0 +1,53 @@
+"""`nibble sql`: ask one run, or several, a question."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nibble.core.errors import ConfigError
+
+
+def command(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="One run, or several to query together.")
+    ],
+    query: Annotated[
+        str, typer.Argument(help="SQL in DuckDB's dialect, or - to read it from standard input.")
+    ],
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write a .csv, .json or .parquet file.")
+    ] = None,
+) -> None:
+    """Query runs, finished or live. Each is verified first.
+
+    The tables are rollouts, steps, evals, eval_rollouts, events, checkpoints, rank_steps and runs; `describe
+    rollouts` lists a table's columns. With several runs, each table has a `run` column.
+
+    Example: nibble sql runs/a "select outcome, count(*) from rollouts group by 1"
+    """
+    from nibble.audit import export
+    from nibble.audit.run import open_all
+    from nibble.audit.sql import execute
+
+    formats = {"csv"} if as_csv else set()
+    formats |= {"json"} if as_json else set()
+    formats |= {output.suffix.lower().removeprefix(".")} if output else set()
+    if len(formats) > 1:
+        raise ConfigError("choose one format: --csv, --json, or the ending of --output")
+    if not formats <= export.FORMATS:
+        raise ConfigError(f"--output: {output} names no format; end it in .csv, .json or .parquet")
+    chosen = next(iter(formats), None)
+    opened = open_all(runs)
+    readers = {name: run._verified("queried") for name, run in opened.items()}
+    text = sys.stdin.read() if query == "-" else query
+    with execute(readers if len(readers) > 1 else next(iter(readers.values())), text) as result:
+        if output:
+            export.save(result, output)
+        else:
+            {"csv": export.write_csv, "json": export.write_json, None: export.write_table}[chosen](
+                result, sys.stdout
+            )

@@ -1,0 +1,60 @@
+"""`nibble verify`: is this run intact, sealed, and signed by whom?"""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nibble.core.errors import ConfigError, NibbleError
+
+
+def command(
+    run: Annotated[Path, typer.Argument(help="A run's folder, its ledger/ folder, or a published archive.")],
+    key: Annotated[
+        str | None, typer.Option(help="The public key that must have signed, or a file that holds it.")
+    ] = None,
+    since: Annotated[
+        Path | None, typer.Option(help="An earlier copy, or its checkpoint file, that this one must extend.")
+    ] = None,
+    allow_open: Annotated[
+        bool, typer.Option("--allow-open", help="Exit with 0 for a run that is intact but not sealed.")
+    ] = False,
+    checkpoints: Annotated[
+        bool, typer.Option("--checkpoints", help="Also check saved weights against their recorded digests.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
+) -> None:
+    """Check that nothing in a run has changed since it was signed.
+
+    It needs no network and runs none of the run's code. The exit status is 0 if the run is intact and
+    sealed, 1 if it fails, 2 for wrong usage, and 3 if it is intact but not sealed.
+
+    Example: nibble verify runs/a --key lab.pub
+    """
+    from nibble.audit.run import Run
+    from nibble.audit.summary import summarize
+
+    try:
+        with _progress_bar() as progress:
+            verdict = Run(run).verify(key, since=since, checkpoints=checkpoints, progress=progress)
+    except NibbleError as error:  # damage to the run is in the verdict, so this is about the arguments
+        raise ConfigError(str(error)) from None
+    typer.echo(json.dumps(verdict.to_dict(), indent=2) if as_json else summarize(verdict))
+    raise typer.Exit(1 if not verdict.intact else 0 if verdict.sealed or allow_open else 3)
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("Verifying", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,88 @@
+"""Decides how a logged rollout ended, so that whatever a loop reports, no failure is stored as a score."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from enum import Enum
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from nibble.core.errors import NibbleError, SandboxError
+from nibble.core.outcomes import FAULTS, Fault, Outcome, has_reward
+from nibble.core.scores import NotAScoreError, read_score
+
+
+class RecordError(NibbleError, ValueError):
+    """A call to the recorder that makes no sense. Nothing was recorded, and the recorder still works."""
+
+
+class Missing(Enum):
+    """No reward was given, which is not the same as a grader that gave None."""
+
+    REWARD = "no reward"
+
+
+class Ending(NamedTuple):
+    outcome: Outcome
+    fault: Fault
+    reward: float | None = None
+    reported_reward: float | None = None
+    parts: Mapping[str, Any] | None = None
+    complaint: str | None = None  # why the reward is no score
+
+
+# What differs between two errors of one class: quoted text, paths, addresses and numbers.
+_DETAILS = re.compile(r"'[^']*'|\"[^\"]*\"|\S*/\S+|\b[0-9a-fA-Fx-]*[0-9][0-9a-fA-Fx-]*\b|[0-9]+")
+
+
+def usual_outcome(reward: object, *, has_error: bool, has_completion: bool) -> Outcome:
+    """The outcome of a rollout that names none."""
+    if reward is Missing.REWARD or reward is None:
+        if has_error:
+            return Outcome.GRADER_ERROR if has_completion else Outcome.ENGINE_ERROR
+        if reward is Missing.REWARD:
+            return Outcome.UNGRADED
+    return Outcome.COMPLETED
+
+
+def outcome_of(error: BaseException, *, has_completion: bool) -> Outcome:
+    if isinstance(error, SandboxError):
+        return Outcome.SANDBOX_ERROR
+    if isinstance(error, TimeoutError):
+        return Outcome.TIMEOUT
+    if not isinstance(error, Exception):  # Ctrl-C, an exit, or a cancelled task
+        return Outcome.CANCELLED
+    return Outcome.GRADER_ERROR if has_completion else Outcome.ENGINE_ERROR
+
+
+def decide(outcome: str, fault: str | None, reward: object, floor: float) -> Ending:
+    """`floor` is the reward for the model's own timeout or crash, where the loop gives none."""
+    if not isinstance(outcome, str) or outcome not in FAULTS:
+        raise RecordError(f"outcome={outcome!r} is unknown; use one of {', '.join(Outcome)}")
+    ended = Outcome(outcome)
+    if fault is not None and fault not in FAULTS[ended]:
+        allowed = " or ".join(FAULTS[ended])
+        raise RecordError(f"fault={fault!r} does not go with outcome={ended.value!r}; use {allowed}")
+    blamed = FAULTS[ended][0] if fault is None else Fault(fault)
+    given = reward is not Missing.REWARD and reward is not None
+    if not has_reward(ended, blamed):
+        with contextlib.suppress(NotAScoreError):
+            if given:
+                score = read_score(reward)
+                return Ending(ended, blamed, None, score.reward, score.parts)
+        return Ending(ended, blamed)
+    if not given and ended in (Outcome.TIMEOUT, Outcome.CRASHED):
+        return Ending(ended, blamed, floor)
+    try:
+        score = read_score(reward)
+    except NotAScoreError as error:
+        complaint = f"logged as {ended} with no reward" if reward is Missing.REWARD else str(error)
+        return Ending(Outcome.GRADER_ERROR, Fault.INFRASTRUCTURE, complaint=complaint)
+    return Ending(ended, blamed, score.reward, None, score.parts)
+
+
+def error_class(error: str, salt: bytes) -> str:
+    """The same for errors that differ only in their details. The salt keeps withheld text from a guesser."""
+    last_line = error.rstrip().rpartition("\n")[2]  # of a traceback, the exception itself
+    shape = _DETAILS.sub("#", last_line[:300])
+    return sha256(salt + shape.encode()).hexdigest()[:16]

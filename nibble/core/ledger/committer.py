@@ -1,0 +1,132 @@
+"""Adds entries to a ledger and signs it. Only rank 0 has one of these, and only while it holds the lock.
+
+Each file is written and synced outside the ledger, then linked in. Replacing the checkpoint is the commit:
+a crash before that leaves files that no checkpoint covers, which a resume moves out.
+"""
+
+import secrets
+import shutil
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Protocol
+
+from nibble.core.ledger import disk, layout, merkle, trust
+from nibble.core.ledger.batches import Staged
+from nibble.core.ledger.manifests import (
+    Counts,
+    Entry,
+    FingerprintRef,
+    Records,
+    Resumed,
+    Seal,
+    Start,
+    Status,
+    encode_entry,
+    now,
+)
+from nibble.core.ledger.notes import Checkpoint, SigningKey
+
+_FOLDERS = ("entries", "facts", "text", "fingerprints")
+
+
+class Fingerprinted(Protocol):
+    @property
+    def manifest(self) -> bytes: ...
+    @property
+    def partial(self) -> bool: ...
+
+
+class Committer:
+    def __init__(self, out: Path, key: SigningKey, history: trust.History) -> None:
+        self.history = history
+        self.staging = out / disk.WORK / "staging"
+        self._out = out
+        self._ledger = out / layout.LEDGER
+        self._key = key
+        self._run = history.start.run if history.entries else secrets.token_hex(16)
+        shutil.rmtree(self.staging, ignore_errors=True)  # nothing in it was ever committed
+        disk.make_folder(self.staging)
+
+    def start(self, world_size: int, config: Fingerprinted, env: Fingerprinted) -> None:
+        """The ledger appears with its first entry already signed, or not at all."""
+        final, self._ledger = self._ledger, self.staging / layout.LEDGER
+        self._open(
+            Start, world_size, config, env, type="start", format=layout.FORMAT, key=str(self._key.public)
+        )
+        self._ledger = self._ledger.rename(final)
+        disk.sync_folder(self._out)
+
+    def resume(
+        self, world_size: int, config: Fingerprinted, env: Fingerprinted, leftovers: list[str]
+    ) -> None:
+        # Entries go last, the newest first: one of them may be what shows that a sealed run was reopened.
+        aside = self._out / disk.UNCOMMITTED / secrets.token_hex(4)
+        for name in sorted(leftovers, key=lambda name: (not name.startswith("entries/"), name), reverse=True):
+            source = self._ledger / name
+            disk.make_folder((aside / name).parent)
+            source.rename(aside / name)
+            disk.sync_folder(source.parent)
+        self._open(Resumed, world_size, config, env, type="resumed")
+
+    def commit(self, batches: Sequence[Staged]) -> None:
+        """One entry for each batch, under one signature."""
+        if batches:
+            manifests = [self._append(Records, type="records", batch=staged.batch) for staged in batches]
+            self._sign(
+                manifests, {name: staged.path(name) for staged in batches for name in staged.batch.files}
+            )
+
+    def seal(self, status: Status, last: Staged) -> None:
+        totals = Counts.total([self.history.totals, last.batch.counts])
+        manifest = self._append(Seal, type="seal", batch=last.batch, status=status, totals=totals)
+        self._sign([manifest], {name: last.path(name) for name in last.batch.files})
+
+    def _open(
+        self,
+        kind: type[Start | Resumed],
+        world_size: int,
+        config: Fingerprinted,
+        env: Fingerprinted,
+        **rest: Any,
+    ) -> None:
+        for name in _FOLDERS:
+            disk.make_folder(self._ledger / name)
+        files = {}
+        for label, fingerprint in (("config", config), ("env", env)):
+            ref = FingerprintRef(digest=sha256(fingerprint.manifest).hexdigest(), partial=fingerprint.partial)
+            rest[label] = ref
+            if not (self._ledger / ref.file).exists():
+                files[ref.file] = disk.write_temporary(self.staging, fingerprint.manifest)
+        self._sign([self._append(kind, writer=_writer(), world_size=world_size, **rest)], files)
+
+    def _append(self, kind: type[Entry], **fields: Any) -> tuple[str, bytes]:
+        leaves = self.history.leaves
+        previous = leaves[-1].hex() if leaves else None
+        entry = kind(run=self._run, index=len(leaves), time=now(), previous=previous, **fields)
+        manifest = encode_entry(entry)
+        self.history.append(entry, merkle.leaf_hash(manifest))
+        return layout.entry_file(entry.index), manifest
+
+    def _sign(self, manifests: Sequence[tuple[str, bytes]], files: Mapping[str, Path]) -> None:
+        # Entries go in before their files, so that no file ever lies unexplained in a sealed ledger.
+        self._place({name: disk.write_temporary(self.staging, data) for name, data in manifests})
+        self._place(files)
+        tree = self.history.tree
+        signed = self._key.sign(str(Checkpoint(trust.origin(self._run), tree.size, tree.root)))
+        disk.write_temporary(self.staging, signed).replace(self._ledger / layout.CHECKPOINT)
+        disk.sync_folder(self._ledger)
+
+    def _place(self, files: Mapping[str, Path]) -> None:
+        for name, source in files.items():
+            disk.move_new(source, self._ledger / name)
+        for folder in sorted({name.partition("/")[0] for name in files}):
+            disk.sync_folder(self._ledger / folder)
+
+
+def _writer() -> str:
+    try:
+        return f"nibble {metadata.version('nibble-rl')}"
+    except metadata.PackageNotFoundError:  # run from a checkout that was never installed
+        return "nibble"

@@ -1,0 +1,137 @@
+"""The few file operations that crash safety rests on, and the locks that show who is writing a run."""
+
+import errno
+import fcntl
+import os
+import secrets
+import time
+from pathlib import Path
+from typing import Self
+
+WORK = ".writer"  # beside ledger/: locks, and files on their way in
+UNCOMMITTED = "uncommitted"  # beside ledger/: what a crash left past the checkpoint
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_held: set["Lock"] = set()
+
+
+def write_new(path: Path, data: bytes, mode: int = 0o666) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_temporary(folder: Path, data: bytes, mode: int = 0o666) -> Path:
+    path = folder / f"{secrets.token_hex(8)}.tmp"
+    write_new(path, data, mode)
+    return path
+
+
+def move_new(source: Path, target: Path) -> None:
+    """Like a rename, but raises FileExistsError where a rename would overwrite."""
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target)) from None
+        source.rename(target)
+    else:
+        source.unlink()
+
+
+def create_once(path: Path, data: bytes, mode: int = 0o666) -> bool:
+    """Makes the file whole or not at all. False if it exists, as when another process was quicker."""
+    temporary = write_temporary(path.parent, data, mode)
+    try:
+        move_new(temporary, path)
+    except FileExistsError:
+        temporary.unlink()
+        return False
+    sync_folder(path.parent)
+    return True
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems have nothing to sync in a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    """With its parents, durably."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def rank_lock(out: Path, rank: int) -> Path:
+    return out / WORK / f"rank-{rank}.lock"
+
+
+class Lock:
+    """Held until it is released or its process dies, however that happens."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        _held.add(self)
+
+    @classmethod
+    def acquire(cls, path: Path) -> Self | None:
+        """None if another writer holds it."""
+        lock = cls(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+        try:
+            for _ in range(50):  # `is_held` takes the lock for an instant
+                if _try_lock(lock._descriptor, fcntl.LOCK_EX):
+                    return lock
+                time.sleep(0.01)
+        except BaseException:
+            lock.release()
+            raise
+        lock.release()
+        return None
+
+    def release(self) -> None:
+        if self in _held:
+            _held.discard(self)
+            os.close(self._descriptor)
+
+
+def is_held(path: Path) -> bool:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    try:
+        return not _try_lock(descriptor, fcntl.LOCK_SH)
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _forget_locks() -> None:
+    """A forked child, such as a data loader's worker, must not keep a dead writer's run locked."""
+    for lock in list(_held):
+        lock.release()
+
+
+os.register_at_fork(after_in_child=_forget_locks)

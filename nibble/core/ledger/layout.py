@@ -1,0 +1,61 @@
+"""Where a ledger keeps its files, how large they may be, and how a fault in one is told."""
+
+from nibble.core.errors import NibbleError
+
+FORMAT = 1
+
+LEDGER = "ledger"
+CHECKPOINT = "checkpoint"
+DISCLOSURE = "disclosure.json"
+DISCLOSURE_SIGNATURE = "disclosure.sig"
+
+MIB = 2**20
+MAX_NOTE_BYTES = 4096
+MAX_MANIFEST_BYTES = MIB
+MAX_MANIFEST_DEPTH = 16
+MAX_DISCLOSURE_BYTES = 64 * MIB  # about 800,000 withheld files
+MAX_FINGERPRINT_BYTES = 64 * MIB
+MAX_DATA_BYTES = 256 * MIB  # a Parquet file, both on disk and decoded
+MAX_ROWS = 8192  # in one Parquet file
+MAX_FIELDS = 1000  # named extra fields in one batch; with names of 100 characters they fit in a manifest
+
+
+class LedgerError(NibbleError):
+    """A ledger cannot be written, read or published."""
+
+
+class DamageError(LedgerError):
+    """One file of a ledger breaks the format."""
+
+    def __init__(self, file: str, cause: str) -> None:
+        super().__init__(file, cause)
+        self.file = file
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.cause}"
+
+
+def entry_file(index: int) -> str:
+    return f"entries/{index:09d}.json"
+
+
+def facts_file(digest: str) -> str:
+    return f"facts/{digest}.parquet"
+
+
+def text_file(digest: str) -> str:
+    return f"text/{digest}.parquet"
+
+
+def excerpt_file(digest: str) -> str:
+    return f"excerpts/{digest}.parquet"
+
+
+def fingerprint_file(digest: str) -> str:
+    return f"fingerprints/{digest}.json"
+
+
+def digest_in(name: str) -> str:
+    """The SHA-256 that a data file is named by."""
+    return name.rpartition("/")[2].partition(".")[0]

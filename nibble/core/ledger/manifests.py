@@ -1,0 +1,230 @@
+"""The JSON documents of a ledger: one manifest an entry, and the disclosure of a copy that withholds text."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from nibble.core.ledger import layout
+from nibble.core.ledger.columns import FIELD_PATTERN
+from nibble.core.ledger.layout import DamageError
+from nibble.core.ledger.notes import PublicKey
+from nibble.core.values import MAX_SAFE_INT, canonical
+
+STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
+PREDICATE_TYPE = "urn:nibble:entry"
+
+T = TypeVar("T")
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def _real_time(text: str) -> str:
+    datetime.fromisoformat(text)
+    return text
+
+
+def _real_key(text: str) -> str:
+    return str(PublicKey.parse(text))
+
+
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+RunId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Word = Annotated[str, Field(pattern=r"^[a-z_]{1,32}$")]
+Whole = Annotated[int, Field(ge=0, le=MAX_SAFE_INT)]
+Count = Annotated[int, Field(ge=1, le=MAX_SAFE_INT)]
+Time = Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z$"), AfterValidator(_real_time)]
+Status = Literal["finished", "stopped", "failed"]
+
+
+class Document(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+
+
+class Counts(Document):
+    records: dict[Word, Count]  # by kind
+    outcomes: dict[Word, Count]  # of the records of kind `rollout`
+
+    @classmethod
+    def total(cls, parts: Iterable[Self]) -> Self:
+        records: Counter[str] = Counter()
+        outcomes: Counter[str] = Counter()
+        for part in parts:
+            records.update(part.records)
+            outcomes.update(part.outcomes)
+        return cls.model_construct(records=dict(records), outcomes=dict(outcomes))
+
+
+class Batch(Document):
+    """Consecutive records of one rank: a file of facts, and a file of text if any of them has text."""
+
+    rank: Whole
+    first_id: Whole
+    last_id: Whole
+    first_step: Whole | None  # the lowest among its rollouts and steps
+    named_groups: bool  # whether it has the column `group_name`
+    counts: Counts
+    fields: dict[Word, list[Annotated[str, Field(pattern=FIELD_PATTERN)]]]  # `type:name`, by kind
+    facts: Digest
+    text: Digest | None
+
+    @property
+    def facts_file(self) -> str:
+        return layout.facts_file(self.facts)
+
+    @property
+    def text_file(self) -> str | None:
+        return None if self.text is None else layout.text_file(self.text)
+
+    @property
+    def files(self) -> list[str]:
+        return [self.facts_file, self.text_file] if self.text_file else [self.facts_file]
+
+
+class FingerprintRef(Document):
+    digest: Digest
+    partial: bool
+
+    @property
+    def file(self) -> str:
+        return layout.fingerprint_file(self.digest)
+
+
+class _Entry(Document):
+    run: RunId
+    index: Whole
+    time: Time
+    previous: Digest | None  # the leaf hash of the entry before, which lets a verifier name a changed one
+
+
+class Opening(_Entry):
+    """Begins a session: the entries from here to the next opening."""
+
+    writer: Annotated[str, Field(pattern=r"^[ -~]{1,100}$")]
+    world_size: Count
+    config: FingerprintRef
+    env: FingerprintRef
+
+    @property
+    def files(self) -> list[str]:
+        return list(dict.fromkeys([self.config.file, self.env.file]))
+
+
+class Start(Opening):
+    type: Literal["start"]
+    format: int
+    key: Annotated[str, AfterValidator(_real_key)]
+
+
+class Resumed(Opening):
+    type: Literal["resumed"]
+
+
+class WithBatch(_Entry):
+    batch: Batch
+
+    @property
+    def files(self) -> list[str]:
+        return self.batch.files
+
+
+class Records(WithBatch):
+    type: Literal["records"]
+
+
+class Seal(WithBatch):
+    type: Literal["seal"]
+    status: Status
+    totals: Counts
+
+
+Entry = Start | Resumed | Records | Seal
+_ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="type")])
+
+
+class Disclosure(Document):
+    run: RunId
+    size: Count
+    root: Digest
+    withheld: list[Annotated[str, Field(max_length=100)]]
+    excerpts: dict[Digest, Digest]  # from a withheld text file to the file that shows some of its rows
+
+
+_DISCLOSURE = TypeAdapter(Disclosure)
+
+
+def encode_entry(entry: Entry) -> bytes:
+    return canonical(_statement(entry))
+
+
+def parse_entry(name: str, data: bytes) -> Entry:
+    statement = _parse_json(name, data)
+    predicate = statement.get("predicate")
+    version = predicate.get("format", layout.FORMAT) if isinstance(predicate, dict) else layout.FORMAT
+    if version != layout.FORMAT:
+        raise DamageError(
+            name,
+            f"has format version {version!r:.20} and this nibble reads {layout.FORMAT}; upgrade nibble",
+        )
+    entry = _validate(name, _ENTRY, predicate)
+    if encode_entry(entry) != data:
+        raise DamageError(name, "is not the canonical in-toto Statement of its entry and files")
+    return entry
+
+
+def parse_disclosure(data: bytes) -> Disclosure:
+    return _validate(layout.DISCLOSURE, _DISCLOSURE, _parse_json(layout.DISCLOSURE, data))
+
+
+def _statement(entry: Entry) -> dict[str, Any]:
+    return {
+        "_type": STATEMENT_TYPE,
+        "subject": [{"name": name, "digest": {"sha256": layout.digest_in(name)}} for name in entry.files],
+        "predicateType": PREDICATE_TYPE,
+        "predicate": entry.model_dump(),
+    }
+
+
+def _validate(name: str, schema: TypeAdapter[T], value: object) -> T:
+    try:
+        return schema.validate_python(value)
+    except ValidationError as error:
+        first = error.errors(include_url=False)[0]
+        where = ".".join(map(str, first["loc"])) or "the top"
+        raise DamageError(name, f"breaks the format at {where!a:.120}: {first['msg']:.160}") from None
+
+
+def _parse_json(name: str, data: bytes) -> dict[str, Any]:
+    if _nests_too_deep(data):
+        raise DamageError(name, f"nests deeper than the limit of {layout.MAX_MANIFEST_DEPTH} levels")
+    try:
+        value = json.loads(data.decode(), object_pairs_hook=_unique_keys)
+    except ValueError as error:
+        raise DamageError(name, f"is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise DamageError(name, "is not a JSON object")
+    return value
+
+
+def _nests_too_deep(data: bytes) -> bool:
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    depth = 0
+    for bracket in re.sub(rb'"[^"]*"?|[^\[\]{}"]+', b"", unescaped):
+        depth += 1 if bracket in b"[{" else -1
+        if not 0 <= depth <= layout.MAX_MANIFEST_DEPTH:
+            return depth > 0  # below zero, the parser stops at this bracket
+    return False
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) != len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"duplicate key {key!a:.60}")
+    return result

@@ -1,0 +1,102 @@
+"""Writes a ledger's Parquet files, and reads a stranger's within fixed limits on memory."""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from nibble.core.ledger.columns import REPEATING
+from nibble.core.ledger.layout import MAX_DATA_BYTES, MAX_ROWS, MIB, DamageError
+from nibble.core.ledger.pages import pages
+
+MAX_FOOTER_BYTES = 4 * MIB
+MAX_PAGES = 10_000
+VALUE_BYTES = 8  # what a value takes once decoded, even if it is null or one of a run
+
+
+def encode(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        table,
+        sink,
+        compression="zstd",
+        compression_level=1,
+        use_dictionary=[name for name in table.column_names if name in REPEATING],
+        dictionary_pagesize_limit=MAX_DATA_BYTES,
+        data_page_version="1.0",
+        write_statistics=False,
+        store_schema=False,
+    )
+    return bytes(sink.getvalue())
+
+
+def decode(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> pa.Table:
+    """The rows of a file whose digest has been checked. Repeating strings come as dictionary arrays."""
+    try:
+        if int.from_bytes(data[-8:-4], "little") > MAX_FOOTER_BYTES:
+            raise ValueError(f"it has no footer within the limit of {MAX_FOOTER_BYTES // MIB} MiB")
+        file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False, thrift_container_size_limit=MAX_PAGES)
+        metadata, schema = file.metadata, file.schema_arrow
+        _check_shape(name, metadata, schema, allowed)
+        size = _inflated_size(name, data, metadata, schema)
+        repeating = [index for index, column in enumerate(schema.names) if column in REPEATING]
+        table = pq.ParquetFile(
+            pa.BufferReader(data), metadata=metadata, read_dictionary=repeating, pre_buffer=False
+        ).read(use_threads=False)
+        table.validate(full=True)
+        if table.num_rows != metadata.num_rows:
+            raise ValueError("its footer miscounts its rows")
+        if size * table.num_rows > MAX_DATA_BYTES:  # else no amount of repeating could pass the limit
+            _check_size(name, size + sum(_repeated_size(table.column(index)) for index in repeating))
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DamageError(name, f"is not readable Parquet: {str(error).strip()!a:.200}") from None
+    return table
+
+
+def _check_shape(
+    name: str, metadata: pq.FileMetaData, schema: pa.Schema, allowed: Mapping[str, pa.DataType]
+) -> None:
+    if metadata.num_row_groups != 1 or not 0 < metadata.num_rows <= MAX_ROWS:
+        raise DamageError(name, f"must have one row group, within the limit of 1 to {MAX_ROWS:,} rows")
+    if len(set(schema.names)) != len(schema):
+        raise DamageError(name, "has two columns of the same name")
+    for column, kind in zip(schema.names, schema.types, strict=True):
+        if column not in allowed or kind != allowed[column]:
+            raise DamageError(name, f"has a column that the format lacks: {column!a:.120} of {kind!s:.60}")
+
+
+def _inflated_size(name: str, data: bytes, metadata: pq.FileMetaData, schema: pa.Schema) -> int:
+    group = metadata.row_group(0)
+    if group.num_columns != len(schema) or group.num_rows != metadata.num_rows:
+        raise ValueError("its row group does not match its footer")
+    size = count = 0
+    for index, column in enumerate(schema.names):
+        chunk = group.column(index)
+        start = chunk.data_page_offset
+        if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
+            start = chunk.dictionary_page_offset
+        values = 0
+        for page in pages(data, start, start + chunk.total_compressed_size):
+            size += page.inflated_bytes + page.values * VALUE_BYTES
+            count += 1
+            _check_size(name, size)
+            if count > MAX_PAGES:
+                raise DamageError(name, f"has more pages than the limit of {MAX_PAGES:,}")
+            if not page.is_dictionary:
+                values += page.values
+            elif column not in REPEATING and chunk.physical_type == "BYTE_ARRAY":
+                raise DamageError(name, f"has a dictionary in {column}, which could inflate past the limit")
+        if values != chunk.num_values:
+            raise ValueError(f"the pages of {column} do not match its footer")
+    return size
+
+
+def _repeated_size(column: pa.ChunkedArray) -> int:
+    lengths = (pc.binary_length(chunk.dictionary).take(chunk.indices) for chunk in column.chunks)
+    return sum(pc.sum(chunk).as_py() or 0 for chunk in lengths)
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > MAX_DATA_BYTES:
+        raise DamageError(name, f"inflates past the limit of {MAX_DATA_BYTES // MIB} MiB")

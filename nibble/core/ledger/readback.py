@@ -1,0 +1,60 @@
+"""Reads chosen kinds of record as Python values, for those who follow a run and have no need of SQL."""
+
+import json
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from nibble.core.ledger.columns import FACT_TYPES, Kind, split_field
+from nibble.core.ledger.layout import DamageError
+from nibble.core.ledger.reader import Reader, Stored
+from nibble.core.values import from_json
+
+
+@dataclass(frozen=True)
+class Read:
+    facts: dict[str, Any]  # a column that the batch leaves out is not in here
+    fields: dict[str, Any]  # the extra ones, less those that are null or withheld
+
+
+def read_records(reader: Reader, stored: Stored, kinds: Collection[str]) -> Iterator[Read]:
+    """Opens a batch's text only if those kinds have fields in it."""
+    batch = stored.batch
+    if not any(kind in batch.counts.records for kind in kinds):
+        return
+    facts = reader.facts(stored)
+    chosen = facts.filter(pc.is_in(facts["kind"], pa.array([str(kind) for kind in kinds])))
+    types = {split_field(field)[0] for kind in kinds for field in batch.fields.get(kind, ())}
+    text = reader.text(batch, facts) if types - {*FACT_TYPES, "null"} else None
+    extras = {}
+    if text is not None and "extras" in text.column_names:
+        wanted = text.select(["id", "extras"]).filter(np.isin(text["id"], chosen["id"]))
+        extras = dict(zip(*wanted.to_pydict().values(), strict=True))
+    for row in chosen.to_pylist():
+        fields = {
+            split_field(name)[1]: value for name, value in row.items() if ":" in name and value is not None
+        }
+        try:
+            fields |= {
+                name: from_json(value) for name, value in json.loads(extras.get(row["id"]) or "{}").items()
+            }
+        except (ValueError, AttributeError, RecursionError):
+            raise DamageError(str(batch.text_file), "has extras that are not a JSON object") from None
+        yield Read({name: value for name, value in row.items() if ":" not in name}, fields)
+
+
+def seal_reason(reader: Reader) -> str | None:
+    """Why the run ended. None if it is open, gave no reason, or withholds it."""
+    if reader.history.seal is None:
+        return None
+    stored = reader.batches[-1]
+    facts = reader.facts(stored)
+    text = reader.text(stored.batch, facts)
+    if text is None or facts["kind"][-1].as_py() != Kind.REASON:
+        return None
+    last = text.slice(len(text) - 1).to_pylist()[0]
+    return last.get("error") if last["id"] == stored.batch.last_id else None

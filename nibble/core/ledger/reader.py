@@ -1,0 +1,163 @@
+"""Reads a ledger folder, which may be a stranger's or still growing. Only what trust.py accepts comes out."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from nibble.core.ledger import layout, parquet, rows, trust
+from nibble.core.ledger.columns import TEXT, facts_columns
+from nibble.core.ledger.layout import DamageError
+from nibble.core.ledger.manifests import Batch, Disclosure, Entry, Opening
+
+_LINK = "is a symbolic link, which a ledger may not hold"
+
+# Inode, size, and the times of the last write and change: the same stamp means the same bytes.
+Stamp = tuple[int, int, int, int]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A batch, with what it takes to check it."""
+
+    batch: Batch
+    world_size: int
+    session: int  # counted from 0; a resume begins the next
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.history = trust.History()
+        self.batches: list[Stored] = []
+        self.signed = b""  # the checkpoint that `history` rests on
+        self.disclosure: Disclosure | None = None
+        self.withheld: frozenset[str] = frozenset()
+        self._world_size, self._session = 1, -1
+
+    def advance(self) -> list[Entry]:
+        """Takes in the entries that were committed since the last call, and gives them."""
+        signed = self.read(layout.CHECKPOINT, layout.MAX_NOTE_BYTES)
+        if signed == self.signed:
+            return []
+        known = len(self.history.entries)
+        self.history.advance(signed, self.manifest)
+        self._read_disclosure()
+        self.signed = signed
+        added = self.history.entries[known:]
+        for entry in added:
+            if isinstance(entry, Opening):
+                self._world_size, self._session = entry.world_size, self._session + 1
+            else:
+                self.batches.append(Stored(entry.batch, self._world_size, self._session))
+        return added
+
+    def _read_disclosure(self) -> None:
+        if any(
+            os.path.lexists(self.folder / name) for name in (layout.DISCLOSURE, layout.DISCLOSURE_SIGNATURE)
+        ):
+            self.disclosure = trust.open_disclosure(
+                self.history,
+                self.read(layout.DISCLOSURE, layout.MAX_DISCLOSURE_BYTES),
+                self.read(layout.DISCLOSURE_SIGNATURE, layout.MAX_NOTE_BYTES),
+            )
+            self.withheld = frozenset(self.disclosure.withheld)
+
+    def manifest(self, index: int) -> bytes:
+        return self.read(layout.entry_file(index), layout.MAX_MANIFEST_BYTES)
+
+    def facts(self, stored: Stored) -> pa.Table:
+        batch = stored.batch
+        allowed = facts_columns(field for fields in batch.fields.values() for field in fields)
+        facts = parquet.decode(batch.facts_file, self.data(batch.facts_file), allowed)
+        rows.check_facts(facts, batch, stored.world_size)
+        return facts
+
+    def text_file(self, batch: Batch) -> str | None:
+        """The file that has as much of a batch's text as this copy shows."""
+        if self.disclosure is None or batch.text_file not in self.withheld:
+            return batch.text_file
+        excerpt = self.disclosure.excerpts.get(batch.text or "")
+        return excerpt and layout.excerpt_file(excerpt)
+
+    def text(self, batch: Batch, facts: pa.Table) -> pa.Table | None:
+        name = self.text_file(batch)
+        if name is None:
+            return None
+        text = parquet.decode(name, self.data(name), TEXT)
+        rows.check_text(name, text, facts, whole=name == batch.text_file)
+        return text
+
+    def data(self, name: str) -> bytes:
+        """A file that is named by its digest."""
+        data = self.read(
+            name, layout.MAX_FINGERPRINT_BYTES if name.endswith(".json") else layout.MAX_DATA_BYTES
+        )
+        trust.check_digest(name, data)
+        return data
+
+    def listed(self) -> list[str]:
+        """Every file that this copy should hold."""
+        names = []
+        for entry in self.history.entries:
+            names += [layout.entry_file(entry.index), *entry.files]
+        if self.disclosure:
+            names += [layout.DISCLOSURE, layout.DISCLOSURE_SIGNATURE]
+            names += map(layout.excerpt_file, self.disclosure.excerpts.values())
+        return [name for name in dict.fromkeys([*names, layout.CHECKPOINT]) if name not in self.withheld]
+
+    def read(self, name: str, limit: int) -> bytes:
+        return read_file(self.folder / name, name, limit)
+
+
+def read_file(path: Path, name: str, limit: int) -> bytes:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)  # a pipe must not block
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise DamageError(name, "is not a regular file")
+            if status.st_size > limit:
+                raise DamageError(name, f"has {status.st_size:,} bytes, over the limit of {limit:,}")
+            with open(descriptor, "rb", closefd=False) as file:
+                return file.read(status.st_size)
+        finally:
+            os.close(descriptor)
+    except FileNotFoundError:
+        raise DamageError(name, "is missing") from None
+    except OSError as error:
+        cause = _LINK if error.errno == errno.ELOOP else f"cannot be read: {error.strerror}"
+        raise DamageError(name, cause) from None
+
+
+def list_files(folder: Path) -> dict[str, Stamp]:
+    """Every file in a ledger folder. Links and devices are refused."""
+    if folder.is_symlink():
+        raise DamageError(folder.name, _LINK)
+    return dict(_walk(folder, ""))
+
+
+def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, Stamp]]:
+    try:
+        with os.scandir(folder) as scan:
+            items = list(scan)
+    except OSError as error:
+        raise DamageError(prefix or folder.name, f"cannot be listed: {error.strerror}") from None
+    for item in items:
+        name = prefix + os.fsencode(item.name).decode(errors="backslashreplace")
+        try:
+            status = item.stat(follow_symlinks=False)
+        except FileNotFoundError:  # a resume is moving it out
+            continue
+        if stat.S_ISLNK(status.st_mode):
+            raise DamageError(name, _LINK)
+        if stat.S_ISDIR(status.st_mode) and not prefix:
+            yield from _walk(Path(item.path), name + "/")
+        elif stat.S_ISREG(status.st_mode):
+            yield name, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        else:
+            raise DamageError(name, "is not a regular file")

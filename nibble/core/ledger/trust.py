@@ -1,0 +1,240 @@
+"""Every decision about whether a ledger is to be believed. Nothing here touches a file.
+
+1. The checkpoint is signed by the key in the first entry, and its origin is that entry's run.
+2. Its root is that of exactly the first `size` entries, each canonical and in its place.
+3. Entries come in a lawful order, no id is used twice, and a seal's totals are the sum of the batches.
+4. A data file has the digest that it is named by, before it is parsed.
+5. A batch's rows are what its entry declares, and obey the outcome rules.
+6. Text, whole or as an excerpt, matches the commitments in the facts.
+7. Only text is ever withheld, and only by a disclosure that the same key signed for this root.
+8. A sealed ledger holds no other file.
+
+A broken rule raises DamageError, which names the file. Rules 5 and 6 work on arrays, in rows.py.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from nibble.core.ledger import layout, merkle
+from nibble.core.ledger.layout import CHECKPOINT, DISCLOSURE, DamageError, entry_file
+from nibble.core.ledger.manifests import (
+    Batch,
+    Counts,
+    Disclosure,
+    Entry,
+    Opening,
+    Resumed,
+    Seal,
+    Start,
+    WithBatch,
+    parse_disclosure,
+    parse_entry,
+)
+from nibble.core.ledger.notes import Checkpoint, Note, PublicKey
+
+
+def origin(run: str) -> str:
+    return f"nibble/{run}"
+
+
+def disclosure_text(run: str, disclosure: bytes) -> str:
+    """What is signed for a disclosure. Having two lines, it can never pass for a checkpoint."""
+    return f"nibble-disclosure/{run}\n{sha256(disclosure).hexdigest()}\n"
+
+
+@dataclass
+class Session:
+    """The entries from one start or resume to the next."""
+
+    opening: Opening
+    floor: int  # every id in it is at least this, and every earlier id is lower
+    last_ids: dict[int, int] = field(default_factory=dict)  # by rank
+    first_step: int | None = None
+
+    def admits(self, batch: Batch) -> bool:
+        lowest = self.last_ids.get(batch.rank, self.floor - 1) + 1
+        return batch.rank < self.opening.world_size and lowest <= batch.first_id <= batch.last_id
+
+
+class History:
+    """The entries that the newest checkpoint vouches for. After a DamageError it is not to be used."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.leaves: list[bytes] = []
+        self.tree = merkle.Tree()
+        self.sessions: list[Session] = []
+        self.totals = Counts.total([])
+        self.next_id = 0
+
+    @property
+    def start(self) -> Start:
+        assert isinstance(self.entries[0], Start)
+        return self.entries[0]
+
+    @property
+    def key(self) -> PublicKey:
+        return PublicKey.parse(self.start.key)
+
+    @property
+    def seal(self) -> Seal | None:
+        return self.entries[-1] if isinstance(self.entries[-1], Seal) else None
+
+    def advance(self, signed: bytes, manifest: Callable[[int], bytes]) -> None:
+        """Rules 1 to 3: takes in the entries that a signed checkpoint adds."""
+        start = self.entries[0] if self.entries else parse_entry(entry_file(0), manifest(0))
+        if not isinstance(start, Start):
+            raise DamageError(entry_file(0), f"holds entry {start.index}, not the start of a run")
+        head = open_checkpoint(signed, start)
+        if head.size < max(self.tree.size, 1):
+            raise DamageError(CHECKPOINT, f"was rolled back to {head.size} entries")
+        entries, leaves = [], []
+        for index in range(self.tree.size, head.size):
+            data = manifest(index)
+            entries.append(_placed(parse_entry(entry_file(index), data), index, start.run))
+            leaves.append(merkle.leaf_hash(data))
+        if self.tree.extended(leaves).root != head.root:
+            raise _blame([*self.entries, *entries], [*self.leaves, *leaves], head)
+        for entry, leaf in zip(entries, leaves, strict=True):
+            self.append(entry, leaf)
+
+    def append(self, entry: Entry, leaf: bytes) -> None:
+        """Rule 3. The writer goes through here too, so it cannot sign what a verifier would refuse."""
+        name = entry_file(entry.index)
+        if isinstance(entry, Start) != (not self.entries):
+            raise DamageError(name, "starts a run that has already started")
+        if entry.previous != (self.leaves[-1].hex() if self.leaves else None):
+            raise DamageError(name, "does not follow from the entry before it")
+        if self.entries and self.seal and (self.seal.status == "finished" or not isinstance(entry, Resumed)):
+            raise DamageError(name, f"follows the seal of a {self.seal.status} run")
+        if isinstance(entry, WithBatch):
+            self._count(name, entry.batch)
+        else:
+            self.sessions.append(Session(entry, self.next_id))
+        if isinstance(entry, Seal) and entry.totals != self.totals:
+            raise DamageError(name, "has totals that differ from the count of the run's records")
+        self.entries.append(entry)
+        self.leaves.append(leaf)
+        self.tree = self.tree.extended([leaf])
+
+    def _count(self, name: str, batch: Batch) -> None:
+        session = self.sessions[-1]
+        if not session.admits(batch):
+            raise DamageError(name, "has a rank or ids that are out of range or used already")
+        if sum(map(len, batch.fields.values())) > layout.MAX_FIELDS:
+            raise DamageError(name, f"declares more fields than the limit of {layout.MAX_FIELDS:,}")
+        session.last_ids[batch.rank] = batch.last_id
+        steps = [step for step in (session.first_step, batch.first_step) if step is not None]
+        session.first_step = min(steps, default=None)
+        self.next_id = max(self.next_id, batch.last_id + 1)
+        self.totals = Counts.total([self.totals, batch.counts])
+
+    def withholdable(self) -> set[str]:
+        text = {entry.batch.text_file for entry in self.entries if isinstance(entry, WithBatch)}
+        env = {session.opening.env.file for session in self.sessions}
+        config = {session.opening.config.file for session in self.sessions}
+        return {name for name in text | env if name} - config
+
+
+def open_checkpoint(signed: bytes, start: Start, name: str = CHECKPOINT) -> Checkpoint:
+    """Rule 1."""
+    try:
+        note = Note.parse(signed)
+        head = Checkpoint.parse(note.text)
+    except ValueError as error:
+        raise DamageError(name, f"is not a signed checkpoint: {error}") from None
+    key = PublicKey.parse(start.key)
+    if note.names(key) and not note.signed_by(key):
+        raise DamageError(name, "has a signature that does not match its text")
+    if head.origin != origin(start.run):
+        raise DamageError(name, f"belongs to another run than {entry_file(0)} does")
+    if not note.signed_by(key):
+        raise DamageError(name, f"is signed by another key than the one in {entry_file(0)}")
+    return head
+
+
+def _placed(entry: Entry, index: int, run: str) -> Entry:
+    if entry.run != run:
+        raise DamageError(entry_file(index), "belongs to another run")
+    if entry.index != index:
+        raise DamageError(entry_file(index), f"is out of order: it holds entry {entry.index}")
+    return entry
+
+
+def _blame(entries: Sequence[Entry], leaves: Sequence[bytes], head: Checkpoint) -> DamageError:
+    """Finds a changed entry, by going back from the root along the hashes that entries hold of each other."""
+    last = len(entries) - 1
+    claimed = [bytes.fromhex(entry.previous or "") for entry in entries[1:]]
+    broken = [index for index in range(last) if claimed[index] != leaves[index]]
+    last_is_signed = any(
+        merkle.proves_inclusion(last, head.size, leaves[last], tree.path_of_next_leaf, head.root)
+        for tree in (merkle.Tree().extended(claimed), merkle.Tree().extended(leaves[:last]))
+    )
+    suspect = broken[-1] if broken and (last_is_signed or broken[-1] < last - 1) else last
+    return DamageError(
+        entry_file(suspect), "was changed: it does not match the root in the signed checkpoint"
+    )
+
+
+def check_signer(history: History, key: PublicKey) -> None:
+    if history.key != key:
+        raise DamageError(CHECKPOINT, f"is signed by {history.key}, not by the expected key {key}")
+
+
+def check_extends(history: History, earlier: bytes, name: str) -> None:
+    """That the history goes on from a checkpoint that was signed before."""
+    old = open_checkpoint(earlier, history.start, name)
+    size = history.tree.size
+    if old.size > size:
+        raise DamageError(CHECKPOINT, f"was rolled back: it covers {size} entries and {name} {old.size}")
+    proof = merkle.consistency_proof(history.leaves, old.size) if old.size else []
+    if not merkle.proves_consistency(old.size, size, proof, old.root, history.tree.root):
+        raise DamageError(CHECKPOINT, f"does not extend {name}: the key's holder has rewritten history")
+
+
+def check_digest(name: str, data: bytes) -> None:
+    """Rule 4."""
+    if sha256(data).hexdigest() != layout.digest_in(name):
+        raise DamageError(name, "was changed: its SHA-256 is not the one that was signed")
+
+
+def open_disclosure(history: History, data: bytes, signed: bytes) -> Disclosure:
+    """Rule 7."""
+    try:
+        note = Note.parse(signed)
+    except ValueError as error:
+        raise DamageError(layout.DISCLOSURE_SIGNATURE, f"is not a signed note: {error}") from None
+    if not note.signed_by(history.key):
+        raise DamageError(layout.DISCLOSURE_SIGNATURE, "is not a valid signature by the run's key")
+    if note.text != disclosure_text(history.start.run, data):
+        raise DamageError(DISCLOSURE, f"is not what {layout.DISCLOSURE_SIGNATURE} signs for this run")
+    disclosure = parse_disclosure(data)
+    this = (history.start.run, history.tree.size, history.tree.root.hex())
+    if (disclosure.run, disclosure.size, disclosure.root) != this:
+        raise DamageError(DISCLOSURE, f"was made for another {CHECKPOINT}")
+    withheld = set(disclosure.withheld)
+    if not withheld <= history.withholdable():
+        raise DamageError(DISCLOSURE, "withholds a file that is not text of this run")
+    if not {layout.text_file(digest) for digest in disclosure.excerpts} <= withheld:
+        raise DamageError(DISCLOSURE, "has an excerpt of a file that it does not withhold")
+    return disclosure
+
+
+def is_resuming(history: History, following: bytes) -> bool:
+    """Whether the entry past the checkpoint shows a resume under way, which takes a run's seal off."""
+    try:
+        entry = parse_entry("", following)
+    except DamageError:
+        return False
+    final = history.seal is not None and history.seal.status == "finished"
+    return not final and isinstance(entry, Resumed) and entry.previous == history.leaves[-1].hex()
+
+
+def unlisted(present: Collection[str], listed: Collection[str], *, sealed: bool) -> list[str]:
+    """Rule 8. Gives the files of an open run that lie past its checkpoint."""
+    others = sorted(name for name in present if name not in listed)
+    if sealed and others:
+        more = f" (nor are {len(others) - 1:,} more: {', '.join(others[1:4])})" if others[1:] else ""
+        raise DamageError(others[0], f"was added: it is not listed in this sealed ledger{more}")
+    return others

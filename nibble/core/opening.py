@@ -1,0 +1,160 @@
+"""Decides whether a writer may start, resume or join the run in a folder, and lets it in."""
+
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from nibble.core import keys
+from nibble.core.errors import ConfigError
+from nibble.core.fingerprint import Fingerprint, differences
+from nibble.core.ledger import disk, trust
+from nibble.core.ledger.committer import Committer
+from nibble.core.ledger.inspection import inspect
+from nibble.core.ledger.layout import LEDGER, LedgerError
+from nibble.core.ledger.ranks import Hello, Leader, Member
+from nibble.core.ledger.reader import Reader
+
+_SHOWN = 12  # differences or problems in one message
+
+
+@dataclass(frozen=True)
+class Request:
+    out: Path
+    config: Fingerprint
+    env: Fingerprint
+    resume: bool
+    allow_changes: bool
+    rank: int
+    world_size: int
+    key: keys.KeyFile | None
+    join_timeout: float
+
+    @property
+    def hello(self) -> Hello:
+        return Hello(
+            rank=self.rank, world_size=self.world_size, config=self.config.digest, env=self.env.digest
+        )
+
+
+@dataclass(frozen=True)
+class Opened:
+    destination: Leader | Member
+    lock: disk.Lock
+    lowest_id: int
+    salt: bytes  # for the classes of errors: the same on every rank, and never published
+
+
+def check_free(out: Path) -> str | None:
+    """Why a new run cannot be written to `out`, or None. Creates nothing."""
+    if os.path.lexists(out / LEDGER):
+        if disk.is_held(disk.rank_lock(out, 0)):
+            return f"{out} holds a run that another writer has open as rank 0; choose another folder or rank"
+        return f"{out} already holds a run; choose another folder, or go on with that run with resume=True"
+    nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
+    if not os.path.isdir(nearest):  # noqa: PTH112 - Path.is_dir raises where it may not look
+        return f"{nearest} is not a folder; choose another place for the run"
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        return f"{nearest} cannot be written to; choose another folder"
+    return None
+
+
+def open_run(request: Request) -> Opened:
+    out = request.out
+    _check_request(request)
+    if request.rank == 0 and not os.path.lexists(out / LEDGER):
+        keys.signing_key(request.key)  # a bad key is refused before anything is created
+    lock = None
+    try:
+        disk.make_folder(out / disk.WORK)
+        lock = disk.Lock.acquire(disk.rank_lock(out, request.rank))
+        if lock is None:
+            raise ConfigError(
+                f"rank: another writer has {out} open as rank {request.rank}; "
+                "give each process its own rank, or stop the other one"
+            )
+        disk.create_once(out / disk.WORK / "salt", secrets.token_bytes(16))
+        salt = (out / disk.WORK / "salt").read_bytes()
+        destination, lowest_id = _lead(request) if request.rank == 0 else _join(request)
+    except BaseException as error:
+        if lock:
+            lock.release()
+        if isinstance(error, OSError):
+            raise LedgerError(f"cannot write the ledger in {out}: {error.strerror}") from error
+        raise
+    return Opened(destination, lock, lowest_id, salt)
+
+
+def _check_request(request: Request) -> None:
+    problems = []
+    if type(request.world_size) is not int or request.world_size < 1:
+        problems.append(f"world_size: {request.world_size!r} is not a number of processes; give 1 or more")
+    elif type(request.rank) is not int or not 0 <= request.rank < request.world_size:
+        problems.append(
+            f"rank: {request.rank!r} is out of range for world_size={request.world_size}; "
+            f"give a whole number from 0 to {request.world_size - 1}"
+        )
+    if not isinstance(request.join_timeout, int | float) or not request.join_timeout > 0:
+        problems.append(f"join_timeout: {request.join_timeout!r} is not a time; give seconds above 0")
+    if request.allow_changes and not request.resume:
+        problems.append("allow_changes: has no effect on a new run; add resume=True or leave it out")
+    taken = check_free(request.out)
+    if taken and not ((request.resume or request.rank) and os.path.lexists(request.out / LEDGER)):
+        problems.append(f"out: {taken}")
+    if problems:
+        raise ConfigError(problems)
+
+
+def _lead(request: Request) -> tuple[Leader, int]:
+    out = request.out
+    if not os.path.lexists(out / LEDGER):
+        committer = Committer(out, keys.signing_key(request.key), trust.History())
+        committer.start(request.world_size, request.config, request.env)
+    elif not request.resume:  # another writer came and went since the first look
+        raise ConfigError(f"out: {out} already holds a run; choose another folder")
+    else:
+        found = inspect(out / LEDGER)
+        if found.problems or found.reader is None:
+            problems = "".join(f"\n  {problem}" for problem in found.problems[:_SHOWN])
+            raise LedgerError(f"the run in {out} is damaged, so it cannot be resumed:{problems}")
+        _check_resumable(request, found.reader)
+        key = keys.key_of_run(found.reader.history.key, request.key, "resuming")
+        _check_unchanged(request, found.reader)
+        committer = Committer(out, key, found.reader.history)
+        committer.resume(request.world_size, request.config, request.env, found.ignored)
+    return Leader(out, committer, request.hello, request.join_timeout), committer.history.next_id
+
+
+def _join(request: Request) -> tuple[Member, int]:
+    reader = Reader(request.out / LEDGER)
+    if os.path.lexists(reader.folder):
+        reader.advance()
+        _check_resumable(request, reader)
+        is_live = not reader.history.seal and disk.is_held(disk.rank_lock(request.out, 0))
+        if not is_live and not request.resume:
+            raise ConfigError(f"out: {check_free(request.out)}")
+    return Member(request.out, request.hello, request.join_timeout), reader.history.next_id
+
+
+def _check_resumable(request: Request, reader: Reader) -> None:
+    if reader.history.seal and reader.history.seal.status == "finished":
+        raise ConfigError(
+            f"out: {request.out} already holds a run that finished, which is final; choose another folder"
+        )
+    if reader.disclosure:
+        raise ConfigError(f"out: {request.out} is a copy with text withheld; resume the original")
+
+
+def _check_unchanged(request: Request, reader: Reader) -> None:
+    last = reader.history.sessions[-1].opening
+    changes: list[str] = []
+    for name, old, new in (("config", last.config, request.config), ("env", last.env, request.env)):
+        if old.digest != new.digest:
+            changes += differences(reader.data(old.file), new.manifest) or [f"the {name} fingerprint differs"]
+    if changes and not request.allow_changes:
+        more = [f"and {len(changes) - _SHOWN} more"] if len(changes) > _SHOWN else []
+        raise ConfigError(
+            "resume: the settings or the code have changed since this run was written; undo that, "
+            "or pass allow_changes=True to go on with the change on the record:"
+            + "".join(f"\n  {change}" for change in changes[:_SHOWN] + more)
+        )

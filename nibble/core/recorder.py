@@ -1,0 +1,325 @@
+"""Records a training loop into a signed ledger. The bundled trainer writes through this too."""
+
+import hashlib
+import math
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, Self, get_args
+
+from nibble.core import endings, records
+from nibble.core.endings import Missing, RecordError
+from nibble.core.errors import ConfigError
+from nibble.core.fingerprint import Fingerprint, config_fingerprint, env_fingerprint
+from nibble.core.keys import KeyFile
+from nibble.core.ledger.batches import Record
+from nibble.core.ledger.columns import Kind
+from nibble.core.ledger.layout import LedgerError
+from nibble.core.ledger.manifests import Status
+from nibble.core.ledger.ranks import Hello, Leader
+from nibble.core.ledger.writer import Writer
+from nibble.core.opening import Request, check_free, open_run
+from nibble.core.outcomes import Outcome
+from nibble.core.rollout import Rollout, describe
+
+__all__ = ["Recorder", "check_free", "open_recorder", "record"]
+
+JOIN_TIMEOUT = 120.0  # seconds that ranks wait for one that has not opened the run
+
+_NUMBERS = {
+    "completion_tokens": int,
+    "advantage": float,
+    "trained": bool,
+    "staleness": int,
+    "pending": bool,
+}
+_LABELS = ("env", "host", "reason")
+_TOKENS = ("token_ids", "token_logprobs", "token_versions")
+
+
+class Recorder:
+    """Made by `nibble.record`. Any thread or task may call it. Only `flush` and `close` wait for the disk."""
+
+    def __init__(self, request: Request) -> None:
+        self.path = request.out
+        self._shared = request.world_size > 1
+        self._fields = records.Fields()
+        self._floors: dict[tuple[object, ...], float] = {}  # each group's lowest reward, if below 0
+        opened = open_run(request)
+        self._salt = opened.salt
+        self._writer = Writer(
+            request.out, opened.destination, opened.lock, request.rank, request.world_size, opened.lowest_id
+        )
+        if isinstance(opened.destination, Leader):
+            opened.destination.on_other_fingerprint = self._note_other_fingerprint
+        self._step_began = time.monotonic()
+        self._writer.start()
+
+    def log(
+        self,
+        *,
+        step: int,
+        group: object = None,
+        prompt: object = None,
+        completion: object = None,
+        reward: object = Missing.REWARD,
+        outcome: str | None = None,
+        fault: str | None = None,
+        error: object = None,
+        **fields: Any,
+    ) -> int:
+        """Records one rollout and gives its id. docs/recording.md lists the fields that have a meaning."""
+        record = records.new_record(Kind.ROLLOUT, step)
+        return self._log(record, group, prompt, completion, reward, outcome, fault, error, fields)
+
+    def rollout(self, *, step: int, **fields: Any) -> Rollout:
+        """A block that logs one rollout when it ends. An exception in it is recorded, then raised again."""
+        return Rollout(self.log, {"step": records.whole_number("step", step), **fields})
+
+    def settle(
+        self,
+        id: int,
+        *,
+        step: int,
+        trained: bool,
+        advantage: float | None = None,
+        staleness: int | None = None,
+        reason: str | None = None,
+    ) -> None:
+        """Tells what became of a rollout that was logged earlier. The last word on it stands."""
+        record = records.new_record(Kind.SETTLEMENT, step)
+        record["rollout"] = records.whole_number("id", id)
+        if record["rollout"] >= self._writer.next_id and not self._shared:
+            raise RecordError(f"no rollout has the id {id}; pass what `log` returned")
+        given = {"trained": trained, "advantage": advantage, "staleness": staleness, "reason": reason}
+        if misfits := _set_known(record, given):
+            raise RecordError(f"cannot settle with {misfits!r:.200}; see the types in docs/recording.md")
+        self._put(record, {})
+
+    def end_step(self, step: int, **metrics: Any) -> None:
+        """Closes a step and commits. `seconds` is the time since the last one closed, unless given."""
+        record = records.new_record(Kind.STEP, step)
+        began, self._step_began = self._step_began, time.monotonic()
+        if metrics.get("seconds") is None:
+            metrics["seconds"] = self._step_began - began
+        self._floors = {key: low for key, low in self._floors.copy().items() if key[0] != record["step"]}
+        self._put(record, metrics, commit=True)
+
+    def log_eval(self, *, step: int, **fields: Any) -> int:
+        """Like `log`, for an answer in an evaluation."""
+        group, prompt, completion, outcome, fault, error = (
+            fields.pop(name, None) for name in ("group", "prompt", "completion", "outcome", "fault", "error")
+        )
+        reward = fields.pop("reward", Missing.REWARD)
+        record = records.new_record(Kind.EVAL_ROLLOUT, step)
+        return self._log(record, group, prompt, completion, reward, outcome, fault, error, fields)
+
+    def end_eval(
+        self,
+        step: int,
+        *,
+        samples: int,
+        accuracy: float | None,
+        accuracy_low: float | None = None,
+        accuracy_high: float | None = None,
+        **metrics: Any,
+    ) -> None:
+        """Closes the evaluation of the model as it was after `step`."""
+        figures = {"samples": samples, "accuracy": accuracy}
+        interval = {"accuracy_low": accuracy_low, "accuracy_high": accuracy_high}
+        self._put(records.new_record(Kind.EVAL, step), figures | interval | metrics, commit=True)
+
+    def event(self, kind: str, *, step: int | None = None, message: str | None = None, **fields: Any) -> None:
+        """Records that something happened. `kind` is public; `message` is text that can be withheld."""
+        record = records.new_record(Kind.EVENT, step)
+        records.set_label(record, "name", kind)
+        self._put(record, {"message": message} | fields, commit=True)
+
+    def checkpoint(self, step: int, folder: str | os.PathLike[str]) -> None:
+        """Records the digest of each file in a saved checkpoint, which is a folder inside the run's own."""
+        saved, out = Path(os.path.abspath(folder)), self.path  # noqa: PTH100 - it may be a link to another disk
+        if not saved.is_relative_to(out):
+            saved, out = saved.resolve(), out.resolve()
+        if not saved.is_relative_to(out) or saved == out:
+            raise RecordError(f"{folder} is not inside the run; save checkpoints under {out / 'checkpoints'}")
+        files = sorted(path for path in saved.rglob("*") if path.is_file())
+        if not files:
+            raise RecordError(f"{folder} is not a folder with files in it; save the checkpoint first")
+        for path in files:
+            record = records.new_record(Kind.CHECKPOINT, step)
+            records.set_label(record, "name", path.relative_to(out).as_posix())
+            with path.open("rb") as file:
+                record["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
+                self._put(record, {"bytes": file.tell()}, commit=path == files[-1])
+
+    def flush(self) -> None:
+        """Returns once all that was logged is durable and signed."""
+        self._writer.flush()
+
+    def close(self, status: Status = "finished", reason: str | None = None) -> None:
+        """Seals the run. After `stopped` or `failed` it can be resumed. A second call changes nothing."""
+        if status not in get_args(Status):
+            raise RecordError(f"status={status!r} is unknown; use one of {', '.join(get_args(Status))}")
+        text = None if reason is None else str(reason)[:100_000].encode(errors="backslashreplace").decode()
+        self._writer.close(status, text)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if error is None:
+            return self.close()
+        crashed = isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code)
+        try:
+            self.close("failed" if crashed else "stopped", describe(error))
+        except LedgerError as failure:  # the loop's own exception comes first
+            if str(failure) != str(error):
+                error.add_note(f"The run was not sealed: {failure}")
+
+    def _log(
+        self,
+        record: Record,
+        group: object,
+        prompt: object,
+        completion: object,
+        reward: object,
+        outcome: str | None,
+        fault: str | None,
+        error: object,
+        fields: dict[str, Any],
+    ) -> int:
+        if group is not None:
+            records.set_group(record, group)
+        if prompt is not None:
+            records.set_text(record, "prompt", prompt)
+        if completion is not None:
+            records.set_text(record, "completion", completion)
+        if outcome is None and fault is None and type(reward) is float and 0 <= reward < math.inf:
+            record["outcome"], record["fault"], record["reward"] = "completed", "none", reward
+        else:
+            if outcome is None and isinstance(error, BaseException):
+                outcome = endings.outcome_of(error, has_completion=completion is not None)
+            elif outcome is None:
+                outcome = endings.usual_outcome(
+                    reward, has_error=bool(error), has_completion=completion is not None
+                )
+            if complaint := self._set_ending(record, outcome, fault, reward, fields):
+                error = error or complaint
+        if error is not None:
+            records.set_text(record, "error", describe(error) if isinstance(error, BaseException) else error)
+            record["error_class"] = endings.error_class(record["error"], self._salt)
+        return self._put(record, _set_known(record, fields) if fields else fields)
+
+    def _set_ending(
+        self, record: Record, outcome: str, fault: str | None, reward: object, fields: dict[str, Any]
+    ) -> str | None:
+        group = (record["step"], record["kind"], record.get("group_id"), record.get("group_name"))
+        floor = self._floors.get(group, 0.0)
+        ending = endings.decide(outcome, fault, reward, floor)
+        record["outcome"], record["fault"] = ending.outcome.value, ending.fault.value
+        record["reward"], record["reported_reward"] = ending.reward, ending.reported_reward
+        if ending.reward is not None and ending.reward < floor:
+            self._floors[group] = ending.reward
+        if ending.reward is None and ending.reported_reward is None and "reported_reward" in fields:
+            reported = endings.decide(Outcome.UNGRADED, None, fields["reported_reward"], 0.0).reported_reward
+            if reported is not None:
+                record["reported_reward"] = reported
+                del fields["reported_reward"]
+        if ending.parts:
+            fields["parts" if fields.get("parts") is None else "reward_parts"] = ending.parts
+        return ending.complaint
+
+    def _put(self, record: Record, extras: Mapping[str, object], *, commit: bool = False) -> int:
+        if extras:
+            self._fields.add(record, extras)
+        records.check_size(record)
+        return self._writer.put(record, commit=commit)
+
+    def _note_other_fingerprint(self, hello: Hello) -> None:
+        message = (
+            f"rank {hello.rank} has other fingerprints than rank 0: config {hello.config}, env {hello.env}"
+        )
+        self.event("fingerprint_differs", message=message, differing_rank=hello.rank)
+
+
+def _set_known(record: Record, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Sets the fields that have a column of their own, and gives the rest."""
+    extras: dict[str, Any] = {}
+    for name, value in fields.items():
+        if name in _NUMBERS:
+            if value is not None:
+                records.set_number(record, name, value, _NUMBERS[name], extras)
+        elif name in _LABELS:
+            if value is not None:
+                records.set_label(record, name, value)
+        elif name == "reference":
+            if value is not None:
+                records.set_text(record, name, value)
+        elif name in _TOKENS:
+            if value is not None:
+                records.set_tokens(record, name, value, extras)
+        elif value is not None or name != "reported_reward":
+            extras[name] = value
+    return extras
+
+
+def open_recorder(
+    out: Path,
+    *,
+    config: Fingerprint,
+    env: Fingerprint,
+    resume: bool = False,
+    allow_changes: bool = False,
+    rank: int = 0,
+    world_size: int = 1,
+    key: KeyFile | None = None,
+    join_timeout: float = JOIN_TIMEOUT,
+) -> Recorder:
+    """`record`, for a caller that has made the fingerprints itself."""
+    out = Path(os.path.abspath(out))  # noqa: PTH100 - links stay as given; the loop may change directory
+    return Recorder(Request(out, config, env, resume, allow_changes, rank, world_size, key, join_timeout))
+
+
+def record(
+    out: str | os.PathLike[str],
+    *,
+    config: object = None,
+    reward: Callable[..., object] | object = None,
+    tools: object = None,
+    resume: bool = False,
+    allow_changes: bool = False,
+    rank: int = 0,
+    world_size: int = 1,
+    key: KeyFile | None = None,
+    join_timeout: float = JOIN_TIMEOUT,
+    monitor: Literal[False] | None = None,
+) -> Recorder:
+    """Opens a ledger in `out`. Use it in a `with` block: leaving the block seals the run.
+
+    Args:
+        config: The run's settings, as a dict, dataclass or namespace. They are public, less any secrets.
+        reward: The grader. It is fingerprinted with the code that it uses, and never called.
+        tools: The functions that the model can call, fingerprinted likewise.
+        resume: Go on with the run in `out`, if there is one.
+        allow_changes: Resume even if the settings or code differ. The change goes on the record.
+        rank: This process's number among `world_size` that write the run. Only rank 0 needs the key.
+        key: A file with the signing key, in place of the user's own.
+        join_timeout: Seconds to wait for a rank that has not opened the run.
+        monitor: Only False is accepted: this version has no monitor.
+    """
+    if monitor is not None and monitor is not False:
+        raise ConfigError("monitor: this version of nibble has no monitor; leave it out or pass False")
+    roots = {name: root for name, root in (("reward", reward), ("tools", tools)) if root is not None}
+    return open_recorder(
+        Path(out).expanduser(),
+        config=config_fingerprint(config),
+        env=env_fingerprint(**roots),
+        resume=resume,
+        allow_changes=allow_changes,
+        rank=rank,
+        world_size=world_size,
+        key=key,
+        join_timeout=join_timeout,
+    )

@@ -1,0 +1,54 @@
+"""The block that `Recorder.rollout` opens: it records one rollout however the block ends."""
+
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self
+
+from nibble.core.endings import outcome_of
+from nibble.core.outcomes import FAULTS
+
+
+class Rollout:
+    """Set on it whatever `Recorder.log` takes: `completion`, `reward`, `outcome`, or a field of your own."""
+
+    __slots__ = ("_fields", "_log", "id")
+    _fields: dict[str, Any]
+    _log: Callable[..., int]
+    id: int | None  # set when the block ends
+
+    def __init__(self, log: Callable[..., int], fields: dict[str, Any]) -> None:
+        for name, value in (("_fields", fields), ("_log", log), ("id", None)):
+            object.__setattr__(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._fields[name] = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("completion", "reward", "outcome", "fault", "error"):
+            return self._fields.get(name)
+        if name.startswith("_") or name not in self._fields:
+            raise AttributeError(f"this rollout has no field {name!r}")
+        return self._fields[name]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        fields = self._fields
+        if error is not None:
+            outcome = outcome_of(error, has_completion=fields.get("completion") is not None)
+            fault = fields.get("fault") if fields.get("fault") in FAULTS[outcome] else None
+            fields |= {"outcome": outcome, "fault": fault, "error": describe(error)}
+        object.__setattr__(self, "id", self._log(**fields))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.__exit__(kind, error, trace)
+
+
+def describe(error: BaseException) -> str:
+    """The type and message, with no traceback: equal errors must read the same, to be counted together."""
+    return "".join(traceback.format_exception_only(error)).strip()
