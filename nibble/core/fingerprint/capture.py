@@ -167,7 +167,7 @@ class Capture:
         for wrapper, names in _WRAPPERS.items():
             if isinstance(value, wrapper):
                 parts = {name.strip("_"): getattr(value, name) for name in names}
-                own = attributes(value) if is_user_class(kind) else {}
+                own = attributes(value) if is_user_class(kind) else objects.plain_attributes(value)
                 return written | {"state": self._fields(own | parts, where)}
         if is_user_class(kind) or (isinstance(value, tuple) and hasattr(kind, "_fields")):
             return written | self._users_object(value, where)

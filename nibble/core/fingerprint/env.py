@@ -17,6 +17,7 @@ from nibble.core.fingerprint.manifest import (
     tagged,
     type_name,
 )
+from nibble.core.fingerprint.objects import plain_attributes
 from nibble.core.fingerprint.origins import (
     Origin,
     home_of,
@@ -171,11 +172,13 @@ class _Walk:
             self.libraries += reads.libraries
             self.gaps += [f"{name} {gap}" for gap in reads.gaps]
             values, file = reads.values, function.__globals__.get("__file__")
+            if "__wrapped__" not in own:
+                own |= _labels(function)
         else:
             written, file = {"library": printable(str(function.__globals__.get("__name__")))}, None
             # The closure of `functools.singledispatch` is a cache; its registry says everything.
             values = {"registry": dict(own["registry"])} if "dispatch" in own else cells(function)
-            own = {key: own[key] for key in own.keys() & {"__wrapped__"}}
+            own = plain_attributes(function) | {key: own[key] for key in own.keys() & {"__wrapped__"}}
         positional = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
         return written | {
@@ -192,3 +195,10 @@ class _Walk:
             return {"bytecode": bytecode.public_identity(function.__code__)}
         self.gaps += [f"{name} {blind_spot}" for blind_spot in source.blind_spots]
         return {"source": source.text}
+
+
+def _labels(function: FunctionType) -> dict[str, object]:
+    """A name or docstring assigned after the `def`. The model sees both of a tool's."""
+    code = function.__code__
+    labels = {"__name__": function.__name__, "__doc__": function.__doc__}
+    return {key: label for key, label in labels.items() if label not in (None, code.co_name, *code.co_consts)}

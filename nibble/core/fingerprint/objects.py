@@ -17,6 +17,12 @@ def is_bookkeeping(name: object) -> bool:
     return name in (*functools.WRAPPER_ASSIGNMENTS, "__pydantic_fields_set__", "__orig_class__")
 
 
+def plain_attributes(wrapper: object) -> dict[str, object]:
+    """The numbers and text set on a library's wrapper, as by `reward.floor = 0`, without its machinery."""
+    found = attributes(wrapper).items()
+    return {name: value for name, value in found if type(value) in SCALARS and not is_bookkeeping(name)}
+
+
 def is_text(value: Any, depth: int = 3) -> bool:
     """Only text is hidden by its name: `check_password` may well be a function, and `SECRET` a number."""
     if type(value) in COLLECTIONS and depth:

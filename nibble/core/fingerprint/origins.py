@@ -13,9 +13,7 @@ from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any, TypeGuard
 
-import nibble
-
-_NIBBLE = Path(nibble.__file__).resolve().parent
+_NIBBLE = Path(__file__).resolve().parents[2]
 _STANDARD = (Path(sysconfig.get_path("stdlib")).resolve(), Path(os.__file__).resolve().parent)
 _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE: the class was made at run time

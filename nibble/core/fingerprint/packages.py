@@ -10,7 +10,6 @@ from importlib import metadata
 from types import FunctionType, ModuleType
 from typing import Any
 
-import nibble
 from nibble.core.fingerprint.origins import Origin, distribution_of, home_of, namespace_of, origin
 from nibble.core.fingerprint.reads import reads_of
 
@@ -24,7 +23,7 @@ def versions(homes: Iterable[Mapping[str, Any]]) -> tuple[dict[str, str], list[s
     for home in {id(home): home for home in homes}.values():
         kind, top = origin(home), str(home.get("__name__")).partition(".")[0]
         if kind is Origin.NIBBLE:
-            found["nibble-rl"] = nibble.__version__
+            found["nibble-rl"] = sys.modules["nibble"].__version__
         elif kind is Origin.PACKAGE:
             try:
                 distribution = distribution_of(home)

@@ -19,6 +19,8 @@ from types import CodeType, FunctionType
 from nibble.core.fingerprint import bytecode
 from nibble.core.fingerprint.syntax import Definition, Source, read_definition
 
+_IMMUTABLE_SYNTAX = (ast.Constant, ast.Tuple, ast.Load, ast.UnaryOp, ast.USub)
+
 
 class NoSourceError(Exception):
     """Why a function's source cannot be shown."""
@@ -115,8 +117,13 @@ def _signature_agrees(node: Definition, function: FunctionType) -> bool:
     live = (*positional, *(function.__kwdefaults__ or {}).values())
     written = (*node.args.defaults, *filter(None, node.args.kw_defaults))
     for value, default in zip(live, written, strict=False):
-        if isinstance(default, ast.Constant) and (type(value), value) != (type(default.value), default.value):
-            return False
+        if all(isinstance(part, _IMMUTABLE_SYNTAX) for part in ast.walk(default)):
+            try:
+                literal = ast.literal_eval(default)
+            except ValueError:  # such as `-True`
+                continue
+            if type(value) is not type(literal) or value != literal:
+                return False
     if "__wrapped__" in vars(function):
         return True  # its annotations are those of the function that it wraps
     for argument in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs):

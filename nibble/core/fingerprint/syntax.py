@@ -96,6 +96,9 @@ def _blind_spots(node: Definition) -> Iterator[str]:
         if isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Load):
             if isinstance(part.value, ast.Name | ast.Attribute) and _label(part.value) == "environ":
                 yield from _environment_read(part.slice)
+        elif isinstance(part, ast.Attribute) and isinstance(part.value, ast.Name):
+            if part.value.id == "sys" and part.attr in ("modules", "argv"):
+                yield f"reads sys.{part.attr}"
         elif isinstance(part, ast.Call):
             yield from _blind_call(part, _callee(part))
 

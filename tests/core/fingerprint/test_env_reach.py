@@ -27,6 +27,18 @@ CASES = {
     "keyword default": "N = 111\ndef reward(a, *, n=N): return n",
     "partial": "import functools\ndef f(a, n): return n\nreward = functools.partial(f, n=111)",
     "function attribute": "def reward(a): return reward.n\nreward.n = 111",
+    "attribute of a cache": """
+        import functools
+        @functools.cache
+        def reward(a): return reward.n
+        reward.n = 111""",
+    "attribute of a wrapper": """
+        import contextlib
+        @contextlib.contextmanager
+        def reward(a): yield reward.n
+        reward.n = 111""",
+    "assigned docstring": "def reward(a): return 1\nreward.__doc__ = 'Adds 111.'",
+    "odd defaults": "def reward(a, b=(-1, 'x'), c=-True, d=[], e=-111): return e",
     "helper's helper": """
         def unused(): return 999
         def inner(): return 111

@@ -13,7 +13,7 @@ import rfc8785
 
 from nibble.core.fingerprint import differences, env_fingerprint
 
-REWARD = "def reward(answer: str, floor=1):\n    return 2"
+REWARD = "def reward(answer: str, floor=-1):\n    return 2"
 PRINT = (
     "\nfrom nibble.core.fingerprint import env_fingerprint as f\nprint(f(reward=reward).manifest.decode())"
 )
@@ -42,7 +42,7 @@ def test_the_manifest_is_canonical_json_as_documented(projects):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("return 2", "return 3"), ("floor=1", "floor=5"), (": str", ": int"), ("return 2", "return (")],
+    [("return 2", "return 3"), ("=-1", "=-5"), (": str", ": int"), ("return 2", "return (")],
     ids=["body", "default", "annotation", "syntax error"],
 )
 def test_a_file_edited_after_import_does_not_pass_for_what_ran(projects, old, new):
@@ -149,13 +149,14 @@ def test_indentation_is_removed_from_code_but_not_from_strings(projects):
         ("globals()[a]", "reward reaches code by name at run time, with globals()"),
         ("eval(a)", "reward reaches code by name at run time, with eval()"),
         ("eval(a, {})", None),
+        ("sys.modules[a].check()", "reward reads sys.modules"),
         ("later(a)", "reward reads later, which is not defined yet"),
         ("import not_a_module", "reward imports not_a_module, which is not installed"),
         ("import exits", "reward imports exits, which raised SystemExit"),
     ],
 )
 def test_what_cannot_be_followed_is_listed(projects, line, gap):
-    code = f"import os, pathlib, subprocess\ndef reward(a):\n    {line}\n#: exits.py\nraise SystemExit"
+    code = f"import os, pathlib, subprocess, sys\ndef reward(a):\n    {line}\n#: exits.py\nraise SystemExit"
     found = projects.fingerprint(code)
     assert found.read()["uncaptured"] == ([gap] if gap else [])
     assert found.partial == bool(gap)
