@@ -1,0 +1,71 @@
+"""Live progress, a line an update, read from the ledger so that it works from any process."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from nibble.audit.follow import Follower, News
+from nibble.audit.report import Evaluation, duration, number, setting
+from nibble.audit.terminal import plain
+
+if TYPE_CHECKING:
+    from nibble.audit.run import Run
+
+_POLL_SECONDS = 0.25
+_PACE_UPDATES = 10  # the time left is estimated from this many recent updates
+
+
+def watch(run: "Run", alive: Callable[[], bool]) -> None:
+    """Prints what the run has done so far and then follows it, until it has ended."""
+    follower, progress = Follower(run), Progress(setting(run.config, "schedule", "updates"))
+    print(f"watching {plain(str(run.path))}", flush=True)
+    while True:
+        writing = alive()  # asked first, so that the last poll sees all that a writer left
+        news = follower.poll()
+        for line in progress.lines(news):
+            print(plain(line), flush=True)
+        if news.status != "open":
+            print(plain(news.status + (f": {news.reason}" if news.reason else "")), flush=True)
+            return
+        if not writing:
+            print("cut off: the run is not sealed, and nothing is writing to it", flush=True)
+            return
+        time.sleep(_POLL_SECONDS)
+
+
+class Progress:
+    def __init__(self, updates: object) -> None:
+        self._updates = updates if isinstance(updates, int) else None
+        self._seconds: deque[float] = deque(maxlen=_PACE_UPDATES)
+
+    def lines(self, news: News) -> Iterator[str]:
+        warnings = [event for event in news.events if event["kind"] == "warning"]
+        rows = [(event["step"] or 0, 0, f"warning: {event['message']}") for event in warnings]
+        rows += [(row["step"], 1, self._update(row)) for row in news.steps]
+        rows += [(row["step"], 2, f"accuracy {Evaluation.from_row(row)}") for row in news.evals]
+        return (line for *_, line in sorted(rows, key=lambda row: row[:2]))
+
+    def _update(self, row: Mapping[str, Any]) -> str:
+        step, seconds = row["step"], number(row.get("seconds")) or 0.0
+        self._seconds.append(seconds)
+        total = f"/{self._updates}" if self._updates else ""
+        parts = [f"update {step:>{len(total) - 1 if total else 1}}{total}"]
+        shown = {"reward": "reward {:.3f}", "answer_tokens": "length {:.0f}", "staleness": "stale {:.1f}"}
+        if "trained_tokens" not in row:  # a recorded loop, whose metrics are its own
+            shown = {
+                name: name.replace("{", "").replace("}", "") + " {:.4g}"
+                for name in row
+                if name not in ("step", "seconds")
+            }
+        parts += [
+            form.format(value) for name, form in shown.items() if (value := number(row.get(name))) is not None
+        ]
+        if (tokens := number(row.get("trained_tokens"))) and seconds:
+            parts.append(f"{tokens / seconds:,.0f} tok/s")
+        parts.append(f"{seconds:.1f}s")
+        if self._updates and step < self._updates:
+            parts.append(f"{duration(sum(self._seconds) / len(self._seconds) * (self._updates - step))} left")
+        if failed := number(row.get("failed_rollouts")):
+            parts.append(f"{failed:.0f} failed")
+        return "  ".join(parts)

@@ -1,0 +1,1 @@
+"""The bundled trainer: asynchronous GRPO, with generation, grading and learning overlapped."""

@@ -1,0 +1,152 @@
+"""The torch engine: continuous batching, in which answers join and leave between any two tokens."""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nibble.backends.bundled.engines.runners import Key, Runner
+from nibble.backends.bundled.engines.sampling import Draw, sample
+from nibble.backends.bundled.logprobs import chosen_logprobs
+from nibble.backends.bundled.messages import Answer, Floats, Ints, Request
+from nibble.backends.bundled.packing import Tree
+from nibble.backends.settings import Cache, Sampling
+
+_PREFILL_TOKENS = 2048  # started in one step, which bounds its memory and how long running answers wait
+
+
+@dataclass(eq=False)
+class _Sequence:
+    key: Key
+    prompt: Ints
+    random: np.random.Generator
+    draws: list[Draw] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    def tokens(self) -> Ints:
+        return np.array([draw.token for draw in self.draws], np.int32)
+
+    def answer(self, complete: bool = False, error: str | None = None) -> Answer:
+        logprobs = np.array([draw.logprob for draw in self.draws], np.float32)
+        kept = tuple(draw.kept for draw in self.draws if draw.kept is not None) or None
+        return Answer(
+            *self.key, self.tokens(), logprobs, np.array(self.versions, np.int32), complete, kept, error
+        )
+
+
+class Engine:
+    def __init__(
+        self, runner: Runner, sampling: Sampling, cache: Cache, stop_tokens: frozenset[int], max_running: int
+    ) -> None:
+        self._runner, self._sampling, self._cache = runner, sampling, cache
+        self._stop_tokens = frozenset() if sampling.ignore_eos else stop_tokens
+        self._max_running = max_running
+        self._waiting: deque[_Sequence] = deque()
+        self._running: list[_Sequence] = []  # oldest first
+        self.version = 0
+        self.preemptions = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    def add(self, request: Request) -> None:
+        for index, seed in enumerate(request.seeds):
+            self._waiting.append(
+                _Sequence((request.group, index), request.prompt, np.random.default_rng(seed))
+            )
+
+    def load(self, weights: Mapping[str, Tensor], version: int) -> None:
+        """Unfinished answers go on under the new weights."""
+        self._runner.load(weights)
+        self.version = version
+        while self._running and not self._cache.keep_on_update:
+            self._preempt()
+
+    @torch.no_grad()
+    def probe(self, tokens: Ints) -> Floats:
+        """The log-probabilities of a fixed sequence after its first token, with nothing cached."""
+        logits = self._runner.score(tokens[:-1])
+        targets = torch.from_numpy(tokens[1:]).long().to(logits.device)
+        return chosen_logprobs(logits, targets, 1.0, None).cpu().numpy()
+
+    def abort(self) -> list[Answer]:
+        while self._running:
+            self._preempt()
+        answers = [sequence.answer() for sequence in self._waiting]
+        self._waiting.clear()
+        return answers
+
+    @torch.no_grad()
+    def step(self) -> list[Answer]:
+        """Starts waiting answers if there is room, else gives each running one a token. Returns those that ended."""
+        if groups := self._admit():
+            batch = [sequence for group in groups for sequence in group]
+            logits = self._runner.start([_tree(group) for group in groups], [s.key for s in batch])
+            self._running += batch
+        else:
+            while not self._runner.fits([]):
+                self._preempt()
+                self.preemptions += 1
+            batch = list(self._running)
+            if not batch:
+                return []
+            logits = self._runner.extend([s.key for s in batch], [s.draws[-1].token for s in batch])
+        uniforms = np.array([s.random.random(dtype=np.float32) for s in batch], np.float32)
+        draws = sample(logits, uniforms, self._sampling.temperature, self._sampling.top_p)
+        ended = {s: answer for s, draw in zip(batch, draws, strict=True) if (answer := self._append(s, draw))}
+        for sequence in ended:
+            self._runner.release(sequence.key)
+        self._running = [sequence for sequence in self._running if sequence not in ended]
+        return list(ended.values())
+
+    def _append(self, sequence: _Sequence, draw: Draw) -> Answer | None:
+        if not math.isfinite(draw.logprob):
+            return sequence.answer(error="the model's logits are not finite")
+        sequence.draws.append(draw)
+        sequence.versions.append(self.version)
+        complete = draw.token in self._stop_tokens
+        if complete or len(sequence.draws) == self._sampling.max_new_tokens:
+            return sequence.answer(complete)
+        return None
+
+    def _admit(self) -> list[list[_Sequence]]:
+        """Takes waiting sequences in order. Those that share a prompt wait until they can start together."""
+        groups: list[list[_Sequence]] = []
+        trees: list[Tree] = []
+        room = self._max_running - len(self._running)
+        while self._waiting and sum(tree.size for tree in trees) < _PREFILL_TOKENS:
+            group = self._next_group()
+            alone = not groups and not self._running  # nothing will end and make room, so start what fits
+            while group and not (len(group) <= room and self._runner.fits([*trees, _tree(group)])):
+                group = group[:-1] if alone else []
+            if not group:
+                assert not alone, "the cache was checked to hold one whole answer"
+                break
+            groups.append([self._waiting.popleft() for _ in group])
+            trees.append(_tree(group))
+            room -= len(group)
+        return groups
+
+    def _next_group(self) -> list[_Sequence]:
+        group = [self._waiting[0]]
+        while self._cache.share_prompts and len(group) < len(self._waiting):
+            following = self._waiting[len(group)]
+            if following.key[0] != group[0].key[0]:
+                break
+            group.append(following)
+        return group
+
+    def _preempt(self) -> None:
+        """The youngest answer gives up its cache, and later computes it again from its tokens."""
+        sequence = self._running.pop()
+        self._runner.release(sequence.key)
+        self._waiting.appendleft(sequence)
+
+
+def _tree(group: Sequence[_Sequence]) -> Tree:
+    return Tree(group[0].prompt, [sequence.tokens() for sequence in group])

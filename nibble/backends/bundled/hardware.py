@@ -1,0 +1,62 @@
+"""Sets a process up to compute fast: precision, the allocator, and its share of the cores."""
+
+import ctypes
+import mmap
+import platform
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        if device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+        return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """By default glibc unmaps each large tensor when it is freed, and the next one faults its pages in again.
+
+    That can take half of an update's time on the CPU.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def return_freed_memory() -> None:
+    """For after loading, whose temporary copies would otherwise stay resident."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class Cores:
+    """Splits the CPU's cores among the processes that are busy right now, by one shared byte for each.
+
+    Two processes with a core each compute more than one with both, and a process that works alone should
+    have them all. More threads than cores is far slower than either, since OpenMP's threads spin.
+    With no descriptor, the process always takes all of `cores`.
+    """
+
+    def __init__(self, descriptor: int | None, seat: int, cores: int) -> None:
+        self._busy = bytearray(seat + 1) if descriptor is None else mmap.mmap(descriptor, 0)
+        self._seat, self._cores = seat, cores
+        self._threads = 0
+
+    def work(self) -> None:
+        """Takes this process's share. Cheap enough to call between layers."""
+        self._busy[self._seat] = 1
+        threads = max(1, self._cores // sum(self._busy[:]))
+        if threads != self._threads:
+            self._threads = threads
+            torch.set_num_threads(threads)
+
+    def rest(self) -> None:
+        self._busy[self._seat] = 0

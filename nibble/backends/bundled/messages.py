@@ -1,0 +1,136 @@
+"""What the driver, the engines and the learner say to each other. No torch here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nibble.backends.models import Model
+from nibble.backends.settings import Settings
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The first message to an engine or the learner."""
+
+    settings: Settings
+    model: Model
+    device: str
+    shares_device: bool
+    stop_tokens: frozenset[int]
+    probe: Ints  # a fixed sequence that both sides score after each weight update
+    longest_prompt: int
+    weights_fd: int
+    cores_fd: int | None
+    cores: int
+    seat: int  # this process's place among those that share the cores
+
+
+@dataclass(frozen=True)
+class Request:
+    group: int
+    prompt: Ints
+    seeds: tuple[tuple[int, ...], ...]  # one for each answer
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Tokens as they were sampled, the end token included. The arrays are [tokens]."""
+
+    group: int
+    index: int
+    tokens: Ints
+    logprobs: Floats
+    versions: Ints
+    complete: bool  # it ended with a stop token
+    kept: tuple[Ints, ...] | None = None  # with top_p below 1, the ids that each token was drawn from
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Example:
+    """The answers to one prompt that have a reward."""
+
+    prompt: Ints
+    answers: tuple[Answer, ...]
+    advantages: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Generate:
+    requests: list[Request]
+
+
+@dataclass(frozen=True)
+class Generated:
+    answers: list[Answer]
+
+
+@dataclass(frozen=True)
+class Abort:
+    """Asks an engine for its unfinished answers."""
+
+
+@dataclass(frozen=True)
+class Aborted:
+    answers: list[Answer]
+
+
+@dataclass(frozen=True)
+class Load:
+    """Tells an engine that the shared buffer holds this version."""
+
+    version: int
+
+
+@dataclass(frozen=True)
+class Loaded:
+    version: int
+    probe: Floats
+
+
+@dataclass(frozen=True)
+class Update:
+    examples: list[Example]
+
+
+@dataclass(frozen=True)
+class Updated:
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Publish:
+    """Asks the learner to write its weights to the shared buffer."""
+
+
+@dataclass(frozen=True)
+class Published:
+    probe: Floats
+
+
+@dataclass(frozen=True)
+class Save:
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Saved:
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something for the ledger's events."""
+
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    reason: str

@@ -1,0 +1,84 @@
+"""Cuts examples into micro-batches, and scores a micro-batch's answer tokens under a model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nibble.backends.bundled.decoder import hidden_states, slow_path_reason
+from nibble.backends.bundled.logprobs import chosen_logprobs, head_logprobs
+from nibble.backends.bundled.messages import Answer, Ints
+from nibble.backends.bundled.packing import Pack, Tree
+
+
+@dataclass(frozen=True)
+class Item:
+    """One answer as the learner sees it."""
+
+    prompt: Ints
+    answer: Answer
+    advantage: float
+    weight: float  # of each of its tokens in the loss
+
+
+def micro_batches(items: Sequence[Item], budget: int, share_prompts: bool) -> Iterator[list[Item]]:
+    """Batches of at most `budget` tokens, or of one longer answer. A group that fits a batch is not split."""
+    batch: list[Item] = []
+    size = 0
+    for group in _by_prompt(items, share_prompts):
+        prompt = len(group[0].prompt)
+        whole = prompt + sum(len(item.answer.tokens) - 1 for item in group)
+        if batch and size + whole > budget:
+            yield batch
+            batch, size = [], 0
+        size += prompt
+        for item in group:
+            if batch and size + len(item.answer.tokens) - 1 > budget:
+                yield batch
+                batch, size = [], prompt
+            batch.append(item)
+            size += len(item.answer.tokens) - 1
+    if batch:
+        yield batch
+
+
+def _by_prompt(items: Sequence[Item], share_prompts: bool) -> list[list[Item]]:
+    groups: list[list[Item]] = []
+    for item in items:
+        if share_prompts and groups and groups[-1][0].answer.group == item.answer.group:
+            groups[-1].append(item)
+        else:
+            groups.append([item])
+    return groups
+
+
+def score(
+    model: Any,
+    items: Sequence[Item],
+    temperature: float,
+    *,
+    share_prompts: bool = True,
+    recompute: bool = False,
+) -> Tensor:
+    """The log-probability of every answer token, answer after answer: [tokens]."""
+    if slow_path_reason(model.config):
+        return torch.cat([_score_alone(model, item, temperature) for item in items])
+    # An answer's last token predicts nothing, so it is not fed.
+    trees = [Tree(g[0].prompt, [i.answer.tokens[:-1] for i in g]) for g in _by_prompt(items, share_prompts)]
+    pack = Pack(trees, model.device)
+    rows = torch.tensor(list(chain.from_iterable(pack.predicting_rows())), device=model.device)
+    hidden = hidden_states(model, pack.tokens, pack.positions, pack.attend, rows, recompute)
+    targets = torch.from_numpy(np.concatenate([item.answer.tokens for item in items])).long().to(model.device)
+    kept = list(chain.from_iterable(item.answer.kept or () for item in items)) or None
+    return head_logprobs(hidden, model.lm_head.weight, targets, temperature, kept)
+
+
+def _score_alone(model: Any, item: Item, temperature: float) -> Tensor:
+    tokens = torch.from_numpy(np.concatenate([item.prompt, item.answer.tokens])).long().to(model.device)
+    length = len(item.answer.tokens)
+    logits = model(input_ids=tokens[None, :-1], use_cache=False, logits_to_keep=length).logits[0, -length:]
+    return chosen_logprobs(logits, tokens[-length:], temperature, item.answer.kept)

@@ -1,0 +1,45 @@
+"""Loads a model, and carries its weights from the learner to the engines through shared memory."""
+
+import mmap
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from nibble.backends.models import Model, ModelError
+
+_ALIGNMENT = 64  # bytes
+
+
+def load_model(model: Model, dtype: torch.dtype, device: torch.device) -> Any:
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        model.source, revision=model.revision, dtype=dtype, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"{model.source} lacks {len(missing)} weights, such as {missing[0]}; save it again, whole"
+        )
+    return loaded.to(device).eval()  # no dropout: the learner must score what the engine sampled
+
+
+class SharedWeights:
+    """One copy of a model's parameters in a file that every process has mapped. Tied parameters stand once."""
+
+    def __init__(self, descriptor: int, parameters: Mapping[str, Tensor]) -> None:
+        offsets, size = {}, 0
+        for name in sorted(parameters):
+            offsets[name] = size
+            size += -(-parameters[name].nbytes // _ALIGNMENT) * _ALIGNMENT
+        os.ftruncate(descriptor, size)
+        memory = mmap.mmap(descriptor, size)
+        self.tensors = {
+            name: torch.frombuffer(memory, dtype=p.dtype, count=p.numel(), offset=offsets[name]).view(p.shape)
+            for name, p in parameters.items()
+        }
+
+    def write(self, parameters: Mapping[str, Tensor]) -> None:
+        for name, parameter in parameters.items():
+            self.tensors[name].copy_(parameter.detach())

@@ -1,0 +1,95 @@
+"""Reads the arguments of `train` from a TOML or YAML file and `section.key=value` overrides."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nibble.core.errors import ConfigError
+from nibble.env.files import DatasetError, read_text
+
+_TEXT_FIELDS = ("model", "reward", "dataset", "eval.dataset", "out")  # `out=2024` names a folder
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+
+
+def read_arguments(words: Sequence[str]) -> dict[str, Any]:
+    """Each word is a file or an override. Overrides win, wherever they stand."""
+    files = [word for word in words if "=" not in word or Path(word).is_file()]
+    if len(files) > 1:
+        raise ConfigError(
+            f"{files[1]}: a second file; give one file, and write overrides as section.key=value"
+        )
+    arguments = _read_file(Path(files[0])) if files else {}
+    for word in words:
+        if word not in files:
+            _override(arguments, *word.split("=", 1))
+    return arguments
+
+
+def _override(arguments: dict[str, Any], name: str, text: str) -> None:
+    value: Any = text
+    if name not in _TEXT_FIELDS:
+        try:
+            value = _load_yaml(text) if text else text
+        except ValueError as error:
+            raise ConfigError(f"{name}: cannot read {text!r} ({error}); quote it or correct it") from None
+    section, dot, key = name.partition(".")
+    if not dot:
+        arguments[name] = value
+        return
+    if arguments.get(section) is None:
+        arguments[section] = {}
+    if not isinstance(arguments[section], dict):
+        raise ConfigError(
+            f"{name}: {section} is {arguments[section]!r}, not a section; remove one of the two"
+        )
+    arguments[section][key] = value
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    load = {".toml": tomllib.loads, ".yaml": _load_yaml, ".yml": _load_yaml}.get(path.suffix.lower())
+    if load is None:
+        raise ConfigError(f"{path}: neither a .toml or .yaml file nor an override; write section.key=value")
+    try:
+        arguments = load(read_text(path))
+    except DatasetError as error:
+        raise ConfigError(str(error)) from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}; correct the file") from None
+    if not isinstance(arguments, dict):
+        raise ConfigError(f"{path}: holds no settings; give at least model, reward and dataset")
+    arguments = {str(name): value for name, value in arguments.items()}
+    for section, key in ((arguments, "model"), (arguments, "dataset"), (arguments.get("eval"), "dataset")):
+        if isinstance(section, dict) and isinstance(section.get(key), str):
+            section[key] = _beside(path, section[key])
+    if isinstance(reward := arguments.get("reward"), str) and ":" in reward:
+        file, _, function = reward.rpartition(":")
+        arguments["reward"] = f"{_beside(path, file)}:{function}"
+    return arguments
+
+
+def _beside(file: Path, name: str) -> str:
+    """An input named in a file is looked for beside that file, then in the working folder."""
+    return str(file.parent / name) if name and (file.parent / name).exists() else name
+
+
+def _load_yaml(text: str) -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        """Reads 1e-5 as a number, as YAML 1.2 does, and refuses a repeated key, which would be ignored."""
+
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            seen = set()
+            for key, _ in node.value:
+                if str(key.value) in seen:
+                    raise ValueError(f"{key.value!r} stands twice, again on line {key.start_mark.line + 1}")
+                seen.add(str(key.value))
+            return super().construct_mapping(node, deep)
+
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
+    try:
+        return yaml.load(text, Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).replace('in "<unicode string>",', "on").split())) from None

@@ -1,0 +1,89 @@
+"""Fills in the settings that depend on the model, the data and the machine, and finds those that clash."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from nibble.backends.machine import Machine
+from nibble.backends.models import Model
+from nibble.backends.settings import Settings
+
+_MIN_UPDATES = 25  # enough for a small dataset to show whether it is learned
+
+
+def default_lr(parameters: int) -> float:
+    """A power law between two anchors: 1e-5, which SmolLM2-135M learns at, and the 1e-6 usual for billions."""
+    lr = 1e-5 * (135e6 / max(parameters, 1)) ** 0.75
+    return float(f"{min(max(lr, 1e-6), 1e-5):.0e}")
+
+
+def with_defaults(settings: Settings, model: Model | None, rows: int, machine: Machine) -> Settings:
+    """`model` is None when it was not found, and the other settings are still to be checked."""
+    gpus = machine.gpus if settings.gpus is None else settings.gpus
+    context = (model and model.context) or 2**20
+    usual_answer = (8192 if model and model.thinks else 1024) if gpus else 256
+    answer = settings.sampling.max_new_tokens or max(1, min(usual_answer, context // 2))
+    prompts = settings.batch.prompts or (64 if gpus else 8)
+    automatic: dict[str, dict[str, Any]] = {
+        "sampling": {"max_new_tokens": answer, "max_prompt_tokens": context - answer},
+        "batch": {"prompts": prompts, "micro_tokens": 8192 if gpus else 768},
+        "schedule": {"updates": max(_MIN_UPDATES, math.ceil(rows / prompts))},
+        "optimizer": {"lr": default_lr(model.parameters if model else 0)},
+        "placement": {"engines": max(1, gpus - 1)},
+        "grading": {"workers": min(max(machine.cores, 2), 16)},
+    }
+    filled: dict[str, Any] = {"gpus": gpus}
+    for name, values in automatic.items():
+        section = getattr(settings, name)
+        filled[name] = section.model_copy(
+            update={k: v for k, v in values.items() if getattr(section, k) is None}
+        )
+    return settings.model_copy(update=filled)
+
+
+def clashes(settings: Settings, model: Model | None, machine: Machine) -> Iterator[tuple[str, str]]:
+    """Settings, with defaults filled in, that cannot hold together or would be ignored: (field, problem)."""
+    s, default = settings, Settings()
+    if s.gpus > machine.gpus:
+        fix = f"set gpus={machine.gpus} or leave it out" if machine.gpus else "set gpus=0 to train on the CPU"
+        yield "gpus", f"asks for {s.gpus}, but torch sees {machine.gpus} on this machine; {fix}"
+    elif s.gpus and s.placement.engines != max(1, s.gpus - 1):
+        yield (
+            "placement.engines",
+            f"the learner takes one GPU and each engine another, so gpus={s.gpus} runs {max(1, s.gpus - 1)}; "
+            "leave it out",
+        )
+    if s.batch.answers_per_prompt < 2:
+        yield (
+            "batch.answers_per_prompt",
+            f"{s.algorithm} compares the answers to one prompt; set it to 2 or more",
+        )
+    if s.batch.minibatches > s.batch.prompts:
+        yield "batch.minibatches", f"each needs a prompt, and batch.prompts is {s.batch.prompts}; lower it"
+    for clip in ("clip_low", "clip_high"):
+        if s.batch.minibatches == 1 and getattr(s.loss, clip) != getattr(default.loss, clip):
+            yield (
+                f"loss.{clip}",
+                "nothing is clipped in an update's first gradient step; raise batch.minibatches",
+            )
+    if model and model.context:
+        answer, prompt = s.sampling.max_new_tokens, s.sampling.max_prompt_tokens
+        if answer >= model.context:
+            yield (
+                "sampling.max_new_tokens",
+                f"{answer} leaves no room for a prompt in the model's context of {model.context}; lower it",
+            )
+        elif answer + prompt > model.context:
+            yield (
+                "sampling.max_prompt_tokens",
+                f"with sampling.max_new_tokens it passes the model's context of {model.context}; "
+                f"set it to {model.context - answer} or less",
+            )
+    if s.eval.dataset is None:
+        for name in ("every", "samples", "threshold"):
+            if getattr(s.eval, name) != getattr(default.eval, name):
+                yield f"eval.{name}", "there is nothing to evaluate on; give eval.dataset or remove this"
+    if s.lora.rank is not None:
+        yield "lora.rank", "LoRA is not available in this version; remove it to train all the weights"
+    if s.placement.engine == "vllm":
+        yield "placement.engine", "vLLM is not available in this version; use 'torch'"

@@ -1,0 +1,26 @@
+"""What a trainer's process tells the user's: `Refused`, or `Started` and later `Ended`.
+
+It receives one `Job`. SIGTERM, or a closed connection, asks it to stop at a checkpoint; a second SIGTERM, at once.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The job cannot run, and nothing was created."""
+
+    problems: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Started:
+    """The ledger is open."""
+
+
+@dataclass(frozen=True)
+class Ended:
+    status: Literal["finished", "stopped", "failed"]
+    reason: str | None = None
+    early: bool = False  # it stopped although nobody asked

@@ -1,0 +1,16 @@
+"""`nibble watch`: follow a run from another process."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(run: Annotated[Path, typer.Argument(help="The run's folder.")]) -> None:
+    """Show a run's progress, a line an update, until it ends. Ctrl-C leaves the run going.
+
+    Example: nibble watch runs/demo
+    """
+    from nibble.audit.run import Run
+
+    Run(run).watch()

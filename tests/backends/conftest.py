@@ -1,0 +1,24 @@
+import pytest
+
+from tests.tiny import save_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def arguments(tiny, tmp_path):
+    """A complete call to `nibble.train`."""
+    return {
+        "model": tiny,
+        "reward": lambda answer: sum(map(str.isdigit, answer)) / 8,
+        "dataset": [f"{n}+{n}?" for n in range(20)],
+        "gpus": 0,
+        "out": tmp_path / "run",
+        "sampling": {"max_new_tokens": 8},
+        "batch": {"prompts": 4, "answers_per_prompt": 4},
+        "schedule": {"updates": 4},
+        "optimizer": {"lr": 5e-3},
+    }

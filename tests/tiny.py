@@ -1,0 +1,63 @@
+"""Tiny randomly initialised models with a character tokenizer, built with no download."""
+
+import string
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, processors
+
+START, END, OTHER_END = 0, 1, 2
+SPECIALS = ["<s>", "</s>", "<end>", "<unk>"]
+VOCABULARY = [*SPECIALS, *string.ascii_lowercase, *string.digits, *" .,:?+=\n"]
+TEMPLATE = "<s>{% for m in messages %}{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}={% endif %}"
+FAST = ["llama", "qwen2", "qwen3"]
+
+
+def tiny_model(family, seed=0, **changes):
+    shape = {
+        "vocab_size": len(VOCABULARY),
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 512,
+        "bos_token_id": START,
+        "eos_token_id": END,
+        "pad_token_id": None,
+        "initializer_range": 0.2,
+    }
+    if family != "gpt2":
+        shape |= {"intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": family != "qwen2"}
+    if family == "qwen3":
+        shape["head_dim"] = 16
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **shape | changes)
+    )
+    with torch.no_grad():  # biases start at 0 and norms at 1, where leaving them out would not show
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def tiny_tokenizer(template=TEMPLATE):
+    core = Tokenizer(models.BPE({token: n for n, token in enumerate(VOCABULARY)}, [], unk_token="<unk>"))
+    core.decoder = decoders.Fuse()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", START)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        unk_token="<unk>",
+        extra_special_tokens=["<end>"],
+        chat_template=template,
+    )
+
+
+def save_tiny(folder, family="llama", template=TEMPLATE, **changes):
+    model = tiny_model(family, **changes)
+    model.generation_config.eos_token_id = [END, OTHER_END]
+    model.save_pretrained(folder)
+    tiny_tokenizer(template).save_pretrained(folder)
+    return folder
