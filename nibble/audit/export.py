@@ -4,7 +4,7 @@ import csv
 import json
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date, time
 from decimal import Decimal
 from pathlib import Path
@@ -62,13 +62,15 @@ def write_table(result: duckdb.DuckDBPyRelation, stream: TextIO) -> None:
         console.print(f"and {more:,} more rows; --csv, --json and --output give them all", style="dim")
 
 
-def write_csv(result: duckdb.DuckDBPyRelation, stream: TextIO) -> None:
+def write_csv(
+    result: duckdb.DuckDBPyRelation, stream: TextIO, *, clean: Callable[[str], str] = plain
+) -> None:
     def cell(value: object) -> object:
         if isinstance(value, list | dict):
             return _json(value)
         if not isinstance(value, str):
             return value
-        text = plain(value)
+        text = clean(value)
         return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
 
     writer = csv.writer(stream, lineterminator="\n")
@@ -99,8 +101,11 @@ def save(result: duckdb.DuckDBPyRelation, path: Path) -> None:
                     for batch in batches:
                         writer.write_batch(batch)
             else:
-                with draft.open("w", encoding="utf-8", newline="") as stream:
-                    (write_csv if path.suffix.lower() == ".csv" else write_json)(result, stream)
+                with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+                    if path.suffix.lower() == ".csv":
+                        write_csv(result, stream, clean=str)  # no terminal reads this, so nothing is stripped
+                    else:
+                        write_json(result, stream)
             draft.replace(path)
     except OSError as error:
         raise QueryError(f"cannot write {path}: {error.strerror or error}") from None

@@ -118,6 +118,7 @@ class Run:
         key: keys.KeyFile | None = None,
         *,
         since: "RunPath | Run | None" = None,
+        deep: bool = False,
         checkpoints: bool = False,
         progress: Progress | None = None,
     ) -> Verdict:
@@ -126,6 +127,7 @@ class Run:
         Args:
             key: The public key that must have signed, or a file that holds it.
             since: An earlier copy, or its `checkpoint` file, that this run must extend.
+            deep: Also decode all text, and check it against the signer's commitments.
             checkpoints: Also check the saved weights against their recorded digests.
             progress: Called with the batches done and the batches in all.
         """
@@ -133,7 +135,9 @@ class Run:
         earlier = (
             since.path if isinstance(since, Run) else None if since is None else Path(since).expanduser()
         )
-        return verify(self._location, expected, earlier, checkpoints, progress)
+        return verify(
+            self._location, expected, earlier, deep=deep, checkpoints=checkpoints, progress=progress
+        )
 
     def sql(self, query: str) -> "pd.DataFrame":
         """Verifies what is new or was touched, then runs the query. docs/queries.md has the tables."""
@@ -202,12 +206,12 @@ class Run:
 
     def _verified(self, purpose: str) -> Reader:
         with self._mutex:
-            found = self._inspection = inspect(self._location.ledger, earlier=self._inspection)
+            found = self._inspection = inspect(self._location.ledger, deep=True, earlier=self._inspection)
         if found.problems or found.reader is None:
             more = f" (and {len(found.problems) - 1:,} more)" if found.problems[1:] else ""
             raise LedgerError(
                 f"{self.path} fails verification, so it is not {purpose}: "
-                f"{one_line(str(found.problems[0]))}{more}; get a fresh copy, or see `nibble verify`"
+                f"{one_line(str(found.problems[0]))}{more}; get a fresh copy, or see `nibble verify --deep`"
             )
         return found.reader
 

@@ -39,7 +39,7 @@ def execute(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.
         duckdb.connect(config=_settings(spill)) as db,
     ):
         try:
-            _create_views(db, {"": runs} if isinstance(runs, Reader) else runs)
+            _create_views(db, {"": runs} if isinstance(runs, Reader) else runs, query)
             db.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
             db.execute("SET enable_external_access = false; SET lock_configuration = true")
             statements = db.extract_statements(query)
@@ -85,9 +85,12 @@ def _settings(spill: str) -> dict[str, Any]:
     }
 
 
-def _create_views(db: duckdb.DuckDBPyConnection, runs: Mapping[str, Reader]) -> None:
+def _create_views(db: duckdb.DuckDBPyConnection, runs: Mapping[str, Reader], query: str) -> None:
+    db.execute("CREATE SCHEMA files; USE memory.files")
     named_groups = any(stored.batch.named_groups for reader in runs.values() for stored in reader.batches)
-    for name, table in TABLES.items():
+    named = [name for name in TABLES if name in query.lower()]  # a view takes time to make
+    for name in named or TABLES:
+        table = TABLES[name]
         batches = {run: _holding(reader, table.kind) for run, reader in runs.items()}
         # Every run's view has the fields of all, so that a column has one name and one type.
         fields = dict.fromkeys(
@@ -95,12 +98,23 @@ def _create_views(db: duckdb.DuckDBPyConnection, runs: Mapping[str, Reader]) -> 
         )
         parts = []
         for number, (run, reader) in enumerate(runs.items()):
-            source = _register(db, f"_{name}_{number}", reader, table.kind, named_groups)
+            source = _register(db, f"{name}_{number}", reader, table.kind, named_groups)
             rows = tables.view(name, source, fields, reserved=["run"] if run else [])
             parts.append(f"SELECT {tables.literal(run)} AS run, * FROM ({rows})" if run else rows)
-        db.execute(f"CREATE VIEW {name} AS {' UNION ALL '.join(parts)}")
-    db.register("_runs", pa.Table.from_pylist([_describe(run, reader) for run, reader in runs.items()]))
-    db.execute("CREATE VIEW runs AS SELECT * REPLACE (config::JSON -> 'settings' AS config) FROM _runs")
+        db.execute(f"CREATE VIEW main.{name} AS {' UNION ALL '.join(parts)}")
+    described = _hide(
+        db, "runs", pa.Table.from_pylist([_describe(run, reader) for run, reader in runs.items()])
+    )
+    db.execute(
+        f"CREATE VIEW main.runs AS SELECT * REPLACE (config::JSON -> 'settings' AS config) FROM {described}"
+    )
+    db.execute("USE memory.main")
+
+
+def _hide(db: duckdb.DuckDBPyConnection, name: str, rows: ds.Dataset | pa.Table) -> str:
+    """Makes rows known to DuckDB outside the schema that SHOW TABLES lists."""
+    db.from_arrow(rows).create_view(name)
+    return f"files.{name}"
 
 
 def _holding(reader: Reader, kind: Kind) -> list[Batch]:
@@ -115,8 +129,7 @@ def _register(
         files = ds.FileSystemDataset.from_paths(
             paths, pa.schema(columns), ds.ParquetFileFormat(), pyarrow.fs.LocalFileSystem()
         )
-        db.register(f"{prefix}_{label}", files)
-        return f"{prefix}_{label}"
+        return _hide(db, f"{prefix}_{label}", files)
 
     history, batches = reader.history, _holding(reader, kind)
     columns = facts_columns(field for batch in batches for field in batch.fields.get(kind, ()))
@@ -127,12 +140,11 @@ def _register(
         "end_id": [*floors[1:], MAX_SAFE_INT + 1],
         "world_size": [session.opening.world_size for session in history.sessions],
     }
-    db.register(f"{prefix}_sessions", pa.table(sessions))
     return Source(
         facts=add("facts", [batch.facts_file for batch in batches], columns),
         text=add("text", [reader.text_file(batch) for batch in batches], TEXT),
         settlements=add("settlements", [batch.facts_file for batch in settling], FACTS),
-        sessions=f"{prefix}_sessions",
+        sessions=_hide(db, f"{prefix}_sessions", pa.table(sessions)),
         positions={name: name if name in FACTS else f"field_{place}" for place, name in enumerate(columns)},
         open_from=history.next_id if history.seal else floors[-1],
         named_groups=named_groups,

@@ -24,6 +24,7 @@ def summarize(verdict: Verdict) -> str:
         ("signer", f"{verdict.signer}"),
         ("", "the key that you gave" if verdict.signer_checked else _UNCHECKED),
         ("checked", _checked(verdict)),
+        *([("", "and all text against its commitments")] if verdict.deep else []),
         *_fingerprints(verdict.fingerprints),
         ("rollouts", f"{verdict.rollouts:,}"),
         *(

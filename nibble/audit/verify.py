@@ -40,6 +40,7 @@ class Verdict:
     run: str | None = None
     signer: str | None = None
     signer_checked: bool = False
+    deep: bool = False
     entries: int = 0
     root: str | None = None
     extends: str | None = None  # the earlier copy that this one was found to go on from
@@ -86,12 +87,14 @@ def verify(
     location: Location,
     key: PublicKey | None,
     since: Path | None,
+    *,
+    deep: bool,
     checkpoints: bool,
     progress: Progress | None,
 ) -> Verdict:
     earlier = None if since is None else _earlier_checkpoint(since)
     try:
-        found = inspect(location.ledger, progress)
+        found = inspect(location.ledger, deep=deep, progress=progress)
     except DamageError as damage:  # of an archive
         return Verdict(_sentences([damage]))
     if found.reader is None:
@@ -120,6 +123,7 @@ def verify(
         run=history.start.run,
         signer=history.start.key,
         signer_checked=signer_checked,
+        deep=deep,
         entries=history.tree.size,
         root=history.tree.root.hex(),
         extends=extends,

@@ -23,6 +23,10 @@ def command(
     allow_open: Annotated[
         bool, typer.Option("--allow-open", help="Exit with 0 for a run that is intact but not sealed.")
     ] = False,
+    deep: Annotated[
+        bool,
+        typer.Option("--deep", help="Also decode all text, and check it against the signer's commitments."),
+    ] = False,
     checkpoints: Annotated[
         bool, typer.Option("--checkpoints", help="Also check saved weights against their recorded digests.")
     ] = False,
@@ -40,7 +44,7 @@ def command(
 
     try:
         with _progress_bar() as progress:
-            verdict = Run(run).verify(key, since=since, checkpoints=checkpoints, progress=progress)
+            verdict = Run(run).verify(key, since=since, deep=deep, checkpoints=checkpoints, progress=progress)
     except NibbleError as error:  # damage to the run is in the verdict, so this is about the arguments
         raise ConfigError(str(error)) from None
     typer.echo(json.dumps(verdict.to_dict(), indent=2) if as_json else summarize(verdict))

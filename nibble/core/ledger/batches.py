@@ -47,7 +47,8 @@ def stage(records: Sequence[Record], rank: int, folder: Path) -> Staged:
     names: set[str] = set().union(*records)
     fields: dict[str, dict[str, None]] = {}
     if "fields" in names:
-        for kind, declared in dict.fromkeys((record["kind"], record.get("fields", ())) for record in records):
+        declaring = [(record["kind"], record["fields"]) for record in records if "fields" in record]
+        for kind, declared in dict.fromkeys(declaring):
             fields.setdefault(str(kind), {}).update(dict.fromkeys(declared))
     text = _text_table([record for record in records if record["has_text"]], names)
     types = facts_columns(field for declared in fields.values() for field in declared)

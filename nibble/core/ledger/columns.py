@@ -1,12 +1,14 @@
 """The columns of a ledger's Parquet files, and the commitment that ties a record's facts to its text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from hashlib import sha256
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
 
 
 class Kind(StrEnum):
@@ -51,7 +53,6 @@ FACTS: dict[str, pa.DataType] = {
     "commitment": pa.binary(32),
 }
 
-# A column's place here is its number in the commitment, so this only ever grows at the end.
 COMMITTED: dict[str, pa.DataType] = {
     "prompt": pa.string(),
     "completion": pa.string(),
@@ -64,6 +65,10 @@ COMMITTED: dict[str, pa.DataType] = {
     "token_versions": pa.list_(pa.int64()),
 }
 TEXT: dict[str, pa.DataType] = {"id": pa.int64(), "salt": pa.binary(SALT_BYTES), **COMMITTED}
+
+# A column's place here is its number in the commitment, so COMMITTED only ever grows at the end.
+_DIGESTED = [name for name in COMMITTED if name != "completion"]
+_COMPLETION = b"\xff"
 
 # Their values repeat, so each is stored, read and hashed once a file.
 REPEATING = frozenset(
@@ -105,48 +110,75 @@ def column(table: pa.Table, name: str) -> pa.Array | None:
     return chunked.chunk(0) if chunked.num_chunks == 1 else chunked.combine_chunks()
 
 
-def fixed_bytes(array: pa.Array) -> bytes:
-    """The values of a fixed-width binary array, end to end."""
-    width = array.type.byte_width
-    return bytes(memoryview(array.buffers()[1])[array.offset * width : (array.offset + len(array)) * width])
+def present(table: pa.Table, name: str) -> NDArray[np.bool_]:
+    """Which rows are not null in a column."""
+    array = column(table, name)
+    return np.zeros(table.num_rows, bool) if array is None else _valid(array)
+
+
+def raw(array: pa.Array, dtype: DTypeLike) -> NDArray[Any]:
+    """A view of fixed-width values, with junk where they are null. `to_numpy` would import pandas."""
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * np.dtype(dtype).itemsize)
+
+
+def codes(array: pa.DictionaryArray) -> NDArray[np.int64]:
+    """Each row's place in the dictionary, counted from 1. Null is 0."""
+    return np.where(_valid(array), raw(array.indices, np.int32) + np.int64(1), 0)
 
 
 def commitments(text: pa.Table) -> list[bytes]:
-    """For each row: SHA-256 of its salt, then the number and SHA-256 of each column that is not null."""
-    salts = fixed_bytes(column(text, "salt"))
-    parts = [[salts[start : start + SALT_BYTES] for start in range(0, len(salts), SALT_BYTES)]]
-    for number, name in enumerate(COMMITTED):
+    """For each row, the SHA-256 of its salt and of each column that is not null, after the column's number.
+
+    A column goes in as its own SHA-256, so that a prompt is hashed once for its group. The completion comes
+    last, where it can go in as it is, which saves a hash for each row.
+    """
+    parts: list[Sequence[bytes | memoryview]] = [raw(column(text, "salt"), f"V{SALT_BYTES}").tolist()]
+    for number, name in enumerate(_DIGESTED):
         if (array := column(text, name)) is not None:
             parts.append(_digests(array, bytes([number])))
-    return [sha256(row).digest() for row in map(b"".join, zip(*parts, strict=True))]
+    if (array := column(text, "completion")) is not None:
+        parts += [_blank_nulls(array, [_COMPLETION] * len(array)), _blank_nulls(array, _values(array))]
+    return _sha256_of_each(map(b"".join, zip(*parts, strict=True)))
 
 
-def _digests(array: pa.Array, prefix: bytes) -> list[bytes]:
+def _digests(array: pa.Array, number: bytes) -> list[bytes]:
+    if pa.types.is_dictionary(array.type):
+        known = [b"", *_digests(array.dictionary, number)]
+        return [known[code] for code in codes(array).tolist()]
+    return _blank_nulls(array, [number + digest for digest in _sha256_of_each(_values(array))])
+
+
+def _values(array: pa.Array) -> list[Any]:
+    """The bytes of each string, or of each list of 8-byte numbers."""
     if array.null_count == len(array):
         return [b""] * len(array)
-    if pa.types.is_dictionary(array.type):
-        known = [*_digests(array.dictionary, prefix), b""]
-        indices = array.indices.fill_null(-1) if array.null_count else array.indices
-        return [known[index] for index in indices.to_numpy().tolist()]
     offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset).astype(np.int64)
     if pa.types.is_list(array.type):
         offsets = (offsets + array.values.offset) * 8
-        buffer = array.values.buffers()[1]
-    else:
-        buffer = array.buffers()[2]
-    data = memoryview(buffer or b"")
-    digests = [
-        prefix + (sha256(data[start:end]).digest() if end - start <= _KEEPS_GIL else _long(data[start:end]))
-        for start, end in pairwise(offsets.tolist())
-    ]
+    data = memoryview(array.buffers()[-1] or b"")
+    return [data[start:end] for start, end in pairwise(offsets.tolist())]
+
+
+def _blank_nulls(array: pa.Array, values: list[bytes]) -> list[bytes]:
     if array.null_count:
-        for row in np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False)).tolist():
-            digests[row] = b""
-    return digests
+        for row in np.flatnonzero(~_valid(array)).tolist():
+            values[row] = b""
+    return values
 
 
-def _long(data: memoryview) -> bytes:
-    digest = sha256()
+def _valid(array: pa.Array) -> NDArray[np.bool_]:
+    if not array.null_count:
+        return np.ones(len(array), bool)
+    bits = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")
+    return bits[array.offset : array.offset + len(array)].view(bool)
+
+
+def _sha256_of_each(values: Iterable[bytes]) -> list[bytes]:
+    return [sha256(value).digest() if len(value) <= _KEEPS_GIL else _in_pieces(value) for value in values]
+
+
+def _in_pieces(value: bytes) -> bytes:
+    data, digest = memoryview(value), sha256()
     for start in range(0, len(data), _KEEPS_GIL):
         digest.update(data[start : start + _KEEPS_GIL])
     return digest.digest()

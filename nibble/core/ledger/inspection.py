@@ -1,20 +1,20 @@
-"""Goes through a whole ledger folder, a batch at a time, and gathers what is wrong with it."""
+"""Goes through a whole ledger folder, a batch at a time, and gathers what is wrong with it.
 
-import os
-from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+A file's digest shows that its text is what was signed. Only a deep inspection also decodes whole files of
+text, to show that the signer's own commitments agree with them. Excerpts have nothing else to vouch for
+them, so they are always decoded.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from hashlib import sha256
 from pathlib import Path
 
-from nibble.core.ledger import layout, trust
+from nibble.core.ledger import layout, parquet, trust
+from nibble.core.ledger.columns import TEXT
 from nibble.core.ledger.layout import DamageError
 from nibble.core.ledger.reader import Reader, Stamp, Stored, list_files
 
 Progress = Callable[[int, int], None]  # batches done, batches in all
-
-THREADS = 2  # one hashes rows under the GIL while the other decompresses; more would only queue for it
-_SLICE = 64  # batches handed to the threads at once, so that Ctrl-C is prompt and futures do not pile up
 
 
 @dataclass
@@ -27,8 +27,10 @@ class Inspection:
     passed: set[Hashable] = field(default_factory=set)
 
 
-def inspect(folder: Path, progress: Progress | None = None, earlier: Inspection | None = None) -> Inspection:
-    """Files that passed in `earlier` and have not been touched since are not read again."""
+def inspect(
+    folder: Path, *, deep: bool = False, progress: Progress | None = None, earlier: Inspection | None = None
+) -> Inspection:
+    """Files that passed in `earlier`, at the same depth, are not read again unless they were touched."""
     reader = Reader(folder)
     try:
         stamps = list_files(folder)  # first, so that nothing is read through a link
@@ -41,7 +43,18 @@ def inspect(folder: Path, progress: Progress | None = None, earlier: Inspection 
     _check_listing(found, reader)
     fingerprints = {name for session in reader.history.sessions for name in session.opening.files}
     found.problems += _changed(reader, sorted(fingerprints - reader.withheld))
-    _check_batches(found, reader, earlier.passed if earlier else set(), progress)
+    for done, stored in enumerate(reader.batches, 1):
+        names = [name for name in (stored.batch.facts_file, reader.text_file(stored.batch)) if name]
+        mark = (reader.history.leaves[stored.index], *map(stamps.get, names))
+        try:
+            if not (earlier and mark in earlier.passed):
+                _check_batch(reader, stored, deep)
+            if None not in mark:
+                found.passed.add(mark)
+        except DamageError as damage:
+            found.problems += [damage, *_changed(reader, names[names.index(damage.file) + 1 :])]
+        if progress:
+            progress(done, len(reader.batches))
     return found
 
 
@@ -57,32 +70,15 @@ def _check_listing(found: Inspection, reader: Reader) -> None:
         found.problems.append(damage)
 
 
-def _check_batches(
-    found: Inspection, reader: Reader, passed: set[Hashable], progress: Progress | None
-) -> None:
-    def check(stored: Stored) -> list[DamageError]:
-        names = [name for name in (stored.batch.facts_file, reader.text_file(stored.batch)) if name]
-        stamps = [found.stamps.get(name) for name in names]
-        mark = (sha256(stored.batch.model_dump_json().encode()).digest(), stored.world_size, *stamps)
-        if mark not in passed:
-            try:
-                reader.text(stored.batch, reader.facts(stored))
-            except DamageError as damage:
-                return [damage, *_changed(reader, names[names.index(damage.file) + 1 :])]
-        if all(stamps):
-            found.passed.add(mark)
-        return []
-
-    batches = reader.batches
-    with ThreadPoolExecutor(min(THREADS, os.cpu_count() or 1), "nibble-verify") as pool:
-        for start in range(0, len(batches), _SLICE):
-            for done, problems in enumerate(pool.map(check, batches[start : start + _SLICE]), start + 1):
-                found.problems += problems
-                if progress:
-                    progress(done, len(batches))
+def _check_batch(reader: Reader, stored: Stored, deep: bool) -> None:
+    facts, name = reader.facts(stored), reader.text_file(stored.batch)
+    if deep or name != stored.batch.text_file:
+        reader.text(stored.batch, facts)
+    elif name:
+        parquet.measure(name, reader.data(name), TEXT)
 
 
-def _changed(reader: Reader, names: list[str]) -> list[DamageError]:
+def _changed(reader: Reader, names: Iterable[str]) -> list[DamageError]:
     problems = []
     for name in names:
         try:

@@ -1,12 +1,13 @@
 """Writes a ledger's Parquet files, and reads a stranger's within fixed limits on memory."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from nibble.core.ledger.columns import REPEATING
+from nibble.core.ledger.columns import REPEATING, codes
 from nibble.core.ledger.layout import MAX_DATA_BYTES, MAX_ROWS, MIB, DamageError
 from nibble.core.ledger.pages import pages
 
@@ -31,27 +32,44 @@ def encode(table: pa.Table) -> bytes:
     return bytes(sink.getvalue())
 
 
-def decode(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> pa.Table:
-    """The rows of a file whose digest has been checked. Repeating strings come as dictionary arrays."""
-    try:
+def measure(
+    name: str, data: bytes, allowed: Mapping[str, pa.DataType]
+) -> tuple[pq.FileMetaData, list[str], int]:
+    """Checks a file's shape and size from its headers. Gives its footer, its columns and its inflated size."""
+    with _readable(name):
         if int.from_bytes(data[-8:-4], "little") > MAX_FOOTER_BYTES:
             raise ValueError(f"it has no footer within the limit of {MAX_FOOTER_BYTES // MIB} MiB")
         file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False, thrift_container_size_limit=MAX_PAGES)
         metadata, schema = file.metadata, file.schema_arrow
         _check_shape(name, metadata, schema, allowed)
-        size = _inflated_size(name, data, metadata, schema)
-        repeating = [index for index, column in enumerate(schema.names) if column in REPEATING]
-        table = pq.ParquetFile(
+        return metadata, schema.names, _inflated_size(name, data, metadata, schema)
+
+
+def decode(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> pa.Table:
+    """The rows of a file whose digest has been checked. Repeating strings come as dictionary arrays."""
+    metadata, columns, size = measure(name, data, allowed)
+    repeating = [index for index, column in enumerate(columns) if column in REPEATING]
+    with _readable(name):
+        file = pq.ParquetFile(
             pa.BufferReader(data), metadata=metadata, read_dictionary=repeating, pre_buffer=False
-        ).read(use_threads=False)
+        )
+        table = file.read(use_threads=False)
         table.validate(full=True)
         if table.num_rows != metadata.num_rows:
             raise ValueError("its footer miscounts its rows")
-        if size * table.num_rows > MAX_DATA_BYTES:  # else no amount of repeating could pass the limit
-            _check_size(name, size + sum(_repeated_size(table.column(index)) for index in repeating))
+    chunks = [chunk for index in repeating for chunk in table.column(index).chunks]
+    at_worst = sum(chunk.dictionary.get_total_buffer_size() * len(chunk) for chunk in chunks)
+    if size + at_worst > MAX_DATA_BYTES:
+        _check_size(name, size + sum(map(_repeated_size, chunks)))
+    return table
+
+
+@contextlib.contextmanager
+def _readable(name: str) -> Iterator[None]:
+    try:
+        yield
     except (pa.ArrowException, OSError, ValueError) as error:
         raise DamageError(name, f"is not readable Parquet: {str(error).strip()!a:.200}") from None
-    return table
 
 
 def _check_shape(
@@ -92,9 +110,10 @@ def _inflated_size(name: str, data: bytes, metadata: pq.FileMetaData, schema: pa
     return size
 
 
-def _repeated_size(column: pa.ChunkedArray) -> int:
-    lengths = (pc.binary_length(chunk.dictionary).take(chunk.indices) for chunk in column.chunks)
-    return sum(pc.sum(chunk).as_py() or 0 for chunk in lengths)
+def _repeated_size(array: pa.DictionaryArray) -> int:
+    """The bytes of its strings, once each row has its own copy."""
+    offsets = np.frombuffer(array.dictionary.buffers()[1], np.int32, len(array.dictionary) + 1)
+    return int(np.diff(offsets, prepend=0)[codes(array)].sum(dtype=np.int64))
 
 
 def _check_size(name: str, size: int) -> None:

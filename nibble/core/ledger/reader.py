@@ -25,6 +25,7 @@ class Stored:
     """A batch, with what it takes to check it."""
 
     batch: Batch
+    index: int  # of its entry
     world_size: int
     session: int  # counted from 0; a resume begins the next
 
@@ -53,7 +54,7 @@ class Reader:
             if isinstance(entry, Opening):
                 self._world_size, self._session = entry.world_size, self._session + 1
             else:
-                self.batches.append(Stored(entry.batch, self._world_size, self._session))
+                self.batches.append(Stored(entry.batch, entry.index, self._world_size, self._session))
         return added
 
     def _read_disclosure(self) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from nibble.core.ledger.columns import Kind, column, commitments, fixed_bytes
+from nibble.core.ledger.columns import Kind, codes, column, commitments, present, raw
 from nibble.core.ledger.layout import DamageError
 from nibble.core.ledger.manifests import Batch
 from nibble.core.outcomes import FAULTS, has_reward
@@ -21,7 +21,7 @@ _TRAINING = (Kind.ROLLOUT, Kind.STEP)
 
 def check_facts(facts: pa.Table, batch: Batch, world_size: int) -> None:
     name = batch.facts_file
-    ids, ranks = (_required(name, facts, label).to_numpy() for label in ("id", "rank"))
+    ids, ranks = (raw(_required(name, facts, label), np.int64) for label in ("id", "rank"))
     _required(name, facts, "time")
     _required(name, facts, "kind")
     if (ids[0], ids[-1]) != (batch.first_id, batch.last_id) or (ids[1:] <= ids[:-1]).any():
@@ -34,11 +34,11 @@ def check_facts(facts: pa.Table, batch: Batch, world_size: int) -> None:
         _labels(facts, label) for label in ("kind", "outcome", "fault")
     )
     classes = (kind_codes * len(outcomes) + outcome_codes) * len(faults) + fault_codes
-    has_step = _present(facts, "step")
+    has_step = present(facts, "step")
     records: Counter[str | None] = Counter()
     endings: Counter[str | None] = Counter()
     training = np.zeros(len(ids), bool)
-    for code in np.unique(classes):
+    for code in sorted(set(classes.tolist())):
         rows = np.flatnonzero(classes == code)
         first = rows[0]
         kind, outcome, fault = (
@@ -56,28 +56,28 @@ def check_facts(facts: pa.Table, batch: Batch, world_size: int) -> None:
             endings[outcome] += len(rows)
     if dict(records) != batch.counts.records or dict(endings) != batch.counts.outcomes:
         raise DamageError(name, "has other counts of records or outcomes than its entry declares")
-    first_step = _numbers(facts, "step")[training].min() if training.any() else None
+    first_step = raw(column(facts, "step"), np.int64)[training].min() if training.any() else None
     if first_step != batch.first_step:
         raise DamageError(name, "has another first step than its entry declares")
     if ("group_name" in facts.schema.names) != batch.named_groups:
         raise DamageError(name, "disagrees with its entry on whether it has named groups")
-    if _present(facts, "commitment").any() != (batch.text is not None):
+    if present(facts, "commitment").any() != (batch.text is not None):
         raise DamageError(name, "disagrees with its entry on whether it has text")
 
 
 def check_text(name: str, text: pa.Table, facts: pa.Table, *, whole: bool) -> None:
     """`whole` is False for an excerpt, which has only some of the rows."""
-    ids = _required(name, text, "id").to_numpy()
+    ids = raw(_required(name, text, "id"), np.int64)
     _required(name, text, "salt")
     for label, kind in zip(text.column_names, text.schema.types, strict=True):
         if pa.types.is_list(kind) and any(chunk.values.null_count for chunk in text[label].chunks):
             raise DamageError(name, f"has a null inside a list of {label}")
-    all_ids, committed = facts["id"].to_numpy(), _present(facts, "commitment")
+    all_ids, committed = raw(column(facts, "id"), np.int64), present(facts, "commitment")
     rows = np.minimum(np.searchsorted(all_ids, ids), len(all_ids) - 1)
     in_order = (all_ids[rows] == ids).all() and (ids[1:] > ids[:-1]).all() and committed[rows].all()
     if not in_order or (whole and len(ids) != committed.sum()):
         raise DamageError(name, "has other rows than the records that have text")
-    expected = np.frombuffer(fixed_bytes(column(facts, "commitment")), "V32")[rows]
+    expected = raw(column(facts, "commitment"), "V32")[rows]
     found = b"".join(commitments(text))
     if found != expected.tobytes():
         wrong = ids[np.frombuffer(found, "V32") != expected][0]
@@ -87,16 +87,16 @@ def check_text(name: str, text: pa.Table, facts: pa.Table, *, whole: bool) -> No
 def _broken_outcome_rule(
     facts: pa.Table, rows: NDArray[np.intp], kind: str | None, outcome: str | None, fault: str | None
 ) -> str | None:
-    rewarded = _present(facts, "reward")[rows]
+    rewarded = present(facts, "reward")[rows]
     if outcome is None and fault is None and kind not in _NEED_OUTCOME:
         return "a record with no outcome has a reward" if rewarded.any() else None
     if (outcome, fault) not in _REWARDED:
         return f"no rollout ends with outcome {outcome!a:.40} and fault {fault!a:.40}"
     if not _REWARDED[outcome, fault]:
         return f"a rollout with outcome {outcome} and fault {fault} has a reward" if rewarded.any() else None
-    if not rewarded.all() or not np.isfinite(_numbers(facts, "reward")[rows]).all():
+    if not rewarded.all() or not np.isfinite(raw(column(facts, "reward"), np.float64)[rows]).all():
         return f"a rollout with outcome {outcome} has no finite reward"
-    if _present(facts, "reported_reward")[rows].any():
+    if present(facts, "reported_reward")[rows].any():
         return f"a rollout with outcome {outcome} has a reported_reward beside its reward"
     return None
 
@@ -108,23 +108,9 @@ def _required(name: str, table: pa.Table, label: str) -> pa.Array:
     return array
 
 
-def _present(table: pa.Table, label: str) -> NDArray[np.bool_]:
-    array = column(table, label)
-    if array is None or not array.null_count:
-        return np.full(table.num_rows, array is not None)
-    bits = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")
-    return bits[array.offset : array.offset + len(array)].view(bool)
-
-
-def _numbers(table: pa.Table, label: str) -> NDArray[np.float64]:
-    """NaN stands for null."""
-    return np.asarray(table[label].to_numpy())
-
-
 def _labels(table: pa.Table, label: str) -> tuple[list[str | None], NDArray[np.int64]]:
     """A column's distinct strings, None first, and each row's place among them."""
     array = column(table, label)
     if array is None:
         return [None], np.zeros(table.num_rows, np.int64)
-    indices = np.frombuffer(array.indices.buffers()[1], np.int32, len(array), 4 * array.offset)
-    return [None, *array.dictionary.to_pylist()], np.where(_present(table, label), indices + np.int64(1), 0)
+    return [None, *array.dictionary.to_pylist()], codes(array)

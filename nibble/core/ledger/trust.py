@@ -5,7 +5,7 @@
 3. Entries come in a lawful order, no id is used twice, and a seal's totals are the sum of the batches.
 4. A data file has the digest that it is named by, before it is parsed.
 5. A batch's rows are what its entry declares, and obey the outcome rules.
-6. Text, whole or as an excerpt, matches the commitments in the facts.
+6. Text matches the commitments in the facts, before any of it is shown.
 7. Only text is ever withheld, and only by a disclosure that the same key signed for this root.
 8. A sealed ledger holds no other file.
 
