@@ -26,3 +26,15 @@ class RunError(NibbleError, RuntimeError):
 
 class SandboxError(Exception):
     """Raise this from a reward to say that the environment failed, not the model."""
+
+
+class SetupError(NibbleError, SandboxError):
+    """A sandbox or judge that cannot work until someone sets it up. Before launch, it refuses the run."""
+
+
+class ModelTimeoutError(Exception):
+    """Raise this from a reward or tool when the model's own action ran too long in a healthy environment."""
+
+
+class ModelCrashError(Exception):
+    """Raise this from a reward or tool when the model's own action killed its environment or filled its memory."""
