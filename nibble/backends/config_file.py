@@ -48,11 +48,11 @@ def _override(arguments: dict[str, Any], name: str, text: str) -> None:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    load = {".toml": tomllib.loads, ".yaml": _load_yaml, ".yml": _load_yaml}.get(path.suffix.lower())
-    if load is None:
+    suffix = path.suffix.lower()
+    if suffix not in (".toml", ".yaml", ".yml"):
         raise ConfigError(f"{path}: neither a .toml or .yaml file nor an override; write section.key=value")
     try:
-        arguments = load(read_text(path))
+        arguments = tomllib.loads(read_text(path)) if suffix == ".toml" else _load_yaml(read_text(path))
     except DatasetError as error:
         raise ConfigError(str(error)) from None
     except ValueError as error:

@@ -98,7 +98,8 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
         raise ConfigError(f"{field}: {problem}" for field, problem in problems.items())
 
     settings = settings.model_copy(update={"eval": settings.eval.model_copy(update={"dataset": None})})
-    config = settings.model_dump() | {"model": model.identity(), "dataset": _identity(dataset)}
+    config: dict[str, Any] = settings.model_dump()
+    config |= {"model": model.identity(), "dataset": _identity(dataset)}
     config["eval"]["dataset"] = eval_dataset and _identity(eval_dataset)
     config["placement"]["engine"] = "torch"
     return Job(

@@ -24,36 +24,42 @@ class Section(BaseModel):
 
 
 class Sampling(Section):
-    temperature: Float = Field(1.0, gt=0, description="Divides the logits, in the engine and in the learner.")
+    temperature: Float = Field(
+        default=1.0, gt=0, description="Divides the logits, in the engine and in the learner."
+    )
     top_p: Float = Field(
-        1.0,
+        default=1.0,
         gt=0,
         le=1,
         description="Sample from the likeliest tokens that together hold this much probability.",
     )
     max_new_tokens: Int = Field(
-        _AUTO,
+        default=_AUTO,
         ge=1,
         description="The longest answer. Default: 256 on the CPU; on GPUs 1,024, or 8,192 for a model that thinks "
         "before it answers; at most half the model's context.",
     )
     max_prompt_tokens: Int = Field(
-        _AUTO,
+        default=_AUTO,
         ge=1,
         description="Longer prompts, counted with the chat template, are left out and reported, never cut. "
         "Default: what the model's context leaves.",
     )
-    ignore_eos: bool = Field(False, description="Run every answer to `max_new_tokens`, for measuring speed.")
+    ignore_eos: bool = Field(
+        default=False, description="Run every answer to `max_new_tokens`, for measuring speed."
+    )
 
 
 class Batch(Section):
-    prompts: Int = Field(_AUTO, ge=1, description="Prompts in an update. Default: 8 on the CPU, 64 on GPUs.")
-    answers_per_prompt: Int = Field(8, ge=1, description="The size of a group.")
+    prompts: Int = Field(
+        default=_AUTO, ge=1, description="Prompts in an update. Default: 8 on the CPU, 64 on GPUs."
+    )
+    answers_per_prompt: Int = Field(default=8, ge=1, description="The size of a group.")
     minibatches: Int = Field(
-        1, ge=1, description="Gradient steps in an update, each on a share of its prompts."
+        default=1, ge=1, description="Gradient steps in an update, each on a share of its prompts."
     )
     micro_tokens: Int = Field(
-        _AUTO,
+        default=_AUTO,
         ge=1,
         description="Tokens in one forward and backward pass. It changes memory and speed, not the gradient. "
         "Default: 768 on the CPU, 8,192 on GPUs.",
@@ -61,40 +67,48 @@ class Batch(Section):
 
 
 class Schedule(Section):
-    updates: Int = Field(_AUTO, ge=1, description="Default: one pass over the dataset, and at least 25.")
+    updates: Int = Field(
+        default=_AUTO, ge=1, description="Default: one pass over the dataset, and at least 25."
+    )
     max_staleness: Int = Field(
-        2, ge=0, description="How many updates old a trained token may be. 0 is synchronous RL."
+        default=2, ge=0, description="How many updates old a trained token may be. 0 is synchronous RL."
     )
     checkpoint_every: Int = Field(
-        50, ge=1, description="Updates between checkpoints. The last always has one."
+        default=50, ge=1, description="Updates between checkpoints. The last always has one."
     )
-    keep_checkpoints: Int = Field(3, ge=1, description="Older checkpoints are deleted.")
+    keep_checkpoints: Int = Field(default=3, ge=1, description="Older checkpoints are deleted.")
     patience: Int = Field(
-        25, ge=1, description="Stop after this many updates in a row in which every group's rewards tie."
+        default=25,
+        ge=1,
+        description="Stop after this many updates in a row in which every group's rewards tie.",
     )
 
 
 class Optimizer(Section):
     lr: Float = Field(
-        _AUTO,
+        default=_AUTO,
         gt=0,
         description="AdamW's learning rate. Default: 1e-5 at 135M parameters, falling with size to 1e-6 from 3B.",
     )
-    beta1: Float = Field(0.9, ge=0, lt=1, description="AdamW's decay of the gradient's mean.")
-    beta2: Float = Field(0.99, ge=0, lt=1, description="AdamW's decay of the gradient's square.")
-    weight_decay: Float = Field(0.0, ge=0, description="AdamW's weight decay.")
-    max_grad_norm: Float = Field(1.0, gt=0, description="Longer gradients are scaled down to this norm.")
+    beta1: Float = Field(default=0.9, ge=0, lt=1, description="AdamW's decay of the gradient's mean.")
+    beta2: Float = Field(default=0.99, ge=0, lt=1, description="AdamW's decay of the gradient's square.")
+    weight_decay: Float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
+    max_grad_norm: Float = Field(
+        default=1.0, gt=0, description="Longer gradients are scaled down to this norm."
+    )
 
 
 class Loss(Section):
-    kl: Float = Field(0.0, ge=0, description="Weight of the KL penalty against the starting model.")
+    kl: Float = Field(default=0.0, ge=0, description="Weight of the KL penalty against the starting model.")
     clip_low: Float = Field(
-        0.2, gt=0, lt=1, description="The probability ratio is clipped below at 1 minus this."
+        default=0.2, gt=0, lt=1, description="The probability ratio is clipped below at 1 minus this."
     )
-    clip_high: Float = Field(0.2, gt=0, description="The probability ratio is clipped above at 1 plus this.")
-    max_weight: Float = Field(2.0, ge=1, description="Cap on the importance weight of a stale token.")
+    clip_high: Float = Field(
+        default=0.2, gt=0, description="The probability ratio is clipped above at 1 plus this."
+    )
+    max_weight: Float = Field(default=2.0, ge=1, description="Cap on the importance weight of a stale token.")
     normalize: Literal["sequence", "token", "constant"] = Field(
-        "sequence",
+        default="sequence",
         description="What counts equally: each answer (`sequence`), each token (`token`), or each token with "
         "`max_new_tokens` as every answer's length (`constant`).",
     )
@@ -102,20 +116,20 @@ class Loss(Section):
 
 class Lora(Section):
     rank: Int | None = Field(
-        None, ge=1, description="Not available in this version: all weights are trained."
+        default=None, ge=1, description="Not available in this version: all weights are trained."
     )
 
 
 class Cache(Section):
     keep_on_update: bool = Field(
-        True,
+        default=True,
         description="Unfinished answers keep their KV cache when the weights update, or else recompute it.",
     )
     share_prompts: bool = Field(
-        True, description="Compute a prompt once for its group, in engine and learner."
+        default=True, description="Compute a prompt once for its group, in engine and learner."
     )
     gigabytes: Float | None = Field(
-        None,
+        default=None,
         gt=0,
         description="Each engine's KV cache. Default: an eighth of the machine's memory on the CPU, a quarter of "
         "a shared GPU, or most of an engine's own GPU.",
@@ -124,42 +138,49 @@ class Cache(Section):
 
 class Placement(Section):
     engine: Literal["auto", "torch", "vllm"] = Field(
-        "auto", description="What generates. `auto` is `torch`; `vllm` is not available in this version."
+        default="auto",
+        description="What generates. `auto` is `torch`; `vllm` is not available in this version.",
     )
     engines: Int = Field(
-        _AUTO,
+        default=_AUTO,
         ge=1,
         description="Engine processes. Default: one for each GPU but the learner's, and at least 1.",
     )
     precision: Literal["auto", "bf16", "fp32"] = Field(
-        "auto",
+        default="auto",
         description="Of matrix products. `auto` is bf16 where the hardware has it. Master weights are fp32.",
     )
 
 
 class Grading(Section):
-    timeout: Float = Field(60.0, gt=0, description="Seconds that the reward may take for one answer.")
-    workers: Int = Field(_AUTO, ge=1, description="Grader processes. Default: one a core, from 2 to 16.")
+    timeout: Float = Field(default=60.0, gt=0, description="Seconds that the reward may take for one answer.")
+    workers: Int = Field(
+        default=_AUTO, ge=1, description="Grader processes. Default: one a core, from 2 to 16."
+    )
 
 
 class Eval(Section):
-    dataset: Any = Field(None, description="Held-out prompts, in any form that `dataset` takes.")
+    dataset: Any = Field(default=None, description="Held-out prompts, in any form that `dataset` takes.")
     every: Int | None = Field(
-        None, ge=1, description="Updates between evaluations, beside the first and last."
+        default=None, ge=1, description="Updates between evaluations, beside the first and last."
     )
-    samples: Int = Field(1, ge=1, description="Answers to each prompt, drawn with the `sampling` settings.")
-    threshold: Float = Field(1.0, description="An answer is right when its reward is at least this.")
+    samples: Int = Field(
+        default=1, ge=1, description="Answers to each prompt, drawn with the `sampling` settings."
+    )
+    threshold: Float = Field(default=1.0, description="An answer is right when its reward is at least this.")
 
 
 class Cost(Section):
-    gpu_hour: Float = Field(2.50, ge=0, description="Dollars for one GPU for an hour, for the report.")
+    gpu_hour: Float = Field(
+        default=2.50, ge=0, description="Dollars for one GPU for an hour, for the report."
+    )
 
 
 class Settings(Section):
-    algorithm: Literal["grpo"] = Field("grpo", description="The learning rule.")
-    gpus: Int = Field(_AUTO, ge=0, description="0 is the CPU. Default: all that the machine has.")
-    seed: Int = Field(0, ge=0, lt=2**63, description="Seeds the order of prompts and the sampling.")
-    backend: Literal["bundled"] = Field("bundled", description="The trainer.")
+    algorithm: Literal["grpo"] = Field(default="grpo", description="The learning rule.")
+    gpus: Int = Field(default=_AUTO, ge=0, description="0 is the CPU. Default: all that the machine has.")
+    seed: Int = Field(default=0, ge=0, lt=2**63, description="Seeds the order of prompts and the sampling.")
+    backend: Literal["bundled"] = Field(default="bundled", description="The trainer.")
     sampling: Sampling = Sampling()
     batch: Batch = Batch()
     schedule: Schedule = Schedule()

@@ -74,10 +74,9 @@ def _layer(
         queries, keys = _norm(block.q_norm, queries, torch.float32), _norm(block.k_norm, keys, torch.float32)
     queries, keys = _rotate(queries, *rotary).to(inner), _rotate(keys, *rotary).to(inner)
     attended = attend(index, queries, keys, block.v_proj(x).view(shape).to(inner))
-    residual = residual + block.o_proj(attended.to(dtype).reshape(len(x), -1))
+    residual = residual.add(block.o_proj(attended.to(dtype).reshape(len(x), -1)))
     x = _norm(layer.post_attention_layernorm, residual, dtype)
-    residual = residual + mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x))
-    return residual
+    return residual.add(mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)))
 
 
 def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
@@ -85,7 +84,7 @@ def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 
 
 def _norm(module: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
-    normed: Tensor = _RmsNorm.apply(x, module.weight, module.variance_epsilon, dtype)
+    normed: Tensor = _RmsNorm.apply(x, module.weight, module.variance_epsilon, dtype)  # type: ignore[no-untyped-call]
     return normed
 
 

@@ -3,11 +3,12 @@
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
-def summarize(rewards: Sequence[Sequence[float | None]], threshold: float) -> dict[str, float | None]:
+def summarize(rewards: Sequence[Sequence[float | None]], threshold: float) -> dict[str, Any]:
     """From each prompt's rewards, None where a rollout failed. Failures are neither right nor wrong."""
     valid = [kept for group in rewards if (kept := [reward for reward in group if reward is not None])]
     samples = sum(map(len, valid))

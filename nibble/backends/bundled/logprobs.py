@@ -36,7 +36,7 @@ def chosen_logprobs(logits: Tensor, targets: Tensor, temperature: float, kept: K
 
 def head_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, kept: Kept) -> Tensor:
     """[tokens], from hidden states [tokens, width] and the head's weight [vocabulary, width]."""
-    logprobs: Tensor = _HeadLogprobs.apply(hidden, head, targets, temperature, kept)
+    logprobs: Tensor = _HeadLogprobs.apply(hidden, head, targets, temperature, kept)  # type: ignore[no-untyped-call]
     return logprobs
 
 

@@ -98,7 +98,7 @@ class _TreeAttention:
         even = len(self._real_rows) == len(self._query_rows)
 
         def batch(x: Tensor) -> Tensor:
-            return x.unflatten(0, (len(self._lengths), -1)).transpose(1, 2)
+            return x.reshape(len(self._lengths), -1, *x.shape[1:]).transpose(1, 2)
 
         attended = scaled_dot_product_attention(
             batch(branch_queries if even else branch_queries.index_select(0, self._query_rows)),

@@ -47,7 +47,9 @@ class Tokenizer:
             )
         ends = [self._tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
         with contextlib.suppress(OSError):  # not every model has one
-            ends.append(GenerationConfig.from_pretrained(model.source, revision=model.revision).eos_token_id)
+            ends.append(
+                GenerationConfig.from_pretrained(model.source, revision=model.revision or "main").eos_token_id
+            )
         self.stop_tokens = frozenset(
             int(token) for end in ends if end is not None for token in np.atleast_1d(end)
         )

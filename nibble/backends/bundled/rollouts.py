@@ -17,7 +17,7 @@ class Rollout:
     answer: Answer | None = None
     text: str | None = None
     grade: Grade | None = None
-    ledger_id: object = None
+    ledger_id: int = -1  # until it is recorded
 
     @property
     def reward(self) -> float | None:

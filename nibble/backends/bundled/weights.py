@@ -15,9 +15,8 @@ _ALIGNMENT = 64  # bytes
 
 
 def load_model(model: Model, dtype: torch.dtype, device: torch.device) -> Any:
-    loaded, report = AutoModelForCausalLM.from_pretrained(
-        model.source, revision=model.revision, dtype=dtype, output_loading_info=True
-    )
+    load: Any = AutoModelForCausalLM.from_pretrained
+    loaded, report = load(model.source, revision=model.revision, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise ModelError(
             f"{model.source} lacks {len(missing)} weights, such as {missing[0]}; save it again, whole"
