@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 
 from nibble.core.ledger.columns import REPEATING, codes
 from nibble.core.ledger.layout import MAX_DATA_BYTES, MAX_ROWS, MIB, DamageError
-from nibble.core.ledger.pages import pages
+from nibble.core.ledger.pages import footer_bytes, pages
 
-MAX_FOOTER_BYTES = 4 * MIB
+MAX_FOOTER_BYTES = MIB
 MAX_PAGES = 10_000
 VALUE_BYTES = 8  # what a value takes once decoded, even if it is null or one of a run
 
@@ -37,12 +37,12 @@ def measure(
 ) -> tuple[pq.FileMetaData, list[str], int]:
     """Checks a file's shape and size from its headers. Gives its footer, its columns and its inflated size."""
     with _readable(name):
-        if int.from_bytes(data[-8:-4], "little") > MAX_FOOTER_BYTES:
+        if footer_bytes(data) > MAX_FOOTER_BYTES:
             raise ValueError(f"it has no footer within the limit of {MAX_FOOTER_BYTES // MIB} MiB")
         file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False, thrift_container_size_limit=MAX_PAGES)
         metadata, schema = file.metadata, file.schema_arrow
         _check_shape(name, metadata, schema, allowed)
-        return metadata, schema.names, _inflated_size(name, data, metadata, schema)
+        return metadata, schema.names, _inflated_size(name, data, metadata.num_rows, schema)
 
 
 def decode(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> pa.Table:
@@ -84,29 +84,16 @@ def _check_shape(
             raise DamageError(name, f"has a column that the format lacks: {column!a:.120} of {kind!s:.60}")
 
 
-def _inflated_size(name: str, data: bytes, metadata: pq.FileMetaData, schema: pa.Schema) -> int:
-    group = metadata.row_group(0)
-    if group.num_columns != len(schema) or group.num_rows != metadata.num_rows:
-        raise ValueError("its row group does not match its footer")
-    size = count = 0
-    for index, column in enumerate(schema.names):
-        chunk = group.column(index)
-        start = chunk.data_page_offset
-        if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
-            start = chunk.dictionary_page_offset
-        values = 0
-        for page in pages(data, start, start + chunk.total_compressed_size):
-            size += page.inflated_bytes + page.values * VALUE_BYTES
-            count += 1
-            _check_size(name, size)
-            if count > MAX_PAGES:
-                raise DamageError(name, f"has more pages than the limit of {MAX_PAGES:,}")
-            if not page.is_dictionary:
-                values += page.values
-            elif column not in REPEATING and chunk.physical_type == "BYTE_ARRAY":
-                raise DamageError(name, f"has a dictionary in {column}, which could inflate past the limit")
-        if values != chunk.num_values:
-            raise ValueError(f"the pages of {column} do not match its footer")
+def _inflated_size(name: str, data: bytes, rows: int, schema: pa.Schema) -> int:
+    size, names = 0, schema.names
+    for count, page in enumerate(pages(data, len(names), rows), 1):
+        size += page.inflated_bytes + page.values * VALUE_BYTES
+        _check_size(name, size)
+        if count > MAX_PAGES:
+            raise DamageError(name, f"has more pages than the limit of {MAX_PAGES:,}")
+        column = names[page.column]
+        if page.is_dictionary and column not in REPEATING and schema.field(column).type == pa.string():
+            raise DamageError(name, f"has a dictionary in {column}, which could inflate past the limit")
     return size
 
 
