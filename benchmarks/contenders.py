@@ -38,7 +38,7 @@ def run_nibble(updates: int, folder: Path) -> Work:
     )
 
 
-def run_trl(updates: int, folder: Path, weights: str, micro_batch: int) -> Work:
+def run_trl(updates: int, folder: Path, precision: str, micro_batch: int) -> Work:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -65,8 +65,8 @@ def run_trl(updates: int, folder: Path, weights: str, micro_batch: int) -> Work:
         args=GRPOConfig(
             output_dir=str(folder),
             use_cpu=True,
-            bf16=weights == "float32",  # autocast over fp32 weights, or else bf16 throughout
-            model_init_kwargs={"dtype": weights},
+            bf16=precision == "bf16 autocast",
+            model_init_kwargs={"dtype": "bfloat16" if precision == "bf16 weights" else "float32"},
             gradient_checkpointing=False,
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=w.PROMPTS * w.ANSWERS // micro_batch,

@@ -18,19 +18,18 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 import psutil
+import torch
 
 from benchmarks import workload as w
 from benchmarks.contenders import Work
+from nibble.backends.bundled.hardware import compute_dtype
 
-# The weights' type, and answers in a micro-batch. bf16 weights round away steps at usual learning rates,
-# but they may be faster, so TRL gets to try them.
-_TRL_SETTINGS = [
-    ("float32", "8"),
-    ("float32", "16"),
-    ("bfloat16", "8"),
-    ("bfloat16", "16"),
-    ("bfloat16", "32"),
+# The precision, and answers in a micro-batch. bf16 weights round away steps at usual learning rates, but they
+# may be faster, so TRL gets to try them. A CPU with no bf16 instructions is far faster in fp32.
+_WITH_BF16 = [("bf16 autocast", "8"), ("bf16 autocast", "16")] + [
+    ("bf16 weights", n) for n in ("8", "16", "32")
 ]
+_WITHOUT_BF16 = [("fp32", "8"), ("fp32", "16")]
 _SAMPLE_SECONDS = 1.0
 
 
@@ -104,14 +103,18 @@ def main() -> None:
             "TRL is at its best with tcmalloc; install it (Debian: apt-get install libtcmalloc-minimal4)"
         )
 
-    best = max(_TRL_SETTINGS, key=lambda options: measure("trl", 1, *options, preload=tcmalloc).speed)
+    has_bf16 = compute_dtype("auto", torch.device("cpu")) == torch.bfloat16
+    best = max(
+        _WITH_BF16 if has_bf16 else _WITHOUT_BF16,
+        key=lambda options: measure("trl", 1, *options, preload=tcmalloc).speed,
+    )
     trl, ours = [], []
     for _ in range(arguments.repeats):
         trl.append(measure("trl", arguments.updates, *best, preload=tcmalloc))
         ours.append(measure("nibble", arguments.updates))
     print("| trainer | seconds an update | trained tokens a second | against TRL | peak memory |")
     print("| --- | --- | --- | --- | --- |")
-    print(_row(f"TRL {version('trl')}, {best[0]} weights, micro-batches of {best[1]}, tcmalloc", trl, trl))
+    print(_row(f"TRL {version('trl')}, {best[0]}, micro-batches of {best[1]}, tcmalloc", trl, trl))
     print(_row("nibble, defaults", ours, trl))
 
 

@@ -24,7 +24,7 @@ def last_number(answer: str, reference: str) -> float:
 run = nibble.train(
     model="smollm2-135m",
     reward=last_number,
-    dataset=rows[:240],
+    dataset=rows[:200],
     algorithm="grpo",
     sampling={"max_new_tokens": 16},
     eval={"dataset": rows[-200:]},

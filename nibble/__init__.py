@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nibble.audit.run import Run, open, sql
     from nibble.backends.launch import train
-    from nibble.core.errors import ConfigError, NibbleError, RunError, SandboxError
+    from nibble.core.errors import (
+        ConfigError,
+        ModelCrashError,
+        ModelTimeoutError,
+        NibbleError,
+        RunError,
+        SandboxError,
+    )
     from nibble.core.ledger.layout import LedgerError
     from nibble.core.recorder import Recorder, record
 
@@ -18,6 +25,8 @@ __version__ = "0.1.0"
 __all__ = [
     "ConfigError",
     "LedgerError",
+    "ModelCrashError",
+    "ModelTimeoutError",
     "NibbleError",
     "Recorder",
     "Run",
@@ -32,6 +41,8 @@ __all__ = [
 _HOMES = {
     "ConfigError": "nibble.core.errors",
     "LedgerError": "nibble.core.ledger.layout",
+    "ModelCrashError": "nibble.core.errors",
+    "ModelTimeoutError": "nibble.core.errors",
     "NibbleError": "nibble.core.errors",
     "Recorder": "nibble.core.recorder",
     "Run": "nibble.audit.run",
@@ -45,6 +56,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("detect", "env"):
+        return import_module(f"nibble.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'nibble' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name]), name)

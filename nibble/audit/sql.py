@@ -65,7 +65,8 @@ def to_frame(result: duckdb.DuckDBPyRelation) -> pd.DataFrame:
             values = [cell.tolist() if hasattr(cell, "tolist") else None for cell in cells]
         else:
             continue
-        frame.isetitem(index, pd.Series(values, index=frame.index, dtype=object))
+        objects: Any = pd.Series(values, index=frame.index, dtype=object)  # an array would be inferred anew
+        frame.isetitem(index, objects)
     return frame
 
 

@@ -1,6 +1,9 @@
 """Puts a verdict into words, claiming no more than was checked."""
 
-from nibble.audit.verify import Period, Verdict
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nibble.audit.verify import Period, Verdict
 
 _SHOWN = 20  # problems; `--json` has them all
 
@@ -10,7 +13,7 @@ _LIMITS = (
 )
 
 
-def summarize(verdict: Verdict) -> str:
+def summarize(verdict: "Verdict") -> str:
     if not verdict.intact:
         more = len(verdict.problems) - _SHOWN
         problems = verdict.problems[:_SHOWN] + ([f"and {more:,} more"] if more > 0 else [])
@@ -45,12 +48,12 @@ def summarize(verdict: Verdict) -> str:
 _UNCHECKED = "unchecked: anyone can sign a run; pass --key with the key that you expect"
 
 
-def _checked(verdict: Verdict) -> str:
+def _checked(verdict: "Verdict") -> str:
     entries = f"{verdict.entries:,} {'entry' if verdict.entries == 1 else 'entries'}"
     return f"the signature, {entries}, every file's digest, the outcome rules and the counts"
 
 
-def _fingerprints(periods: list[Period]) -> list[tuple[str, str]]:
+def _fingerprints(periods: list["Period"]) -> list[tuple[str, str]]:
     rows = []
     for number, period in enumerate(periods):
         if number:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from nibble.audit.archive import is_archive_name
 from nibble.audit.location import Location
+from nibble.audit.summary import summarize
 from nibble.audit.terminal import one_line
 from nibble.core.ledger import layout, trust
 from nibble.core.ledger.columns import Kind
@@ -65,6 +66,9 @@ class Verdict:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def __str__(self) -> str:
+        return summarize(self)
 
     def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, "intact": self.intact, **dataclasses.asdict(self)}

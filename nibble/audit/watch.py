@@ -1,5 +1,6 @@
 """Live progress, a line an update, read from the ledger so that it works from any process."""
 
+import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -65,7 +66,7 @@ class Progress:
             parts.append(f"{tokens / seconds:,.0f} tok/s")
         parts.append(f"{seconds:.1f}s")
         if self._updates and step < self._updates:
-            parts.append(f"{duration(sum(self._seconds) / len(self._seconds) * (self._updates - step))} left")
+            parts.append(f"{duration(statistics.median(self._seconds) * (self._updates - step))} left")
         if failed := number(row.get("failed_rollouts")):
             parts.append(f"{failed:.0f} failed")
         return "  ".join(parts)

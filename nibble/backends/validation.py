@@ -80,10 +80,7 @@ def read_settings(given: Mapping[str, Any]) -> tuple[Settings, dict[str, str]]:
 def _describe(name: str, error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         return f"unknown setting; {_suggest(name)}"
-    if error["type"] in _TYPES:
-        wanted = _TYPES[error["type"]]
-    else:
-        wanted = error["msg"].removeprefix("Input should be ")
+    wanted = _TYPES.get(error["type"]) or error["msg"].removeprefix("Input should be ")
     return f"got {error['input']!r:.60}; it must be {wanted}"
 
 

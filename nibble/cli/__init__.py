@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -46,8 +45,7 @@ def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
 
 
 for _name in _COMMANDS:
-    if find_spec(f"{__name__}.{_name}"):
-        app.command(_name)(_without_traceback(import_module(f"{__name__}.{_name}").command))
+    app.command(_name)(_without_traceback(import_module(f"{__name__}.{_name}").command))
 
 
 def main() -> None:

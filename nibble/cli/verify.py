@@ -40,14 +40,13 @@ def command(
     Example: nibble verify runs/a --key lab.pub
     """
     from nibble.audit.run import Run
-    from nibble.audit.summary import summarize
 
     try:
         with _progress_bar() as progress:
             verdict = Run(run).verify(key, since=since, deep=deep, checkpoints=checkpoints, progress=progress)
     except NibbleError as error:  # damage to the run is in the verdict, so this is about the arguments
         raise ConfigError(str(error)) from None
-    typer.echo(json.dumps(verdict.to_dict(), indent=2) if as_json else summarize(verdict))
+    typer.echo(json.dumps(verdict.to_dict(), indent=2) if as_json else str(verdict))
     raise typer.Exit(1 if not verdict.intact else 0 if verdict.sealed or allow_open else 3)
 
 

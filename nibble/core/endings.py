@@ -7,7 +7,7 @@ from enum import Enum
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from nibble.core.errors import NibbleError, SandboxError
+from nibble.core.errors import ModelCrashError, ModelTimeoutError, NibbleError, SandboxError
 from nibble.core.outcomes import FAULTS, Fault, Outcome, has_reward
 from nibble.core.scores import NotAScoreError, read_score
 
@@ -45,7 +45,15 @@ def usual_outcome(reward: object, *, has_error: bool, has_completion: bool) -> O
     return Outcome.COMPLETED
 
 
-def outcome_of(error: BaseException, *, has_completion: bool) -> Outcome:
+def ending_of(error: BaseException, fault: object, *, has_completion: bool) -> tuple[Outcome, Fault]:
+    """How a rollout that raised `error` ended. A `fault` that the loop gave stands, if it can."""
+    if isinstance(error, ModelTimeoutError | ModelCrashError):
+        return Outcome.TIMEOUT if isinstance(error, ModelTimeoutError) else Outcome.CRASHED, Fault.MODEL
+    outcome = _outcome_of(error, has_completion)
+    return outcome, next((allowed for allowed in FAULTS[outcome] if allowed == fault), FAULTS[outcome][0])
+
+
+def _outcome_of(error: BaseException, has_completion: bool) -> Outcome:
     if isinstance(error, SandboxError):
         return Outcome.SANDBOX_ERROR
     if isinstance(error, TimeoutError):

@@ -1,5 +1,6 @@
 """Finds the signing key: the one that was asked for, else the environment's, else the user's own."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -97,8 +98,9 @@ def _read(path: Path) -> SigningKey:
 
 def _first_bytes(path: Path) -> str:
     try:
-        with path.open(errors="replace") as file:
-            return file.read(MAX_NOTE_BYTES)
+        with path.open("rb") as file:
+            data = file.read(MAX_NOTE_BYTES)
+        return data.decode(json.detect_encoding(data), errors="replace")  # PowerShell's `>` writes UTF-16
     except OSError as error:
         raise LedgerError(
             f"cannot read the key in {path}: {error.strerror}; "

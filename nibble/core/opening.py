@@ -61,11 +61,11 @@ def check_free(out: Path) -> str | None:
 
 def open_run(request: Request) -> Opened:
     out = request.out
-    _check_request(request)
-    if request.rank == 0 and not os.path.lexists(out / LEDGER):
-        keys.signing_key(request.key)  # a bad key is refused before anything is created
     lock = None
     try:
+        _check_request(request)
+        if request.rank == 0 and not os.path.lexists(out / LEDGER):
+            keys.signing_key(request.key)  # a bad key is refused before anything is created
         disk.make_folder(out / disk.WORK)
         lock = disk.Lock.acquire(disk.rank_lock(out, request.rank))
         if lock is None:

@@ -200,7 +200,8 @@ class Recorder:
             record["outcome"], record["fault"], record["reward"] = "completed", "none", reward
         else:
             if outcome is None and isinstance(error, BaseException):
-                outcome = endings.outcome_of(error, has_completion=completion is not None)
+                outcome, usual = endings.ending_of(error, fault, has_completion=completion is not None)
+                fault = fault or usual
             elif outcome is None:
                 outcome = endings.usual_outcome(
                     reward, has_error=bool(error), has_completion=completion is not None

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
-from nibble.core.endings import outcome_of
-from nibble.core.outcomes import FAULTS
+from nibble.core.endings import ending_of
 
 
 class Rollout:
@@ -37,8 +36,8 @@ class Rollout:
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         fields = self._fields
         if error is not None:
-            outcome = outcome_of(error, has_completion=fields.get("completion") is not None)
-            fault = fields.get("fault") if fields.get("fault") in FAULTS[outcome] else None
+            answered = fields.get("completion") is not None
+            outcome, fault = ending_of(error, fields.get("fault"), has_completion=answered)
             fields |= {"outcome": outcome, "fault": fault, "error": describe(error)}
         object.__setattr__(self, "id", self._log(**fields))
 

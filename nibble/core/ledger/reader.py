@@ -43,7 +43,7 @@ class Reader:
     def advance(self) -> list[Entry]:
         """Takes in the entries that were committed since the last call, and gives them."""
         signed = self.read(layout.CHECKPOINT, layout.MAX_NOTE_BYTES)
-        if signed == self.signed:
+        if signed == self.signed and self.history.entries:
             return []
         known = len(self.history.entries)
         self.history.advance(signed, self.manifest)

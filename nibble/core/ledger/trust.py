@@ -167,9 +167,11 @@ def _blame(entries: Sequence[Entry], leaves: Sequence[bytes], head: Checkpoint) 
     last = len(entries) - 1
     claimed = [bytes.fromhex(entry.previous or "") for entry in entries[1:]]
     broken = [index for index in range(last) if claimed[index] != leaves[index]]
+    # If the change is in an entry's own `previous`, only the last broken link has the true hash.
+    mended = [claimed[index] if index in broken[-1:] else leaves[index] for index in range(last)]
     last_is_signed = any(
         merkle.proves_inclusion(last, head.size, leaves[last], tree.path_of_next_leaf, head.root)
-        for tree in (merkle.Tree().extended(claimed), merkle.Tree().extended(leaves[:last]))
+        for tree in map(merkle.Tree().extended, (claimed, mended, leaves[:last]))
     )
     suspect = broken[-1] if broken and (last_is_signed or broken[-1] < last - 1) else last
     return DamageError(

@@ -1,6 +1,7 @@
 """The queue between a training loop and the disk, and the thread that empties it."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401 - pyarrow imports it on first use, which fails during exit
 import os
 import threading
 import time

@@ -66,7 +66,9 @@ def commitment(row):
 
 def files_of(entry):
     if "batch" in entry:
-        return [f"{part}/{entry['batch'][part]}.parquet" for part in ("facts", "text") if entry["batch"][part]]
+        return [
+            f"{part}/{entry['batch'][part]}.parquet" for part in ("facts", "text") if entry["batch"][part]
+        ]
     return list(dict.fromkeys(f"fingerprints/{entry[name]['digest']}.json" for name in ("config", "env")))
 
 
@@ -150,7 +152,10 @@ def verify(ledger, key):
             totals[name].update(counts)
         assert entry.get("totals", totals) == totals
         committed = {row["id"]: row["commitment"] for row in facts if row.get("commitment")}
-        for name in {f"text/{batch['text']}.parquet", f"excerpts/{disclosure['excerpts'].get(batch['text'])}.parquet"} & data:
+        for name in {
+            f"text/{batch['text']}.parquet",
+            f"excerpts/{disclosure['excerpts'].get(batch['text'])}.parquet",
+        } & data:
             shown = {row["id"]: commitment(row) for row in pq.read_table(ledger / name).to_pylist()}
             assert shown == committed if name.startswith("text/") else shown.items() <= committed.items()
             texts += len(shown)

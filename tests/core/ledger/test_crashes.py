@@ -160,7 +160,7 @@ def test_a_full_disk_is_told_at_the_next_call(tmp_path, monkeypatch, room):
     with monkeypatch.context() as patch:
         patch.setattr(os, "write", fill)
         for call in (loop, lambda: rec.log(step=0), lambda: rec.end_step(0), rec.close):
-            with pytest.raises(nibble.LedgerError, match="No space left on device.*resume=True"):
+            with pytest.raises(nibble.LedgerError, match=r"No space left on device.*resume=True"):
                 call()
     assert nibble.open(tmp_path).status == "open"
     assert_recovers(tmp_path, flushed)
