@@ -13,7 +13,7 @@ def questions(count: int) -> list[str]:
     """Each has `PROMPT_TOKENS` tokens with the chat template."""
     pairs = itertools.islice(itertools.product(range(10, 50), repeat=2), count)
     return [
-        f"Tom has {a} apples and buys {b} more. How many apples does he have now? Explain why."
+        f"Tom has {a} apples and buys {b} more. How many apples does he have now? Explain why, please."
         for a, b in pairs
     ]
 
