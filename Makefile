@@ -38,3 +38,5 @@ bench: install
 	$(PIP) install --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.recording
+	$(BIN)/python -m benchmarks.grading
+	$(BIN)/python -m benchmarks.detection

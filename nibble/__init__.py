@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nibble.audit.run import Run, open, sql
     from nibble.backends.launch import train
+    from nibble.backends.own_loop import Recorder, record
     from nibble.core.errors import (
         ConfigError,
         ModelCrashError,
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
         SandboxError,
     )
     from nibble.core.ledger.layout import LedgerError
-    from nibble.core.recorder import Recorder, record
 
 __version__ = "0.1.0"
 
@@ -44,12 +44,12 @@ _HOMES = {
     "ModelCrashError": "nibble.core.errors",
     "ModelTimeoutError": "nibble.core.errors",
     "NibbleError": "nibble.core.errors",
-    "Recorder": "nibble.core.recorder",
+    "Recorder": "nibble.backends.own_loop",
     "Run": "nibble.audit.run",
     "RunError": "nibble.core.errors",
     "SandboxError": "nibble.core.errors",
     "open": "nibble.audit.run",
-    "record": "nibble.core.recorder",
+    "record": "nibble.backends.own_loop",
     "sql": "nibble.audit.run",
     "train": "nibble.backends.launch",
 }

@@ -40,11 +40,11 @@ def tiny_model(family, seed=0, **changes):
     return model.eval()
 
 
-def tiny_tokenizer(template=TEMPLATE):
+def tiny_tokenizer(template=TEMPLATE, spell=()):
     core = Tokenizer(models.BPE({token: n for n, token in enumerate(VOCABULARY)}, [], unk_token="<unk>"))
     core.decoder = decoders.Fuse()
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", START)])
-    return transformers.PreTrainedTokenizerFast(
+    tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
         bos_token="<s>",
         eos_token="</s>",
@@ -53,11 +53,37 @@ def tiny_tokenizer(template=TEMPLATE):
         extra_special_tokens=["<end>"],
         chat_template=template,
     )
+    tokenizer.add_tokens([text.removesuffix("</s>") for text in spell])
+    return tokenizer
 
 
-def save_tiny(folder, family="llama", template=TEMPLATE, **changes):
-    model = tiny_model(family, **changes)
+def save_tiny(folder, family="llama", template=TEMPLATE, spell=(), **changes):
+    """Each text in `spell` is one more token, so that the model can write it at one stroke."""
+    model = tiny_model(
+        family,
+        vocab_size=len(VOCABULARY) + len(spell),
+        **changes | ({"max_position_embeddings": 2048} if spell else {}),
+    )
     model.generation_config.eos_token_id = [END, OTHER_END]
     model.save_pretrained(folder)
-    tiny_tokenizer(template).save_pretrained(folder)
+    tiny_tokenizer(template, spell).save_pretrained(folder)
     return folder
+
+
+def teach(folder, texts, steps=120):
+    """Trains a saved model on these texts, from each `=` to the next end token."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    batch = tokenizer(texts, add_special_tokens=False, padding=True, return_tensors="pt")
+    ids, labels = batch["input_ids"], torch.full_like(batch["input_ids"], -100)
+    speaking = torch.zeros(len(ids), dtype=torch.bool)
+    for place in range(ids.shape[1]):
+        own = speaking & batch["attention_mask"][:, place].bool()
+        labels[own, place] = ids[own, place]
+        speaking = (speaking | (ids[:, place] == VOCABULARY.index("="))) & (ids[:, place] != END)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(input_ids=ids, labels=labels).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)

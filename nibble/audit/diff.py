@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nibble.audit.run import Fingerprints, Run
-from nibble.audit.terminal import one_line
 from nibble.core.fingerprint import Fingerprint, differences
 from nibble.core.ledger.layout import LedgerError
+from nibble.core.terminal import one_line
 
 _GAPS_SHOWN = 10
 

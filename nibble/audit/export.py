@@ -20,7 +20,7 @@ from rich.text import Text
 
 from nibble.audit.sql import QueryError, decode_cell
 from nibble.audit.tables import column_name
-from nibble.audit.terminal import one_line, plain
+from nibble.core.terminal import one_line, plain
 from nibble.core.values import to_json
 
 FORMATS = frozenset({"csv", "json", "parquet"})

@@ -27,7 +27,7 @@ class News:
 
 class Follower:
     def __init__(self, run: "Run") -> None:
-        self._reader = Reader(run._location.ledger)
+        self.reader = Reader(run._location.ledger)
         self._run = run  # an unpacked archive lasts as long as its run
         self._read = 0  # batches
         self._reason: str | None = None
@@ -35,19 +35,19 @@ class Follower:
 
     def poll(self) -> News:
         """What was committed since the last poll. The first gives the run so far."""
-        if self._reader.advance():
-            self._reason = seal_reason(self._reader)
-        seal = self._reader.history.seal
+        if self.reader.advance():
+            self._reason = seal_reason(self.reader)
+        seal = self.reader.history.seal
         news = News(status=seal.status if seal else "open", reason=self._reason)
-        for stored in self._reader.batches[self._read :]:
-            for record in read_records(self._reader, stored, (Kind.STEP, Kind.EVAL, Kind.EVENT)):
+        for stored in self.reader.batches[self._read :]:
+            for record in read_records(self.reader, stored, (Kind.STEP, Kind.EVAL, Kind.EVENT)):
                 if record.facts["kind"] == Kind.EVENT:
                     news.events.append(_row("events", [record]))
                 elif record.facts["kind"] == Kind.EVAL:
                     news.evals.append(_row("evals", [record]))
                 elif ends := self._closed(record, stored):
                     news.steps.append(_row("steps", ends))
-        self._read = len(self._reader.batches)
+        self._read = len(self.reader.batches)
         return news
 
     def _closed(self, record: Read, stored: Stored) -> list[Read] | None:

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from nibble.audit.terminal import plain
+from nibble.core.terminal import plain
+from nibble.detect import Alarm, savings
+from nibble.detect.replay import Replay
 
 if TYPE_CHECKING:
     from nibble.audit.run import Run
@@ -64,6 +66,10 @@ class Report:
     first_reward: float | None  # the mean of the first step that has rewards
     last_reward: float | None
     evals: list[Evaluation]
+    alarms: list[Alarm]
+    spend_avoided: float | None  # dollars, by the first alarm; None without one, or without `gpus`
+    hours_without_alarm: float  # assumed, as is the next
+    recovery_hours: float
 
     @property
     def accuracy(self) -> float | None:
@@ -94,6 +100,12 @@ class Report:
             )
         ends = self.evals[:1] + self.evals[1:][-1:]
         lines += [("accuracy", str(evaluation)) for evaluation in ends] or [("accuracy", "not evaluated")]
+        lines += [("alarm", str(alarm).replace("\n", "\n" + " " * 8)) for alarm in self.alarms]
+        if self.spend_avoided:
+            assumed = (
+                f"{self.hours_without_alarm:g} hours to notice unaided, {self.recovery_hours:g} to recover"
+            )
+            lines.append(("avoided", f"${self.spend_avoided:,.2f}, assuming {assumed}, and that price"))
         return "\n".join(f"{name:<9} {plain(text)}" for name, text in lines)
 
     def _cost(self) -> str:
@@ -102,11 +114,17 @@ class Report:
         return f"${self.cost:,.2f} ({self.gpu_hours:,.2f} GPU-hours at ${self.gpu_hour:.2f})"
 
 
-def build_report(run: "Run") -> Report:
+def build_report(
+    run: "Run", gpu_hour: float | None, hours_without_alarm: float, recovery_hours: float
+) -> Report:
     config = run.config
     hours = (run.last_commit - run.started).total_seconds() / 3600
     gpus, price = number(setting(config, "gpus")), number(setting(config, "cost", "gpu_hour"))
-    price = _GPU_HOUR if price is None else price
+    price = next(given for given in (gpu_hour, price, _GPU_HOUR) if given is not None)
+    replay = Replay(run._verified("reported on"), text=False)
+    replay.catch_up()
+    to_alarm = _hours_to_first_alarm(run) if replay.alarms() else None
+    avoided = savings(gpus or 0, price, hours_without_alarm, to_alarm or 0, recovery_hours)
     model = setting(config, "model", "id") or setting(config, "model")
     counts = run.sql("select outcome, count(*) as n from rollouts group by 1 order by 2 desc, 1")
     outcomes = {str(name): int(n) for name, n in zip(counts["outcome"], counts["n"], strict=True)}
@@ -131,7 +149,19 @@ def build_report(run: "Run") -> Report:
         first_reward=number(means[0]) if means else None,
         last_reward=number(means[-1]) if means else None,
         evals=[Evaluation.from_row({str(name): value for name, value in row.items()}) for row in evals],
+        alarms=replay.alarms(),
+        spend_avoided=None if gpus is None or to_alarm is None else avoided,
+        hours_without_alarm=hours_without_alarm,
+        recovery_hours=recovery_hours,
     )
+
+
+def _hours_to_first_alarm(run: "Run") -> float | None:
+    found = run.sql(
+        """select epoch(a.time - (select min(time) from rollouts where step >= a.since_step)) / 3600 as hours
+        from alarms a where posterior is not null order by time limit 1"""
+    )
+    return max(0.0, number(found["hours"][0]) or 0.0) if len(found) else None
 
 
 def setting(config: Any, *path: str) -> Any:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nibble.audit.location import Location
-from nibble.audit.terminal import one_line
 from nibble.audit.verify import Verdict, periods, verify
 from nibble.core import keys
 from nibble.core.fingerprint import Fingerprint
@@ -22,6 +21,7 @@ from nibble.core.ledger.layout import DamageError, LedgerError
 from nibble.core.ledger.readback import seal_reason
 from nibble.core.ledger.reader import Reader
 from nibble.core.records import whole_number
+from nibble.core.terminal import one_line
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -179,11 +179,19 @@ class Run:
         target = Path(destination).expanduser().absolute()
         return publish(reader, target, withhold_text=withhold_text, keep=chosen, key=key, warn=warn)
 
-    def report(self) -> "Report":
-        """Hours, cost and accuracy."""
+    def report(
+        self, *, gpu_hour: float | None = None, hours_without_alarm: float = 8.0, recovery_hours: float = 0.5
+    ) -> "Report":
+        """Hours, cost, accuracy and alarms.
+
+        Args:
+            gpu_hour: Dollars for one GPU for an hour, in place of the run's `cost.gpu_hour`.
+            hours_without_alarm: How long a fault would have gone unnoticed, for the spend that an alarm avoided.
+            recovery_hours: How long it takes to mend a fault and roll back, for the same.
+        """
         from nibble.audit.report import build_report
 
-        return build_report(self)
+        return build_report(self, gpu_hour, hours_without_alarm, recovery_hours)
 
     def watch(self) -> None:
         """Shows progress until the run ends."""

@@ -17,6 +17,7 @@ import pyarrow.dataset as ds
 import pyarrow.fs
 
 from nibble.audit import tables
+from nibble.audit.alarms import DERIVED, alarm_table
 from nibble.audit.tables import TABLES, Source
 from nibble.core.errors import NibbleError
 from nibble.core.ledger.columns import FACTS, TEXT, Kind, facts_columns
@@ -49,7 +50,7 @@ def execute(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.
             yield result
         except duckdb.Error as error:
             unknown_table = isinstance(error, duckdb.CatalogException) and "Table with name" in str(error)
-            hint = f"\nThe tables are {', '.join(TABLES)} and runs." if unknown_table else ""
+            hint = f"\nThe tables are {', '.join([*TABLES, *DERIVED])} and runs." if unknown_table else ""
             raise QueryError(f"the query failed: {error}{hint}") from None
 
 
@@ -103,6 +104,11 @@ def _create_views(db: duckdb.DuckDBPyConnection, runs: Mapping[str, Reader], que
             rows = tables.view(name, source, fields, reserved=["run"] if run else [])
             parts.append(f"SELECT {tables.literal(run)} AS run, * FROM ({rows})" if run else rows)
         db.execute(f"CREATE VIEW main.{name} AS {' UNION ALL '.join(parts)}")
+    for name in DERIVED:
+        found = [
+            alarm_table(name, run, reader if name in query.lower() else None) for run, reader in runs.items()
+        ]
+        db.execute(f"CREATE VIEW main.{name} AS FROM {_hide(db, name, pa.concat_tables(found))}")
     described = _hide(
         db, "runs", pa.Table.from_pylist([_describe(run, reader) for run, reader in runs.items()])
     )

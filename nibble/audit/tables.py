@@ -57,6 +57,12 @@ _ACCURACY = ("int:samples", "float:accuracy", "float:accuracy_low", "float:accur
 TABLES = {
     "rollouts": Table(Kind.ROLLOUT, _WHAT_HAPPENED | _WHAT_BECAME_OF_IT, also=_DETAILS),
     "eval_rollouts": Table(Kind.EVAL_ROLLOUT, _WHAT_HAPPENED, also=_DETAILS),
+    "canaries": Table(
+        Kind.CANARY,
+        _facts("id", "step", "rollout", "env", "outcome", "fault", "reward") | _text("error"),
+        ("float:original_reward",),
+        _facts("time"),
+    ),
     "steps": Table(Kind.STEP, _facts("step"), ("float:seconds",), _facts("time")),
     "rank_steps": Table(Kind.STEP, _facts("step", "rank"), ("float:seconds",), _facts("time")),
     "evals": Table(Kind.EVAL, _facts("step"), _ACCURACY, _facts("time")),

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from nibble.audit.archive import is_archive_name
 from nibble.audit.location import Location
 from nibble.audit.summary import summarize
-from nibble.audit.terminal import one_line
 from nibble.core.ledger import layout, trust
 from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.inspection import Progress, inspect
@@ -19,6 +18,7 @@ from nibble.core.ledger.layout import CHECKPOINT, DamageError
 from nibble.core.ledger.notes import PublicKey
 from nibble.core.ledger.reader import Reader, read_file
 from nibble.core.outcomes import Outcome
+from nibble.core.terminal import one_line
 
 
 @dataclass(frozen=True)

@@ -4,28 +4,36 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from nibble.audit.follow import Follower, News
 from nibble.audit.report import Evaluation, duration, number, setting
-from nibble.audit.terminal import plain
+from nibble.core.terminal import plain
+from nibble.detect.replay import Notices, Replay
 
 if TYPE_CHECKING:
     from nibble.audit.run import Run
 
+_SHOWN_EVENTS = ("warning", "paused", "unpaused")
 _POLL_SECONDS = 0.25
 _PACE_UPDATES = 10  # the time left is estimated from this many recent updates
 
 
-def watch(run: "Run", alive: Callable[[], bool]) -> None:
+def watch(run: "Run", alive: Callable[[], bool], *, notices: bool = True) -> None:
     """Prints what the run has done so far and then follows it, until it has ended."""
     follower, progress = Follower(run), Progress(setting(run.config, "schedule", "updates"))
+    replay, said = Replay(follower.reader), Notices()
     print(f"watching {plain(str(run.path))}", flush=True)
     while True:
         writing = alive()  # asked first, so that the last poll sees all that a writer left
         news = follower.poll()
-        for line in progress.lines(news):
+        for line in progress.lines(news if notices else replace(news, events=[])):
             print(plain(line), flush=True)
+        if notices:
+            replay.catch_up()
+            for alarm, ended in said.new(replay.alarms(time.time() if writing else None) + replay.warnings()):
+                print(plain(alarm.recovery() if ended else str(alarm)), flush=True)
         if news.status != "open":
             print(plain(news.status + (f": {news.reason}" if news.reason else "")), flush=True)
             return
@@ -41,8 +49,8 @@ class Progress:
         self._seconds: deque[float] = deque(maxlen=_PACE_UPDATES)
 
     def lines(self, news: News) -> Iterator[str]:
-        warnings = [event for event in news.events if event["kind"] == "warning"]
-        rows = [(event["step"] or 0, 0, f"warning: {event['message']}") for event in warnings]
+        shown = [event for event in news.events if event["kind"] in _SHOWN_EVENTS]
+        rows = [(event["step"] or 0, 0, f"{event['kind']}: {event['message']}") for event in shown]
         rows += [(row["step"], 1, self._update(row)) for row in news.steps]
         rows += [(row["step"], 2, f"accuracy {Evaluation.from_row(row)}") for row in news.evals]
         return (line for *_, line in sorted(rows, key=lambda row: row[:2]))
@@ -67,6 +75,13 @@ class Progress:
         parts.append(f"{seconds:.1f}s")
         if self._updates and step < self._updates:
             parts.append(f"{duration(statistics.median(self._seconds) * (self._updates - step))} left")
+        by_env = {
+            name.removeprefix("reward/"): number(value)
+            for name, value in row.items()
+            if name.startswith("reward/")
+        }
+        if "trained_tokens" in row:
+            parts += [f"{name} {value:.2f}" for name, value in by_env.items() if value is not None]
         if failed := number(row.get("failed_rollouts")):
             parts.append(f"{failed:.0f} failed")
         return "  ".join(parts)

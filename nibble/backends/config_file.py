@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from nibble.core.errors import ConfigError
-from nibble.env.files import DatasetError, read_text
+from nibble.env.files import read_text
+from nibble.env.rows import DatasetError
 
 _TEXT_FIELDS = ("model", "reward", "dataset", "eval.dataset", "out")  # `out=2024` names a folder
+_DATA, _CODE = ("model", "dataset"), ("reward", "tools", "env")
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
@@ -29,22 +31,21 @@ def read_arguments(words: Sequence[str]) -> dict[str, Any]:
 
 def _override(arguments: dict[str, Any], name: str, text: str) -> None:
     value: Any = text
-    if name not in _TEXT_FIELDS:
+    if name not in _TEXT_FIELDS or (name, text.lower()) == ("eval.dataset", "false"):
         try:
             value = _load_yaml(text) if text else text
         except ValueError as error:
             raise ConfigError(f"{name}: cannot read {text!r} ({error}); quote it or correct it") from None
-    section, dot, key = name.partition(".")
-    if not dot:
-        arguments[name] = value
-        return
-    if arguments.get(section) is None:
-        arguments[section] = {}
-    if not isinstance(arguments[section], dict):
-        raise ConfigError(
-            f"{name}: {section} is {arguments[section]!r}, not a section; remove one of the two"
-        )
-    arguments[section][key] = value
+    *sections, key = name.split(".")
+    for section in sections:
+        if arguments.get(section) is None:
+            arguments[section] = {}
+        if not isinstance(arguments[section], dict):
+            raise ConfigError(
+                f"{name}: {section} is {arguments[section]!r}, not a section; remove one of the two"
+            )
+        arguments = arguments[section]
+    arguments[key] = value
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -60,13 +61,24 @@ def _read_file(path: Path) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise ConfigError(f"{path}: holds no settings; give at least model, reward and dataset")
     arguments = {str(name): value for name, value in arguments.items()}
-    for section, key in ((arguments, "model"), (arguments, "dataset"), (arguments.get("eval"), "dataset")):
-        if isinstance(section, dict) and isinstance(section.get(key), str):
-            section[key] = _beside(path, section[key])
-    if isinstance(reward := arguments.get("reward"), str) and ":" in reward:
-        file, _, function = reward.rpartition(":")
-        arguments["reward"] = f"{_beside(path, file)}:{function}"
+    envs, evaluation = arguments.get("envs"), arguments.get("eval")
+    for section in (arguments, evaluation, *(envs.values() if isinstance(envs, dict) else ())):
+        if isinstance(section, dict):
+            section |= {
+                key: _inputs(path, section[key], key in _CODE) for key in (*_DATA, *_CODE) if key in section
+            }
     return arguments
+
+
+def _inputs(file: Path, value: Any, is_code: bool) -> Any:
+    if isinstance(value, list) and is_code:
+        return [_inputs(file, item, is_code) for item in value]
+    if isinstance(value, dict) and not is_code:
+        return {name: _inputs(file, item, is_code) for name, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    path, colon, name = value.rpartition(":") if is_code else (value, "", "")
+    return _beside(file, path) + colon + name
 
 
 def _beside(file: Path, name: str) -> str:

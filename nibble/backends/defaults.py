@@ -30,6 +30,7 @@ def with_defaults(settings: Settings, model: Model | None, rows: int, machine: M
         "schedule": {"updates": max(_MIN_UPDATES, math.ceil(rows / prompts))},
         "optimizer": {"lr": default_lr(model.parameters if model else 0)},
         "placement": {"engines": max(1, gpus - 1)},
+        "turns": {"max_tokens": min(context, 2048 + 4 * answer)},
         "grading": {"workers": min(max(machine.cores, 2), 16)},
     }
     filled: dict[str, Any] = {"gpus": gpus}
@@ -79,10 +80,8 @@ def clashes(settings: Settings, model: Model | None, machine: Machine) -> Iterat
                 f"with sampling.max_new_tokens it passes the model's context of {model.context}; "
                 f"set it to {model.context - answer} or less",
             )
-    if s.eval.dataset is None:
-        for name in ("every", "samples", "threshold"):
-            if getattr(s.eval, name) != getattr(default.eval, name):
-                yield f"eval.{name}", "there is nothing to evaluate on; give eval.dataset or remove this"
+        if s.turns.max_tokens > model.context:
+            yield "turns.max_tokens", f"passes the model's context; set it to {model.context} or less"
     if s.lora.rank is not None:
         yield "lora.rank", "LoRA is not available in this version; remove it to train all the weights"
     if s.placement.engine == "vllm":

@@ -4,46 +4,54 @@ import importlib.util
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from nibble.backends.defaults import clashes, with_defaults
 from nibble.backends.machine import this_machine
 from nibble.backends.models import Model, find_model
 from nibble.backends.settings import Settings
-from nibble.backends.validation import read_settings
+from nibble.backends.sources import Problems, Source, Sources, load_sources
+from nibble.backends.validation import ARGUMENTS, read_settings
 from nibble.core.errors import ConfigError, NibbleError
 from nibble.core.fingerprint import Fingerprint, config_fingerprint, env_fingerprint
-from nibble.core.recorder import check_free
-from nibble.env.datasets import Dataset, load_dataset
-from nibble.env.rewards import load_reward
+from nibble.core.opening import check_free
+from nibble.env.environments import roots
 
 if TYPE_CHECKING:
+    from nibble.env.graders import Allowance
     from nibble.env.shipping import Parcel
 
-_T = TypeVar("_T")
 _TRAINING_STACK = ("torch", "transformers", "cloudpickle", "psutil")
-_EXAMPLES = {
-    "model": "'smollm2-135m'",
-    "reward": "a function or 'math'",
-    "dataset": "a list of rows or a file",
-}
 
 
 @dataclass(frozen=True)
 class Job:
     settings: Settings  # with every default filled in
     model: Model
-    reward: "Parcel"
-    dataset: Dataset
-    eval_dataset: Dataset | None
+    sources: Sources
+    code: "Parcel"
+    monitored: bool
     out: Path
     cores: int
     config: Fingerprint
     env: Fingerprint
+
+    @property
+    def allowance(self) -> "Allowance":
+        from nibble.env.graders import Allowance
+
+        grading = self.settings.grading
+        return Allowance(
+            grading.workers,
+            grading.timeout,
+            self.settings.turns.timeout,
+            grading.gigabytes,
+            grading.concurrency,
+        )
 
 
 def require_training_stack() -> None:
@@ -57,66 +65,83 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
     require_training_stack()
     from nibble.env.shipping import pack
 
-    given = dict(arguments)
-    sources = {name: given.pop(name, None) for name in ("model", "reward", "dataset", "out")}
-    unavailable = {name: given.pop(name, None) for name in ("resume", "tools", "monitor")}
-    settings, problems = read_settings(given)
-    problems |= {
-        name: "not available in this version; remove it" for name, value in unavailable.items() if value
-    }
-
-    def checked(field: str, load: Callable[[Any], _T], source: Any) -> _T | None:
-        if source is None:
-            if field in _EXAMPLES:
-                problems.setdefault(field, f"missing; give {_EXAMPLES[field]}")
-            return None
-        try:
-            return load(source)
-        except NibbleError as error:
-            problems[field] = str(error)
-            return None
-
-    model = checked("model", find_model, sources["model"])
-    reward = checked("reward", load_reward, sources["reward"])
-    parcel = checked("reward", pack, reward)
-    dataset = checked("dataset", load_dataset, sources["dataset"])
-    eval_dataset = checked("eval.dataset", load_dataset, settings.eval.dataset)
-    for field, data in (("dataset", dataset), ("eval.dataset", eval_dataset)):
-        if reward and data and (unmet := reward.unmet(data.rows)):
-            problems[field] = unmet
-    out = checked("out", _free_folder, sources["out"])
+    given, mistakes = read_settings(
+        {name: value for name, value in arguments.items() if name not in ARGUMENTS}
+    )
+    problems = Problems(mistakes)
+    if arguments.get("resume"):
+        problems["resume"] = "not available in this version; remove it"
+    model = problems.load("model", find_model, arguments.get("model"), "'smollm2-135m'")
+    before = len(problems)
+    sources, environments = load_sources(arguments, given.eval.dataset, problems)
+    whole = len(problems) == before
+    code = problems.load("envs" if arguments.get("envs") else "reward", pack, environments)
+    out = problems.load("out", _free_folder, arguments.get("out"))
 
     machine = this_machine()
-    settings = with_defaults(settings, model, len(dataset.rows) if dataset else 0, machine)
-    mistyped = set(problems)
-    for field, problem in clashes(settings, model, machine):
-        if not any(
-            f" {name}" in problem for name in mistyped if "." in name
-        ):  # else it clashes with a stand-in
+    settings = with_defaults(
+        given, model, sum(len(source.dataset.rows) for source in sources.values()), machine
+    )
+    mistyped = [f" {name}" for name in problems if "." in name]
+    for field, problem in [*clashes(settings, model, machine), *(_idle(given, sources) if whole else ())]:
+        if not any(name in problem for name in mistyped):  # else it clashes with a stand-in
             problems.setdefault(field, problem)
-    if problems or not (model and reward and parcel and dataset):
+    if problems or not (model and code):
         raise ConfigError(f"{field}: {problem}" for field, problem in problems.items())
 
     settings = settings.model_copy(update={"eval": settings.eval.model_copy(update={"dataset": None})})
-    config: dict[str, Any] = settings.model_dump()
-    config |= {"model": model.identity(), "dataset": _identity(dataset)}
-    config["eval"]["dataset"] = eval_dataset and _identity(eval_dataset)
+    monitored = arguments.get("monitor") is not False
+    config: dict[str, Any] = settings.model_dump() | ({} if monitored else {"monitor": False})
+    config["model"] = model.identity()
     config["placement"]["engine"] = "torch"
+    if None in sources:
+        config["dataset"], config["eval"]["dataset"] = (
+            sources[None].identity()[key] for key in ("dataset", "eval")
+        )
+    else:
+        config["envs"] = {name: source.identity() for name, source in sources.items()}
     return Job(
         settings=settings,
         model=model,
-        reward=parcel,
-        dataset=dataset,
-        eval_dataset=eval_dataset,
+        sources=sources,
+        code=code,
+        monitored=monitored,
         out=out or _new_folder(model),
         cores=machine.cores,
         config=config_fingerprint(config),
-        env=env_fingerprint(reward=reward.function),
+        env=env_fingerprint(**roots(environments)),
     )
 
 
-def _identity(dataset: Dataset) -> dict[str, object]:
-    return {"sha256": dataset.digest, "rows": len(dataset.rows)}
+def _idle(given: Settings, sources: Mapping[str | None, Source]) -> Iterator[tuple[str, str]]:
+    """Settings that these environments would leave unused."""
+    every, default = sources.values(), Settings()
+    unused = [
+        (
+            "eval",
+            ("every", "samples", "threshold"),
+            any(s.held_out for s in every),
+            "there is nothing to evaluate on; give eval.dataset",
+        ),
+        (
+            "turns",
+            tuple(type(given.turns).model_fields),
+            any(s.has_turns for s in every),
+            "every rollout has one turn; give tools or env",
+        ),
+        (
+            "monitor",
+            ("canaries",),
+            any(s.has_canaries for s in every) or not given.monitor.canaries,
+            "only a reward for single answers has canaries; give one",
+        ),
+    ]
+    for section, names, used, why in unused:
+        for name in names:
+            if not used and getattr(getattr(given, section), name) != getattr(
+                getattr(default, section), name
+            ):
+                yield f"{section}.{name}", f"{why} or remove this"
 
 
 def _free_folder(out: object) -> Path:

@@ -1,6 +1,7 @@
 """`nibble.train`: starts a run in processes of its own, and gives the user a handle on it."""
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -9,10 +10,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from nibble.audit.run import Run
+from nibble.audit.watch import watch
 from nibble.backends.job import Job, prepare
-from nibble.backends.protocol import Ended, Refused, Started
+from nibble.backends.protocol import Ended, Refused, Said, Started
 from nibble.core.children import Child, Exited, is_child
 from nibble.core.errors import ConfigError, NibbleError, RunError
+from nibble.core.terminal import plain, say
 
 _DRIVER = "nibble.backends.bundled.driver:main"
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -31,12 +34,12 @@ def train(
     Args:
         model: A short name such as "smollm2-135m", a Hugging Face id, or a folder.
         reward: A function of the answer (and, by name, `prompt`, `reference`, `messages`, `row` or any
-            column) that returns a number; or "math"; or "path.py:function".
-        dataset: A list of rows, or a JSONL file.
+            column) that returns a number; or "math", "code" or "path.py:function".
+        dataset: A short name such as "gsm8k", a Hugging Face id, a file, a DataFrame, a Dataset or a list.
         algorithm: The learning rule.
         gpus: 0 is the CPU. Left out, all that the machine has.
-        **settings: `out`, `seed`, and a dict for each of the sections `sampling`, `batch`, `schedule`,
-            `optimizer`, `loss`, `cache`, `placement`, `grading`, `eval` and `cost`. See docs/settings.md.
+        **settings: `out`, `seed`, `tools`, `env`, `envs`, and a dict for each section, such as `sampling`
+            or `monitor`. See docs/settings.md.
 
     Raises:
         ConfigError: With every problem in the arguments, before any weights load or `out` is created.
@@ -57,6 +60,7 @@ class TrainingRun(Run):
         self._owner = os.getpid()
         self._ended: Ended | None = None
         self._told = False  # whether the user has seen how the run ended
+        self._watching = False
         self._done = threading.Event()
         try:
             self._driver.send(job)
@@ -73,6 +77,8 @@ class TrainingRun(Run):
             self._driver.wait()
             raise ConfigError(reply.problems)
         assert isinstance(reply, Started)
+        for warning in reply.warnings:
+            say(f"warning: {warning}")
         self._driver.listen(self._hear)
         atexit.register(self._at_exit)
         super().__init__(job.out)
@@ -94,8 +100,16 @@ class TrainingRun(Run):
         if self._ended.status == "failed":
             raise RunError(f"the run in {self.path} failed: {self._ended.reason}")
         if self._ended.early:
-            _say(f"stopped early: {self._ended.reason}")
+            say(f"stopped early: {self._ended.reason}")
         return self
+
+    def watch(self) -> None:
+        """Shows progress until the run ends."""
+        self._watching = True
+        try:  # while the run lasts, its warnings and alarms come from the trainer itself
+            watch(self, self._alive, notices=self._done.is_set())
+        finally:
+            self._watching = False
 
     def stop(self) -> Self:
         """Ends the run after the update in hand, with a checkpoint and a sealed ledger. Blocks until then."""
@@ -119,11 +133,17 @@ class TrainingRun(Run):
 
     def _interrupt(self) -> None:
         if not self._done.is_set():
-            _say("stopping at a checkpoint. Ctrl-C again stops without one.")
+            say("stopping at a checkpoint. Ctrl-C again stops without one.")
             self.stop()
-            _say(f"the run in {self.path} is {self.status}.")
+            say(f"the run in {self.path} is {self.status}.")
 
-    def _hear(self, message: Ended | Exited) -> None:
+    def _hear(self, message: Said | Ended | Exited) -> None:
+        if isinstance(message, Said):
+            with contextlib.suppress(
+                OSError, ValueError
+            ):  # the stream has closed, and the end must still be heard
+                print(plain(message.line), flush=True) if self._watching else say(message.line)
+            return
         if isinstance(message, Ended):
             self._ended = message
             return
@@ -140,19 +160,15 @@ class TrainingRun(Run):
             self._interrupt()
             return
         if not self._done.is_set():
-            _say(f"waiting for the run in {self.path}. Ctrl-C stops it; `nibble watch` shows it.")
+            say(f"waiting for the run in {self.path}. Ctrl-C stops it; `nibble watch` shows it.")
         try:
             self.wait()
         except KeyboardInterrupt:
             pass
         except RunError as error:
-            _say(str(error))
+            say(str(error))
 
 
 def _interactive() -> bool:
     """There, `sys.last_value` is some earlier command's exception, not the reason for this exit."""
     return hasattr(sys, "ps1")
-
-
-def _say(message: str) -> None:
-    print(f"nibble: {message}", file=sys.stderr, flush=True)

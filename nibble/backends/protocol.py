@@ -1,4 +1,4 @@
-"""What a trainer's process tells the user's: `Refused`, or `Started` and later `Ended`.
+"""What a trainer's process tells the user's: `Refused`; or `Started`, any number of `Said`, and `Ended`.
 
 It receives one `Job`. SIGTERM, or a closed connection, asks it to stop at a checkpoint; a second SIGTERM, at once.
 """
@@ -17,6 +17,15 @@ class Refused:
 @dataclass(frozen=True)
 class Started:
     """The ledger is open."""
+
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Said:
+    """A warning or an alarm, which the user should see whether or not they watch."""
+
+    line: str
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,13 @@
 """Every setting of a training run. The descriptions here are the reference in docs/settings.md."""
 
 import numbers
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic_core import PydanticCustomError
+
+from nibble.core.ledger.manifests import MonitorRule
 
 
 def _plain_number(value: Any) -> Any:
@@ -152,15 +156,75 @@ class Placement(Section):
     )
 
 
+class Turns(Section):
+    limit: Int = Field(default=8, ge=1, description="The model's turns in a rollout with `tools` or `env`.")
+    max_tokens: Int = Field(
+        default=_AUTO,
+        ge=2,
+        description="Of the whole conversation. `sampling.max_new_tokens` is for each turn. Default: 2,048 and four "
+        "times that, within the model's context.",
+    )
+    timeout: Float = Field(default=60.0, gt=0, description="Seconds for one tool call, `reset` or `step`.")
+
+
 class Grading(Section):
     timeout: Float = Field(default=60.0, gt=0, description="Seconds that the reward may take for one answer.")
     workers: Int = Field(
         default=_AUTO, ge=1, description="Grader processes. Default: one a core, from 2 to 16."
     )
+    gigabytes: Float = Field(
+        default=4.0, gt=0, description="A grader process that holds more memory is killed."
+    )
+    concurrency: Int = Field(default=256, ge=1, description="The most async rewards, or tool calls, at once.")
+
+
+def _web_address(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]+\S*", text):
+        raise PydanticCustomError("secret", "it must be an address that starts with http:// or https://")
+    return text
+
+
+class Monitor(Section):
+    alarm: Float = Field(
+        default=0.999, gt=0, lt=1, description="The probability of a fault that raises an alarm."
+    )
+    healthy: Float = Field(
+        default=0.02, gt=0, lt=1, description="The share of rollouts that fail when nothing is wrong."
+    )
+    on_alarm: Literal["warn", "pause", "stop"] = Field(
+        default="warn",
+        description="Go on (`warn`), hold updates until the environment is healthy again (`pause`), or end the run "
+        "at a checkpoint (`stop`).",
+    )
+    webhook: Annotated[str, AfterValidator(_web_address)] | None = Field(
+        default=None,
+        exclude=True,
+        repr=False,
+        description="Alarms are posted here. It never reaches the ledger.",
+    )
+    canaries: Int = Field(
+        default=8,
+        ge=0,
+        le=128,
+        description="Earlier answers that are graded again after each update, for each environment.",
+    )
+    silence: Float = Field(
+        default=120.0,
+        gt=0,
+        description="A gap between records of fewer seconds than this is never a silence.",
+    )
+
+    @property
+    def rule(self) -> MonitorRule:
+        return MonitorRule.of(self.alarm, self.healthy, self.silence)
 
 
 class Eval(Section):
-    dataset: Any = Field(default=None, description="Held-out prompts, in any form that `dataset` takes.")
+    dataset: Any = Field(
+        default=None,
+        description="Held-out prompts, in any form that `dataset` takes; with `envs`, a dict of those by name. "
+        "Default: `aime2024` for `deepscaler`, which False turns off.",
+    )
     every: Int | None = Field(
         default=None, ge=1, description="Updates between evaluations, beside the first and last."
     )
@@ -189,6 +253,8 @@ class Settings(Section):
     lora: Lora = Lora()
     cache: Cache = Cache()
     placement: Placement = Placement()
+    turns: Turns = Turns()
     grading: Grading = Grading()
+    monitor: Monitor = Monitor()
     eval: Eval = Eval()
     cost: Cost = Cost()

@@ -10,15 +10,8 @@ from pydantic_core import ErrorDetails
 
 from nibble.backends.settings import Section, Settings
 
-ARGUMENTS = (
-    "model",
-    "reward",
-    "dataset",
-    "out",
-    "resume",
-    "tools",
-    "monitor",
-)  # of `train`, beside `Settings`
+# Of `train`, beside `Settings`.
+ARGUMENTS = ("model", "reward", "dataset", "tools", "env", "envs", "out", "resume")
 
 # What other trainers call the same setting.
 _OTHER_NAMES = {
@@ -62,6 +55,8 @@ def read_settings(given: Mapping[str, Any]) -> tuple[Settings, dict[str, str]]:
             values[name] = {
                 str(k): v for k, v in value.items() if v is not None or f"{name}.{k}" not in known
             }
+        elif name == "monitor" and isinstance(value, bool):
+            continue  # on or off, which is the caller's to heed
         elif value is not None or name not in known:
             values[name] = value
     try:
@@ -80,6 +75,8 @@ def read_settings(given: Mapping[str, Any]) -> tuple[Settings, dict[str, str]]:
 def _describe(name: str, error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         return f"unknown setting; {_suggest(name)}"
+    if error["type"] == "secret":
+        return error["msg"]
     wanted = _TYPES.get(error["type"]) or error["msg"].removeprefix("Input should be ")
     return f"got {error['input']!r:.60}; it must be {wanted}"
 

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from nibble.audit.terminal import plain
 from nibble.core.errors import NibbleError
+from nibble.core.terminal import plain
 
 
 def command(

@@ -24,8 +24,9 @@ def command(
 ) -> None:
     """Query runs, finished or live. Each is verified first.
 
-    The tables are rollouts, steps, evals, eval_rollouts, events, checkpoints, rank_steps and runs; `describe
-    rollouts` lists a table's columns. With several runs, each table has a `run` column.
+    The tables are rollouts, steps, evals, alarms, warnings, eval_rollouts, canaries, events, checkpoints,
+    rank_steps and runs; `describe rollouts` lists a table's columns. With several runs, each table has a
+    `run` column.
 
     Example: nibble sql runs/a "select outcome, count(*) from rollouts group by 1"
     """

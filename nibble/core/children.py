@@ -84,6 +84,10 @@ class Child:
     def alive(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def succeeded(self) -> bool:
+        return self._process.poll() == 0
+
     def terminate(self) -> None:
         self._process.terminate()
 

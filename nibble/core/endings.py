@@ -91,6 +91,10 @@ def decide(outcome: str, fault: str | None, reward: object, floor: float) -> End
 
 def error_class(error: str, salt: bytes) -> str:
     """The same for errors that differ only in their details. The salt keeps withheld text from a guesser."""
-    last_line = error.rstrip().rpartition("\n")[2]  # of a traceback, the exception itself
-    shape = _DETAILS.sub("#", last_line[:300])
+    shape = _DETAILS.sub("#", last_line(error)[:300])
     return sha256(salt + shape.encode()).hexdigest()[:16]
+
+
+def last_line(error: str) -> str:
+    """Of a traceback, the exception."""
+    return error.strip().rpartition("\n")[2]

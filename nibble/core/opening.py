@@ -2,33 +2,37 @@
 
 import os
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nibble.core import keys
 from nibble.core.errors import ConfigError
 from nibble.core.fingerprint import Fingerprint, differences
 from nibble.core.ledger import disk, trust
-from nibble.core.ledger.committer import Committer
+from nibble.core.ledger.committer import Committer, Terms
 from nibble.core.ledger.inspection import inspect
 from nibble.core.ledger.layout import LEDGER, LedgerError
+from nibble.core.ledger.manifests import MonitorRule
 from nibble.core.ledger.ranks import Hello, Leader, Member
 from nibble.core.ledger.reader import Reader
+
+JOIN_TIMEOUT = 120.0  # seconds that ranks wait for one that has not opened the run
 
 _SHOWN = 12  # differences or problems in one message
 
 
 @dataclass(frozen=True)
 class Request:
-    out: Path
+    out: Path  # absolute, since the loop may change directory
     config: Fingerprint
     env: Fingerprint
-    resume: bool
-    allow_changes: bool
-    rank: int
-    world_size: int
-    key: keys.KeyFile | None
-    join_timeout: float
+    monitor: MonitorRule = field(default_factory=MonitorRule.of)
+    resume: bool = False
+    allow_changes: bool = False
+    rank: int = 0
+    world_size: int = 1
+    key: keys.KeyFile | None = None
+    join_timeout: float = JOIN_TIMEOUT
 
     @property
     def hello(self) -> Hello:
@@ -106,10 +110,10 @@ def _check_request(request: Request) -> None:
 
 
 def _lead(request: Request) -> tuple[Leader, int]:
-    out = request.out
+    out, terms = request.out, Terms(request.world_size, request.config, request.env, request.monitor)
     if not os.path.lexists(out / LEDGER):
         committer = Committer(out, keys.signing_key(request.key), trust.History())
-        committer.start(request.world_size, request.config, request.env)
+        committer.start(terms)
     elif not request.resume:  # another writer came and went since the first look
         raise ConfigError(f"out: {out} already holds a run; choose another folder")
     else:
@@ -121,7 +125,7 @@ def _lead(request: Request) -> tuple[Leader, int]:
         key = keys.key_of_run(found.reader.history.key, request.key, "resuming")
         _check_unchanged(request, found.reader)
         committer = Committer(out, key, found.reader.history)
-        committer.resume(request.world_size, request.config, request.env, found.ignored)
+        committer.resume(terms, found.ignored)
     return Leader(out, committer, request.hello, request.join_timeout), committer.history.next_id
 
 

@@ -4,29 +4,22 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
 from nibble.core import endings, records
 from nibble.core.endings import Missing, RecordError
-from nibble.core.errors import ConfigError
-from nibble.core.fingerprint import Fingerprint, config_fingerprint, env_fingerprint
-from nibble.core.keys import KeyFile
 from nibble.core.ledger.batches import Record
 from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.layout import LedgerError
 from nibble.core.ledger.manifests import Status
 from nibble.core.ledger.ranks import Hello, Leader
 from nibble.core.ledger.writer import Writer
-from nibble.core.opening import Request, check_free, open_run
+from nibble.core.opening import Request, open_run
 from nibble.core.outcomes import Outcome
 from nibble.core.rollout import Rollout, describe
-
-__all__ = ["Recorder", "check_free", "open_recorder", "record"]
-
-JOIN_TIMEOUT = 120.0  # seconds that ranks wait for one that has not opened the run
 
 _NUMBERS = {
     "completion_tokens": int,
@@ -40,7 +33,7 @@ _TOKENS = ("token_ids", "token_logprobs", "token_versions")
 
 
 class Recorder:
-    """Made by `nibble.record`. Any thread or task may call it. Only `flush` and `close` wait for the disk."""
+    """Any thread or task may call it. Only `flush` and `close` wait for the disk."""
 
     def __init__(self, request: Request) -> None:
         self.path = request.out
@@ -54,6 +47,7 @@ class Recorder:
         )
         if isinstance(opened.destination, Leader):
             opened.destination.on_other_fingerprint = self._note_other_fingerprint
+        self._on_graded: Callable[[int, str | None, float, Mapping[str, Any]], None] | None = None
         self._step_began = time.monotonic()
         self._writer.start()
 
@@ -72,7 +66,11 @@ class Recorder:
     ) -> int:
         """Records one rollout and gives its id. docs/recording.md lists the fields that have a meaning."""
         record = records.new_record(Kind.ROLLOUT, step)
-        return self._log(record, group, prompt, completion, reward, outcome, fault, error, fields)
+        number = self._log(record, group, prompt, completion, reward, outcome, fault, error, fields)
+        if self._on_graded and record["outcome"] in (Outcome.COMPLETED, Outcome.TRUNCATED):
+            given = fields | {"prompt": prompt, "completion": completion}
+            self._on_graded(number, record.get("env"), record["reward"], given)
+        return number
 
     def rollout(self, *, step: int, **fields: Any) -> Rollout:
         """A block that logs one rollout when it ends. An exception in it is recorded, then raised again."""
@@ -109,11 +107,19 @@ class Recorder:
 
     def log_eval(self, *, step: int, **fields: Any) -> int:
         """Like `log`, for an answer in an evaluation."""
+        return self._log_fields(records.new_record(Kind.EVAL_ROLLOUT, step), fields)
+
+    def _log_canaries(self, step: int, regrades: Sequence[tuple[int, dict[str, Any]]]) -> None:
+        """One round: the id of each rollout that was graded again, and fields as for `log`."""
+        for rollout, fields in regrades:
+            self._log_fields(records.new_record(Kind.CANARY, step) | {"rollout": rollout}, fields)
+        self._writer.commit_soon()
+
+    def _log_fields(self, record: Record, fields: dict[str, Any]) -> int:
         group, prompt, completion, outcome, fault, error = (
             fields.pop(name, None) for name in ("group", "prompt", "completion", "outcome", "fault", "error")
         )
         reward = fields.pop("reward", Missing.REWARD)
-        record = records.new_record(Kind.EVAL_ROLLOUT, step)
         return self._log(record, group, prompt, completion, reward, outcome, fault, error, fields)
 
     def end_eval(
@@ -264,63 +270,3 @@ def _set_known(record: Record, fields: Mapping[str, Any]) -> dict[str, Any]:
         elif value is not None or name != "reported_reward":
             extras[name] = value
     return extras
-
-
-def open_recorder(
-    out: Path,
-    *,
-    config: Fingerprint,
-    env: Fingerprint,
-    resume: bool = False,
-    allow_changes: bool = False,
-    rank: int = 0,
-    world_size: int = 1,
-    key: KeyFile | None = None,
-    join_timeout: float = JOIN_TIMEOUT,
-) -> Recorder:
-    """`record`, for a caller that has made the fingerprints itself."""
-    out = Path(os.path.abspath(out))  # noqa: PTH100 - links stay as given; the loop may change directory
-    return Recorder(Request(out, config, env, resume, allow_changes, rank, world_size, key, join_timeout))
-
-
-def record(
-    out: str | os.PathLike[str],
-    *,
-    config: object = None,
-    reward: Callable[..., object] | object = None,
-    tools: object = None,
-    resume: bool = False,
-    allow_changes: bool = False,
-    rank: int = 0,
-    world_size: int = 1,
-    key: KeyFile | None = None,
-    join_timeout: float = JOIN_TIMEOUT,
-    monitor: Literal[False] | None = None,
-) -> Recorder:
-    """Opens a ledger in `out`. Use it in a `with` block: leaving the block seals the run.
-
-    Args:
-        config: The run's settings, as a dict, dataclass or namespace. They are public, less any secrets.
-        reward: The grader. It is fingerprinted with the code that it uses, and never called.
-        tools: The functions that the model can call, fingerprinted likewise.
-        resume: Go on with the run in `out`, if there is one.
-        allow_changes: Resume even if the settings or code differ. The change goes on the record.
-        rank: This process's number among `world_size` that write the run. Only rank 0 needs the key.
-        key: A file with the signing key, in place of the user's own.
-        join_timeout: Seconds to wait for a rank that has not opened the run.
-        monitor: Only False is accepted: this version has no monitor.
-    """
-    if monitor is not None and monitor is not False:
-        raise ConfigError("monitor: this version of nibble has no monitor; leave it out or pass False")
-    roots = {name: root for name, root in (("reward", reward), ("tools", tools)) if root is not None}
-    return open_recorder(
-        Path(out).expanduser(),
-        config=config_fingerprint(config),
-        env=env_fingerprint(**roots),
-        resume=resume,
-        allow_changes=allow_changes,
-        rank=rank,
-        world_size=world_size,
-        key=key,
-        join_timeout=join_timeout,
-    )

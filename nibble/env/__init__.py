@@ -1,5 +1,37 @@
-"""What turns a prompt into a scored rollout: datasets, rewards and the processes that run them."""
+"""What turns a prompt into a scored rollout: datasets, rewards, sandboxes, judges, tools, and their processes.
 
-from nibble.env.maths import math_reward
+The public names load on first use, since a grader process should import no more than its reward needs.
+"""
 
-__all__ = ["math_reward"]
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nibble.env.code import CodeReward, code_reward
+    from nibble.env.judge import Judge
+    from nibble.env.maths import math_reward
+    from nibble.env.rubric import Rubric
+    from nibble.env.sandbox import Execution, Sandbox
+
+__all__ = ["CodeReward", "Execution", "Judge", "Rubric", "Sandbox", "code_reward", "math_reward"]
+
+_HOMES = {
+    "CodeReward": "code",
+    "Execution": "sandbox",
+    "Judge": "judge",
+    "Rubric": "rubric",
+    "Sandbox": "sandbox",
+    "code_reward": "code",
+    "math_reward": "maths",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nibble.env' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

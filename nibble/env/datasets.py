@@ -1,32 +1,16 @@
-"""Turns what a user calls a dataset into rows with a prompt and, perhaps, a reference."""
+"""Turns whatever a user calls a dataset into rows."""
 
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nibble.core.values import canonical, to_json
-from nibble.env.files import DatasetError, read_records
-
-Messages = list[dict[str, Any]]
-
-# In order of preference: DeepScaleR, for one, has both `answer` and a worked `solution`.
-_PROMPT_NAMES = ("prompt", "messages", "problem", "question", "query", "instruction", "input", "task", "text")
-_REFERENCE_NAMES = ("reference", "answer", "ground_truth", "final_answer", "target", "label", "solution")
-
-
-@dataclass(frozen=True)
-class Row:
-    prompt: str | Messages
-    reference: Any  # as the dataset has it; None where it has none
-    columns: Mapping[str, Any]
-    place: str  # "line 7 of train.jsonl", for messages
-
-    @property
-    def messages(self) -> Messages:
-        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+from nibble.env import hub
+from nibble.env.files import read_records
+from nibble.env.rows import DatasetError, Row, make_row
 
 
 @dataclass(frozen=True)
@@ -35,58 +19,49 @@ class Dataset:
     digest: str  # SHA-256 of the rows' content, whatever file or list they came from
 
 
-def load_dataset(source: object) -> Dataset:
-    rows = tuple(_row(record, place) for place, record in _records(source))
+def load_dataset(source: object, *, held_out: bool = False) -> Dataset:
+    """Of a dataset with splits, `held_out` takes the one for testing."""
+    rows = _one_type([make_row(record, place) for place, record in _records(source, held_out)])
     if not rows:
         raise DatasetError("has no rows; give at least one prompt")
     digest = hashlib.sha256()
     for row in rows:
         digest.update(canonical(to_json(row.columns)) + b"\n")
-    return Dataset(rows, digest.hexdigest())
+    return Dataset(tuple(rows), digest.hexdigest())
 
 
-def _records(source: Any) -> Iterator[tuple[str, object]]:
+def _records(source: Any, held_out: bool) -> Iterator[tuple[str, object]]:
     if isinstance(source, str | os.PathLike):
-        yield from read_records(Path(source).expanduser())
-        return
-    if hasattr(source, "columns") and hasattr(
-        source, "to_dict"
-    ):  # a DataFrame iterates over its column names
-        source = source.to_dict("records")
-    if isinstance(source, Mapping | bytes | set | frozenset) or not isinstance(source, Iterable):
-        raise DatasetError(f"cannot read rows from a {type(source).__name__}; give a list of rows or a file")
-    for number, record in enumerate(source, 1):
+        path = Path(source).expanduser()
+        if not path.is_dir() and not (isinstance(source, str) and hub.is_name(source)):
+            yield from read_records(path)
+            return
+        source = hub.load(str(source), held_out)
+    elif type(source).__name__.endswith("DatasetDict"):
+        source = source[hub.choose_split(list(source), held_out)]
+    for number, record in enumerate(_rows_of(source), 1):
         yield f"row {number}", record
 
 
-def _row(record: object, place: str) -> Row:
-    if isinstance(record, str):
-        record = {"prompt": record}
-    if not isinstance(record, Mapping):
-        raise DatasetError(f"{place} is a {type(record).__name__}; a row is a string or has a 'prompt' key")
-    columns = {str(name): value for name, value in record.items()}
-    prompt_name = _find(columns, _PROMPT_NAMES)
-    if prompt_name is None:
-        found = ", ".join(map(repr, columns)) or "none"
-        raise DatasetError(f"{place} has no prompt (columns found: {found}); name that column 'prompt'")
-    reference_name = _find(columns, _REFERENCE_NAMES)
-    reference = None if reference_name is None else columns[reference_name]
-    return Row(_prompt(columns[prompt_name], place), reference, columns, place)
+def _rows_of(source: Any) -> Iterable[object]:
+    if hasattr(source, "to_pylist") or hasattr(source, "to_dicts"):  # Arrow, Polars
+        return list(source.to_pylist() if hasattr(source, "to_pylist") else source.to_dicts())
+    if hasattr(source, "columns") and hasattr(source, "notna"):  # pandas, whose missing values are NaN
+        frame = source.dropna(how="all").astype(object)
+        rows = frame.where(frame.notna(), None).to_dict("records")
+        return [{name: v.tolist() if hasattr(v, "tolist") else v for name, v in row.items()} for row in rows]
+    if isinstance(source, Mapping | bytes | set | frozenset) or not isinstance(source, Iterable):
+        raise DatasetError(f"cannot read rows from a {type(source).__name__}; give a list of rows or a file")
+    return source
 
 
-def _find(columns: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
-    spelled = {column.strip().lower().replace(" ", "_"): column for column in columns}
-    return next((name if name in columns else spelled[name] for name in names if name in spelled), None)
-
-
-def _prompt(value: Any, place: str) -> str | Messages:
-    if isinstance(value, str):
-        if not value.strip():
-            raise DatasetError(f"{place} has an empty prompt; fill it in or remove the row")
-        return value
-    messages = list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else []
-    if not messages or not all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in messages):
-        raise DatasetError(
-            f"{place} has the prompt {value!r:.60}; give text, or a list of messages with 'role' and 'content'"
-        )
-    return [dict(message) for message in messages]
+def _one_type(rows: list[Row]) -> list[Row]:
+    """Where some references are text, as "025" and "1/2" have to be, the numbers among them become text too."""
+    if not any(isinstance(row.reference, str) for row in rows):
+        return rows
+    return [
+        replace(row, reference=str(row.reference))
+        if type(row.reference) in (int, float) and row.reference == row.reference
+        else row
+        for row in rows
+    ]

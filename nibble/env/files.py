@@ -2,44 +2,46 @@
 
 import codecs
 import difflib
+import gzip
 import json
+import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from nibble.core.errors import NibbleError
+from nibble.env.rows import PROMPT_NAMES, DatasetError, find_column
+from nibble.env.tables import read_table
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 
-
-class DatasetError(NibbleError):
-    """A dataset that cannot be used. The message names the row, the cause and the fix."""
+_SPACE = re.compile(r"\s*")
 
 
 def read_records(path: Path) -> Iterator[tuple[str, object]]:
     if not path.is_file():
         raise DatasetError(_missing(path))
-    if path.suffix.lower() not in _SUFFIXES:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in SUFFIXES:
         raise DatasetError(
-            f"cannot read {path.name}; save it as .jsonl, one row a line, or pass a list of rows"
+            f"cannot read {path.name}; save it as {', '.join(SUFFIXES)}, or pass a list of rows"
         )
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        array = _parse(text, path, first_line=1)
-        assert isinstance(array, list)
-        yield from ((f"row {number} of {path.name}", record) for number, record in enumerate(array, 1))
-        return
-    # Not splitlines(): JSON strings may hold U+2028 and other characters that it takes for line ends.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield f"line {number} of {path.name}", _parse(line, path, first_line=number)
+    if suffix == ".parquet":
+        yield from _numbered(_parquet_rows(path), path)
+    elif suffix in (".csv", ".tsv"):
+        yield from read_table(read_text(path), path.name)
+    elif suffix == ".txt":
+        lines = enumerate(read_text(path).split("\n"), 1)
+        yield from ((f"line {number} of {path.name}", line.strip()) for number, line in lines if line.strip())
+    else:
+        yield from _json_records(read_text(path), path)
 
 
 def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 with a byte order mark, with any line ends."""
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise DatasetError(f"cannot read {path}: {error.strerror}") from None
+        data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    except (OSError, EOFError, zlib.error) as error:
+        raise DatasetError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
@@ -49,20 +51,57 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _parse(text: str, path: Path, first_line: int) -> object:
+def _numbered(rows: list[object], path: Path) -> Iterator[tuple[str, object]]:
+    return ((f"row {number} of {path.name}", row) for number, row in enumerate(rows, 1))
+
+
+def _parquet_rows(path: Path) -> list[object]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
+        with pq.ParquetFile(path) as file:
+            return list(file.read().to_pylist())
+    except (pa.ArrowException, OSError) as error:
         raise DatasetError(
-            f"line {first_line + error.lineno - 1} of {path.name} is not JSON ({error.msg}, at column "
-            f"{error.colno}); write one JSON object a line"
+            f"{path.name} is not readable Parquet ({error}); save or download it again"
         ) from None
 
 
+def _json_records(text: str, path: Path) -> Iterator[tuple[str, object]]:
+    """One value after another, however they lie on the lines. A lone list is the rows, as is one in an object."""
+    values = list(_json_values(text, path))
+    whole = values[0][1] if len(values) == 1 else None
+    if isinstance(whole, dict) and not find_column(whole, PROMPT_NAMES):
+        lists = [value for value in whole.values() if isinstance(value, list)]
+        whole = lists[0] if len(lists) == 1 else None
+    if isinstance(whole, list):
+        return _numbered(whole, path)
+    return ((f"line {line} of {path.name}", value) for line, value in values)
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
+    decoder, end, counted, line = json.JSONDecoder(), 0, 0, 1
+    while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # In a file of lines, an unclosed object shows only on the next one.
+            at = (
+                line if error.colno == 1 and text[start] == "{" and error.lineno == line + 1 else error.lineno
+            )
+            raise DatasetError(
+                f"line {at} of {path.name} is not JSON ({error.msg}); write one JSON object a line"
+            ) from None
+        yield line, value
+
+
 def _missing(path: Path) -> str:
-    if path.is_dir():
-        return f"{path} is a folder; name the file in it that holds the rows"
-    beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    close = difflib.get_close_matches(path.name, beside, n=1, cutoff=0.75)
-    fix = f"did you mean {path.parent / close[0]}?" if close else "give a JSONL file or a list of rows"
-    return f"no file {path.absolute()}; {fix}"
+    from nibble.env.hub import SHORT_NAMES
+
+    beside = [str(entry) for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    names = {Path(entry).name: entry for entry in [*SHORT_NAMES, *beside]}
+    close = difflib.get_close_matches(path.name, names, n=1, cutoff=0.75)
+    usual = f"give a file, a list of rows, a Hugging Face id, or one of {', '.join(SHORT_NAMES)}"
+    return f"no file {path.absolute()}; {f'did you mean {names[close[0]]}?' if close else usual}"

@@ -1,116 +1,187 @@
-"""A pool of grader processes, which can be killed, so that no reward can hang or crash a run."""
+"""Grades answers, calls tools and steps games in worker processes, and decides whose fault each failure was."""
 
-import queue
+import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
-from nibble.core.children import Child
 from nibble.core.outcomes import Fault, Outcome
-from nibble.env.datasets import Row
-from nibble.env.grades import Grade, Lost, attribute
+from nibble.env.grades import Grade, Lost, attribute, unattributed
+from nibble.env.pool import Pool, Reply
 from nibble.env.rewards import RewardError
 from nibble.env.shipping import Parcel
+from nibble.env.tasks import Close, Grading, Observation, Reset, Step, Task, ToolCall, ToolReply
 
-_LOAD_SECONDS = 300.0  # a reward may import or load something large; `timeout` measures grading alone
-_POLL_SECONDS = 0.2  # how soon a death shows when the reward's own children keep its connection open
-_ENV = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+T = TypeVar("T")
+
+_THINNING = 4  # tasks that were lost together run again in crowds this many times smaller
 
 
-class Grader:
-    """One process that holds the reward. It is started again after it is lost."""
+@dataclass(frozen=True)
+class Allowance:
+    """What the user's code may take."""
 
-    def __init__(self, parcel: Parcel, log: Path) -> None:
-        self._parcel, self._log = parcel, log
-        self._child: Child | None = None
-        self._closed = False
-        self._lock = threading.Lock()
+    workers: int
+    grading_seconds: float
+    turn_seconds: float = 60.0
+    gigabytes: float = 4.0
+    concurrency: int = 256
 
-    def start(self) -> Child:
-        with self._lock:
-            if self._closed:
-                raise RewardError("the run has ended")
-            if self._child is not None:
-                return self._child
-            child = self._child = Child("nibble.env.grader_process:main", log=self._log, env=_ENV)
-        child.send(self._parcel)
-        reply = self._reply(child, _LOAD_SECONDS)
-        if reply is not None:
-            self.discard()
-            raise RewardError(f"cannot be loaded in a grader process: {getattr(reply, 'cause', reply)}")
-        return child
 
-    def attempt(self, answer: str, row: Row, timeout: float) -> Grade | Lost:
-        try:
-            child = self.start()
-        except (RewardError, OSError) as error:
-            return Grade(Outcome.GRADER_ERROR, Fault.INFRASTRUCTURE, error=f"the reward {error}")
-        child.send((answer, row))
-        reply = self._reply(child, timeout)
-        assert isinstance(reply, Grade | Lost)
+class Graders:
+    """Its coroutines run on a thread of its own, to which `submit` hands them."""
+
+    def __init__(self, parcel: Parcel, allowance: Allowance, log: Path) -> None:
+        self.allowance = allowance
+        self.known_good: dict[Hashable, Task] = {}  # by environment, or by environment and tool
+        self._loop = asyncio.new_event_loop()
+        self._running: set[asyncio.Task[Any]] = set()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="nibble-graders", daemon=True)
+        self._thread.start()
+
+        async def make() -> Pool:
+            a = allowance
+            return Pool(parcel, workers=a.workers, gigabytes=a.gigabytes, concurrency=a.concurrency, log=log)
+
+        # Apart, so that a reward that blocks cannot hold up a turn, and one that crashes cannot end a game.
+        self.grading, self._turns = self.wait(make()), self.wait(make())
+
+    def learn_from(self, trial: "Graders") -> None:
+        """Takes over what the trial before launch found out, and starts the workers."""
+        self.known_good = trial.known_good
+        self.grading.concurrency, self.grading.warm_up = trial.grading.concurrency, trial.grading.warm_up
+        self._loop.call_soon_threadsafe(self.grading.fill)
+
+    def submit(self, work: Coroutine[Any, Any, T], deliver: Callable[[T | Exception], None]) -> None:
+        """Returns at once. `deliver` is called from another thread, with an exception only for a bug in nibble."""
+
+        def done(task: asyncio.Task[T]) -> None:
+            self._running.discard(task)
+            if not task.cancelled():
+                error = task.exception()
+                deliver(error if isinstance(error, Exception) else task.result())
+
+        def start() -> None:
+            self._running.add(task := self._loop.create_task(work))
+            task.add_done_callback(done)
+
+        self._loop.call_soon_threadsafe(start)
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        future: Future[T] = asyncio.run_coroutine_threadsafe(work, self._loop)
+        return future.result()
+
+    def close(self) -> None:
+        """Kills the workers. What they had not delivered is never delivered."""
+
+        async def end() -> None:
+            self.grading.close()
+            self._turns.close()
+            for task in self._running:
+                task.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+
+        self.wait(end())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def grade(self, task: Grading, *, grouped: bool = False) -> list[Grade]:
+        attempt = partial(_attempt, self.grading, self.allowance.grading_seconds)
+        reply, seconds, incident = await attempt(task)
+        if isinstance(reply, Lost):
+            # Until some answer has been graded, the row's own reference is the likeliest to work.
+            reference = "" if task.row.reference is None else str(task.row.reference)
+            control = self.known_good.get(task.env) or Grading(
+                task.env, task.row, (reference,) * len(task.answers)
+            )
+            passed = _scored((await attempt(control, reply))[0])
+            incident, (reply, seconds, _) = reply.cause, await attempt(task, reply)
+            if isinstance(reply, Lost):
+                lost = replace(reply, cause=f"the reward gave no result: {reply.cause}")
+                # In a group, nothing shows which answer is to blame.
+                reply, incident = (
+                    attribute(lost, None if grouped and passed else passed, Outcome.GRADER_ERROR),
+                    None,
+                )
+        if isinstance(reply, Grade):
+            return [replace(reply, outcome=Outcome.GRADER_ERROR) if reply.setup else reply] * len(
+                task.answers
+            )
+        if (
+            _scored(reply) and seconds < self.allowance.grading_seconds / 2
+        ):  # a slow one would be a poor control
+            self.known_good[task.env] = task
+        return [replace(grade, seconds=seconds, incident=incident) for grade in reply]
+
+    async def call(self, task: ToolCall) -> tuple[ToolReply | Grade, str | None]:
+        """What the model is told, or the grade that ends its rollout; and what went wrong before a retry."""
+        attempt = partial(_attempt, self._turns, self.allowance.turn_seconds)
+        reply, _, incident = await attempt(task)
+        if isinstance(reply, Lost) or (isinstance(reply, ToolReply) and reply.refused):
+            control, lost = (
+                self.known_good.get((task.env, task.name)),
+                reply if isinstance(reply, Lost) else None,
+            )
+            passed = None if control is None else _worked((await attempt(control, lost))[0])
+            if lost:
+                incident, (reply, _, _) = lost.cause, await attempt(task, lost)
+            elif passed is False:
+                error = f"the tool {task.name} is down: it also fails a call that worked before. {reply.text}"
+                return Grade(Outcome.SANDBOX_ERROR, Fault.INFRASTRUCTURE, error=error), None
+            if isinstance(reply, Lost):
+                lost = replace(reply, cause=f"the tool {task.name} gave no result: {reply.cause}")
+                return attribute(lost, passed, Outcome.SANDBOX_ERROR), None
+        if _worked(reply):
+            self.known_good[task.env, task.name] = task
+        return reply, incident
+
+    async def play(self, task: Reset | Step) -> Observation | Grade:
+        """A game has state, so a lost move cannot be tried again, and nobody can tell whose fault it was."""
+        reply, _ = await _run(self._turns, task, self.allowance.turn_seconds, pin=task.episode)
+        if isinstance(reply, Lost):
+            return unattributed(
+                replace(reply, cause=f"the game gave no result: {reply.cause}"), Outcome.SANDBOX_ERROR
+            )
+        assert isinstance(reply, Observation | Grade)
         return reply
 
-    def discard(self) -> None:
-        with self._lock:
-            child, self._child = self._child, None
-        if child is not None:
-            child.kill()
-
-    def close(self) -> None:
-        self._closed = True
-        self.discard()
-
-    def _reply(self, child: Child, timeout: float) -> object:
-        try:
-            while timeout > 0 and child.alive() and not child.connection.poll(min(timeout, _POLL_SECONDS)):
-                timeout -= _POLL_SECONDS
-            if child.connection.poll():
-                return child.connection.recv()
-            timed_out = child.alive()
-        except (EOFError, OSError):
-            timed_out = False
-        self.discard()
-        return Lost(timed_out, "grading ran out of time" if timed_out else f"the grader {child.wait()}")
+    async def end_game(self, episode: int) -> None:
+        await _run(self._turns, Close(episode), self.allowance.turn_seconds, pin=episode)
+        self._turns.unpin(episode)
 
 
-class GraderPool:
-    def __init__(self, parcel: Parcel, *, workers: int, timeout: float, log: Path) -> None:
-        self._timeout = timeout
-        self._tasks: queue.SimpleQueue[tuple[str, Row, Callable[[Grade], None]] | None] = queue.SimpleQueue()
-        self._known_good: tuple[str, Row] | None = None
-        self._closed = False
-        self._graders = [Grader(parcel, log) for _ in range(workers)]
-        self._threads = [threading.Thread(target=self._work, args=(g,), daemon=True) for g in self._graders]
-        for thread in self._threads:
-            thread.start()
+async def _run(
+    pool: Pool, task: Task, seconds: float, crowd: int | None = None, pin: Hashable = None
+) -> Reply:
+    try:
+        return await pool.run(task, seconds, crowd=crowd, pin=pin)
+    except RewardError as error:
+        return Grade(Outcome.SANDBOX_ERROR, Fault.INFRASTRUCTURE, error=str(error), setup=True), 0.0
 
-    def submit(self, answer: str, row: Row, deliver: Callable[[Grade], None]) -> None:
-        """Returns at once. `deliver` is called from another thread."""
-        self._tasks.put((answer, row, deliver))
 
-    def close(self) -> None:
-        """Kills the graders. What they had not delivered is never delivered."""
-        self._closed = True
-        for grader in self._graders:
-            self._tasks.put(None)
-            grader.close()
-        for thread in self._threads:
-            thread.join()
+async def _attempt(
+    pool: Pool, seconds: float, task: Task, after: Lost | None = None
+) -> tuple[Any, float, str | None]:
+    """Runs a task until it has a reply or is lost through no other task's doing. Also gives why it ran again."""
+    crowd = (
+        None if after is None else 1 if after.crowd else pool.concurrency
+    )  # what kills a worker runs alone
+    incident = None
+    while True:
+        reply, taken = await _run(pool, task, seconds, crowd)
+        if not isinstance(reply, Lost) or reply.crowd <= 1:
+            return reply, taken, incident
+        crowd, incident = max(1, reply.crowd // _THINNING), f"{reply.cause}, with other work in hand"
 
-    def _work(self, grader: Grader) -> None:
-        while (task := self._tasks.get()) is not None and not self._closed:
-            answer, row, deliver = task
-            grade = self._grade(grader, answer, row)
-            if not self._closed:
-                deliver(grade)
 
-    def _grade(self, grader: Grader, answer: str, row: Row) -> Grade:
-        first = grader.attempt(answer, row, self._timeout)
-        if isinstance(first, Grade):
-            if first.reward is not None:
-                self._known_good = answer, row
-            return first
-        # Until some answer has been graded, the row's own reference is the likeliest to work.
-        known_good = self._known_good or ("" if row.reference is None else str(row.reference), row)
-        control = grader.attempt(*known_good, self._timeout)
-        return attribute(first, control, grader.attempt(answer, row, self._timeout))
+def _scored(reply: object) -> bool:
+    return isinstance(reply, list) and all(grade.reward is not None for grade in reply)
+
+
+def _worked(reply: object) -> bool:
+    return isinstance(reply, ToolReply) and not reply.refused and not reply.malformed

@@ -1,7 +1,7 @@
 """What grading one answer can come to, and whose fault it is when a grader hangs or dies."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from nibble.core.outcomes import Fault, Outcome
@@ -18,27 +18,34 @@ class Grade:
     error: str | None = None
     seconds: float = 0.0
     incident: str | None = None  # what went wrong before a retry gave this grade
+    setup: bool = False  # nothing will work until someone mends the set-up
 
 
 @dataclass(frozen=True)
 class Lost:
-    """An attempt that cost the grader its process."""
+    """An attempt that gave no result."""
 
     timed_out: bool
     cause: str
+    crowd: int = 1  # tasks that went down with the process, any of which may be to blame; 0 if it lives
+    tainted: bool = False  # its process still answers, but should be replaced
 
 
-def attribute(first: Lost, control: Grade | Lost, retry: Grade | Lost) -> Grade:
-    """Decides a lost attempt from a control (an answer known to work) and a retry on a fresh grader.
+def attribute(retry: Lost, control_passed: bool | None, otherwise: Outcome) -> Grade:
+    """Decides what was lost twice, from a control: something known to work, tried in between. None if there was none.
 
     A rollout that is left out escapes its penalty, so a model could otherwise learn to hang the grader.
     """
-    if isinstance(retry, Grade):
-        return replace(retry, incident=first.cause)
-    if isinstance(control, Grade) and control.reward is not None:
+    if control_passed:
         outcome = Outcome.TIMEOUT if retry.timed_out else Outcome.CRASHED
-        return Grade(outcome, Fault.MODEL, error=f"{retry.cause}, twice, while a control answer was graded")
-    outcome = Outcome.TIMEOUT if retry.timed_out else Outcome.GRADER_ERROR
-    return Grade(
-        outcome, Fault.INFRASTRUCTURE, error=f"{retry.cause}, twice, and a control answer failed too"
-    )
+        return Grade(outcome, Fault.MODEL, error=f"{retry.cause}, twice, while a control passed")
+    if control_passed is None:
+        return unattributed(retry, otherwise)
+    outcome = Outcome.TIMEOUT if retry.timed_out else otherwise
+    return Grade(outcome, Fault.INFRASTRUCTURE, error=f"{retry.cause}, twice, and a control failed too")
+
+
+def unattributed(lost: Lost, otherwise: Outcome) -> Grade:
+    if lost.timed_out:
+        return Grade(Outcome.TIMEOUT, Fault.UNKNOWN, error=lost.cause)
+    return Grade(otherwise, Fault.INFRASTRUCTURE, error=lost.cause)

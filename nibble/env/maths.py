@@ -4,6 +4,7 @@ import logging
 import re
 
 from nibble.core.errors import NibbleError
+from nibble.env.rewards import after_thinking
 
 _STATED = re.compile(r"final\s+answer|answer\s+is|^\s*answer\s*:|^\s*####|^A:", re.IGNORECASE | re.MULTILINE)
 _DIGITS = 200  # at math-verify's 15, any two tiny numbers are equal
@@ -33,7 +34,7 @@ def math_reward(answer: str, reference: object) -> float:
     expected = _boxed(expected) or expected.strip("$ ")
     if not expected:
         raise ValueError("the reference is empty, so no answer can be scored against it")
-    result = _after_thinking(answer)
+    result = after_thinking(answer)
     expression = _boxed(result)
     if expression is None:
         result = _stated(result)
@@ -43,11 +44,6 @@ def math_reward(answer: str, reference: object) -> float:
     gold = parse(_as_latex(expected), parsing_timeout=None)
     given = parse(result if expression is None else _as_latex(expression), parsing_timeout=None)
     return float(verify(gold, given, numeric_precision=_DIGITS, timeout_seconds=None))
-
-
-def _after_thinking(answer: str) -> str:
-    """An answer that never closes its thinking section has given no result."""
-    return answer.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def _boxed(text: str) -> str | None:
@@ -71,3 +67,8 @@ def _stated(text: str) -> str:
 
 def _as_latex(expression: str) -> str:
     return r"$\boxed{" + re.sub(r"^0+(?=[0-9]+$)", "", expression) + "}$"
+
+
+def warm_up() -> None:
+    """Loads math-verify and its parser, which take seconds that no answer should be charged for."""
+    math_reward(r"\boxed{\frac{1}{2}}", "0.5")

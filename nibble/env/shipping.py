@@ -1,4 +1,4 @@
-"""Carries a reward to the grader processes, so that they run the code that was fingerprinted."""
+"""Carries the user's code to the worker processes, so that they run the code that was fingerprinted."""
 
 import contextlib
 import pickle
@@ -10,7 +10,8 @@ from types import ModuleType
 import cloudpickle
 
 from nibble.core.fingerprint import differences, env_fingerprint, is_user_module
-from nibble.env.rewards import Reward, RewardError
+from nibble.env.environments import Environments, roots
+from nibble.env.rewards import RewardError
 
 
 @dataclass(frozen=True)
@@ -18,24 +19,24 @@ class Parcel:
     pickled: bytes
     expected: bytes | None  # the env manifest, when the grader has to import the user's files for itself
 
-    def unpack(self) -> Reward:
-        reward: Reward = pickle.loads(self.pickled)
+    def unpack(self) -> Environments:
+        environments: Environments = pickle.loads(self.pickled)
         if self.expected is not None:
-            changes = differences(self.expected, env_fingerprint(reward=reward.function).manifest)
+            changes = differences(self.expected, env_fingerprint(**roots(environments)).manifest)
             if changes:
                 raise RewardError(
                     f"importing it again gives other code than this process holds ({changes[0]}); "
                     "restart Python, and set the module's values in the module itself"
                 )
-        return reward
+        return environments
 
 
-def pack(reward: Reward) -> Parcel:
+def pack(environments: Environments) -> Parcel:
     """By value where that works: an import in the grader would pick up later edits to the user's files."""
     with contextlib.suppress(Exception), _user_modules_by_value():  # pickling runs the user's code
-        return Parcel(cloudpickle.dumps(reward), None)
+        return Parcel(cloudpickle.dumps(environments), None)
     try:
-        return Parcel(cloudpickle.dumps(reward), env_fingerprint(reward=reward.function).manifest)
+        return Parcel(cloudpickle.dumps(environments), env_fingerprint(**roots(environments)).manifest)
     except Exception as error:
         raise RewardError(
             f"cannot be sent to a grader process ({error}); create locks, files and clients inside the "

@@ -1,3 +1,6 @@
+import uuid
+
+import psutil
 import pytest
 
 from tests.tiny import save_tiny
@@ -22,3 +25,19 @@ def arguments(tiny, tmp_path):
         "schedule": {"updates": 4},
         "optimizer": {"lr": 5e-3},
     }
+
+
+@pytest.fixture
+def family(monkeypatch):
+    """Finds the live processes that this test started, at any depth, by a mark in their environment."""
+    mark = uuid.uuid4().hex
+    monkeypatch.setenv("TEST_FAMILY", mark)
+
+    def members(role=""):
+        found = psutil.process_iter(["environ", "cmdline"])
+        marked = [p for p in found if (p.info["environ"] or {}).get("TEST_FAMILY") == mark]
+        return [process for process in marked if role in " ".join(process.info["cmdline"] or [])]
+
+    yield members
+    for process in members():
+        process.kill()

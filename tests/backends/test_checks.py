@@ -66,7 +66,23 @@ def problems(arguments):
         ({"dataset": []}, "dataset: has no rows"),
         ({"reward": "math"}, "dataset: row 1 (and 19 more) has no reference"),
         ({"lora": {"rank": 8}}, "lora.rank: LoRA is not available"),
-        ({"tools": [print]}, "tools: not available"),
+        ({"tools": [lambda x: x]}, "tools: <function <lambda>"),
+        ({"turns": {"limit": 3}}, "turns.limit: every rollout has one turn"),
+        ({"env": dict}, "env: dict has no method reset"),
+        ({"envs": {"a": {"dataset": ["x"]}}}, "dataset: each of envs has its own"),
+        (
+            {"dataset": None, "envs": {"a": {"dataset": ["x"], "wieght": 2}}},
+            "envs.a.wieght: unknown setting; did you",
+        ),
+        ({"reward": "code"}, "dataset: in row 1, a test is None"),
+        (
+            {"reward": lambda answers: answers, "monitor": {"canaries": 2}},
+            "monitor.canaries: only a reward for single",
+        ),
+        (
+            {"monitor": {"on_alarm": "halt"}},
+            "monitor.on_alarm: got 'halt'; it must be 'warn', 'pause' or 'stop'",
+        ),
     ],
     ids=str,
 )

@@ -10,6 +10,8 @@ import pytest
 import nibble
 from nibble.env import math_reward
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
 
 def test_the_real_model_trains_on_gsm8k(shared_data, tmp_path):
     run = nibble.train(
@@ -28,8 +30,9 @@ def test_the_real_model_trains_on_gsm8k(shared_data, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3600)
 def test_the_demo_gains_forty_points(tmp_path):
-    demo = Path(__file__).parents[2] / "examples/demo.py"
+    demo = EXAMPLES / "demo.py"
     output = subprocess.run(
         [sys.executable, demo], cwd=tmp_path, capture_output=True, text=True, check=True
     ).stdout
@@ -38,3 +41,24 @@ def test_the_demo_gains_forty_points(tmp_path):
     assert after.accuracy - before.accuracy >= 0.40
     assert len(re.findall(r"^update +\d+/", output, re.MULTILINE)) == after.step
     assert run.verify().ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "shows"),
+    [
+        ("maths", "reward = 1"),
+        ("code_tests", "reward = 1"),
+        ("agent", "tool_calls > bad_tool_calls"),
+        ("judge", "parts is not null"),
+    ],
+)
+def test_each_example_trains_the_real_model_with_no_failure(example, shows, tmp_path):
+    subprocess.run([sys.executable, EXAMPLES / f"{example}.py"], cwd=tmp_path, check=True)
+    run = nibble.open(next((tmp_path / "runs").iterdir()))
+    assert (run.status, run.verify().ok, run.sql("from rollouts where not trained").empty) == (
+        "finished",
+        True,
+        True,
+    )
+    assert not run.sql(f"from rollouts where {shows}").empty

@@ -8,17 +8,16 @@ import signal
 import subprocess
 import sys
 import time
-import uuid
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 import transformers
 
 import nibble
 from tests.tiny import END, OTHER_END, START, save_tiny
+from tests.waiting import until
 
 NIBBLE = Path(sys.executable).with_name("nibble")
 
@@ -27,31 +26,8 @@ def rows(run, query):
     return list(run.sql(query).itertuples(index=False, name=None))
 
 
-def until(condition):
-    deadline = time.monotonic() + 180
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
 def has_updated(out):
     return (out / "logs").exists() and len(nibble.open(out).sql("select * from steps")) > 0
-
-
-@pytest.fixture
-def family(monkeypatch):
-    """Finds the live processes that this test started, at any depth, by a mark in their environment."""
-    mark = uuid.uuid4().hex
-    monkeypatch.setenv("TEST_FAMILY", mark)
-
-    def members(role=""):
-        found = psutil.process_iter(["environ", "cmdline"])
-        marked = [p for p in found if (p.info["environ"] or {}).get("TEST_FAMILY") == mark]
-        return [process for process in marked if role in " ".join(process.info["cmdline"] or [])]
-
-    yield members
-    for process in members():
-        process.kill()
 
 
 @pytest.fixture(scope="module")

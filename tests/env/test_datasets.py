@@ -1,12 +1,13 @@
 import functools
+import gzip
 import json
 
 import pandas as pd
 import pytest
 
 from nibble.env.datasets import load_dataset
-from nibble.env.files import DatasetError
 from nibble.env.rewards import RewardError, load_reward
+from nibble.env.rows import DatasetError
 
 ROWS = [
     {"Problem": "1+1?\u2028é", "solution": "add them", "ANSWER": "2"},
@@ -60,6 +61,7 @@ def test_a_file_has_the_digest_of_its_rows_however_it_was_saved(content, tmp_pat
         (b'{"body": "a", "id": 1}', r"line 1 of rows.jsonl has no prompt \(columns found: 'body', 'id'\)"),
         (b'{"prompt": "a"}\n{"prompt": " "}', "line 2 of rows.jsonl has an empty prompt"),
         (b'{"prompt": null}', "line 1 of rows.jsonl has the prompt None"),
+        (b'{"prompt": "a"\n{"prompt": "b"}', "line 1 of rows.jsonl is not JSON"),
         (b'{"prompt": ["a"]}', "list of messages with 'role'"),
         (b"7", "line 1 of rows.jsonl is a int"),
         (b"\n", "has no rows"),
@@ -101,7 +103,7 @@ def test_keyword_arguments_get_every_column_but_not_what_a_partial_has_fixed():
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("maths", "write math or path.py:function"),
+        ("maths", "write math, code or path.py:function"),
         ("absent.py:f", "no file"),
         ("grading.py:g", r"has no 'g' \(functions found: f\)"),
         ("broken.py:f", "raised ZeroDivisionError"),
@@ -115,3 +117,100 @@ def test_a_reward_that_cannot_be_used_says_why(source, message, tmp_path, monkey
     (tmp_path / "broken.py").write_text("1 / 0\n")
     with pytest.raises(RewardError, match=message):
         load_reward(source)
+
+
+PAIRS = [('Add 20, 5; then "say" it', "025"), ("Two\nlines", "7")]
+BODY = '"Add 20, 5; then ""say"" it"{0}025\n"Two\nlines"{0}7\n'
+
+
+def pairs(source, **options):
+    return [(row.prompt, row.reference) for row in load_dataset(source, **options).rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("plain.csv", "question,answer\n" + BODY.format(",")),
+        ("excel.CSV", "\ufeffsep=;\r\nQuestion ; Final Answer;;\r\n;;\r\n" + BODY.format(";")),
+        (
+            "title.csv",
+            "Questions\nQuestion\n\nquestion, answer\n" + BODY.format(", ") + "\n,\nquestion, answer\n",
+        ),
+        ("tabs.tsv", "prompt\treference\n" + BODY.format("\t")),
+        (
+            "mixed.jsonl",
+            "\n".join(json.dumps({"prompt": p, "answer": a}) for p, a in [PAIRS[0], ("Two\nlines", 7)]),
+        ),
+        ("wrapped.json", json.dumps({"version": 1, "data": [{"prompt": p, "answer": a} for p, a in PAIRS]})),
+    ],
+)
+def test_files_as_people_save_them_load_the_same(name, text, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    (tmp_path / f"{name}.gz").write_bytes(gzip.compress(text.encode()))
+    assert pairs(tmp_path / name) == pairs(tmp_path / f"{name}.gz") == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('prompt,answer\n"a\nb",1\nAdd 1, 2,3\n', "line 4 of rows.csv has more cells than the header's 2"),
+        ('prompt,answer\na,1\n"b,2\nc,3\n', "line 3 of rows.csv has a stray or unclosed quote"),
+        ("prompt,Answer,answer\na,1,2\n", "line 1 of rows.csv names the column 'answer' twice"),
+        ("a,1\nb,2\n", "no header with a prompt"),
+        ("prompt,answer\n\n,2\n", "line 3 of rows.csv has an empty prompt"),
+    ],
+)
+def test_a_table_that_cannot_be_read_names_the_line_and_the_cause(text, message, tmp_path):
+    (tmp_path / "rows.csv").write_text(text)
+    with pytest.raises(DatasetError, match=message):
+        load_dataset(tmp_path / "rows.csv")
+
+
+def test_text_bare_tsv_and_verls_parquet(tmp_path):
+    (tmp_path / "a.txt").write_text("one\n\n two \n")
+    assert pairs(tmp_path / "a.txt") == [("one", None), ("two", None)]
+    (tmp_path / "a.tsv").write_text('prompt\tanswer\n"Hi" is a word\tyes\n')
+    assert pairs(tmp_path / "a.tsv") == [('"Hi" is a word', "yes")]
+    chat = [{"role": "user", "content": "1+1?"}]
+    verl = {"data_source": "x", "prompt": chat, "reward_model": {"style": "rule", "ground_truth": "2"}}
+    pd.DataFrame([verl]).to_parquet(tmp_path / "a.parquet")
+    assert pairs(tmp_path / "a.parquet") == pairs(pd.read_parquet(tmp_path / "a.parquet")) == [(chat, "2")]
+
+
+def test_short_names_go_through_the_real_loader_on_local_copies_of_their_shape(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.chdir(tmp_path)  # the library takes a folder that has the id's name before it asks the hub
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    files = {
+        "agentica-org/DeepScaleR-Preview-Dataset/train": {
+            "problem": "d",
+            "solution": "worked",
+            "answer": "1/2",
+        },
+        "HuggingFaceH4/aime_2024/train": {"id": 60, "problem": "a", "solution": "worked", "answer": "025"},
+        "HuggingFaceH4/MATH-500/test": {"problem": "m", "solution": "worked", "answer": "x", "level": 2},
+        "openai/gsm8k/main/train": {"question": "g", "answer": "1+1\n#### 2"},
+        "openai/gsm8k/main/test": {"question": "t", "answer": "#### 3"},
+    }
+    for name, row in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        pd.DataFrame([row]).to_parquet(tmp_path / f"{name}.parquet")
+    (tmp_path / "openai/gsm8k/README.md").write_text(
+        "---\nconfigs:\n- config_name: main\n  data_dir: main\n---\n"
+    )
+    names = ["deepscaler", "aime2024", "MATH500", "gsm8k", "gsm8k:test", "HuggingFaceH4/aime_2024"]
+    expected = [("d", "1/2"), ("a", "025"), ("m", "x"), ("g", "2"), ("t", "3"), ("a", "025")]
+    assert [pair for name in names for pair in pairs(name)] == expected
+    assert pairs("gsm8k", held_out=True) == [("t", "3")]
+    splits = datasets.DatasetDict(train=datasets.Dataset.from_list([{"prompt": "p", "answer": "r"}]))
+    splits.save_to_disk("saved")
+    assert pairs(splits) == pairs(splits["train"]) == pairs("saved") == [("p", "r")]
+    for name, told in [
+        ("gsm8k:dev", "its splits are train, test"),
+        ("gsm8", "did you mean gsm8k"),
+        ("no/such", "cannot load"),
+    ]:
+        with pytest.raises(DatasetError, match=told):
+            load_dataset(name)

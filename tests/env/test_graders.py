@@ -2,7 +2,7 @@ import asyncio
 import importlib
 import math
 import os
-import queue
+import re
 import signal
 import subprocess
 import sys
@@ -16,27 +16,13 @@ import psutil
 import pytest
 
 import nibble
-from nibble.env.datasets import load_dataset
-from nibble.env.graders import Grader, GraderPool
+from nibble.env import Rubric, math_reward
+from nibble.env.environments import Environment
+from nibble.env.preflight import check_services, try_reward
 from nibble.env.rewards import RewardError, load_reward
 from nibble.env.shipping import pack
-
-(ROW,) = load_dataset([{"Question": "2+2?", "Answer": "4", "level": 3}]).rows
-
-
-def grade_all(reward, answers, tmp_path, timeout=30.0, workers=1):
-    pool = GraderPool(pack(load_reward(reward)), workers=workers, timeout=timeout, log=tmp_path / "log")
-    results = queue.SimpleQueue()
-    try:
-        for number, answer in enumerate(answers):
-            pool.submit(answer, ROW, lambda grade, number=number: results.put((number, grade)))
-        return [grade for _, grade in sorted((results.get() for _ in answers), key=lambda pair: pair[0])]
-    finally:
-        pool.close()
-
-
-def endings(grades):
-    return [(grade.outcome, grade.fault, grade.reward) for grade in grades]
+from tests.env.grading import ROW, endings, grade_all, grade_group, graders_for
+from tests.waiting import until
 
 
 def test_a_reward_that_dies_or_raises_costs_the_others_nothing(tmp_path):
@@ -62,7 +48,7 @@ def test_a_reward_that_dies_or_raises_costs_the_others_nothing(tmp_path):
     assert "signal 6" in grades[1].error
     assert grades[3].error.startswith("Traceback")
     assert grades[3].error.endswith("KeyError: 'raise'")
-    assert "grader_process" not in grades[3].error
+    assert "nibble/env" not in grades[3].error
 
 
 def test_an_answer_that_hangs_a_healthy_grader_is_the_models_fault(tmp_path):
@@ -88,7 +74,7 @@ def test_one_stall_is_retried_and_never_scored(tmp_path):
         return 1
 
     grades = grade_all(reward, ["4"] * 4, tmp_path, timeout=1)
-    assert [(grade.reward, grade.incident) for grade in grades] == [(1, "grading ran out of time")] + [
+    assert [(grade.reward, grade.incident) for grade in grades] == [(1, "it ran past its 1 s")] + [
         (1, None)
     ] * 3
 
@@ -162,11 +148,128 @@ def test_a_module_that_cannot_be_pickled_is_imported_by_the_grader(tmp_path, mon
 
 def test_such_a_module_is_refused_once_its_file_has_changed(tmp_path, monkeypatch):
     reward = imported_then_edited(tmp_path, monkeypatch, "locked_and_edited", LOCKED)
-    with pytest.raises(RewardError, match="gives other code"):
-        Grader(pack(load_reward(reward)), tmp_path / "log").start()
+    with graders_for(reward, tmp_path) as graders:
+        assert "gives other code" in graders.wait(check_services(graders)).problems[0]
 
 
 def test_a_closure_that_cannot_be_pickled_is_refused_with_the_fix():
     lock = threading.Lock()
     with pytest.raises(RewardError, match="create locks, files and clients inside the function"):
-        pack(load_reward(lambda answer: float(lock.locked())))
+        pack({None: Environment(load_reward(lambda answer: float(lock.locked())))})
+
+
+def test_async_rewards_overlap_and_a_plain_one_may_run_a_loop_of_its_own(tmp_path):
+    waiting = []
+
+    async def together(answer):
+        waiting.append(answer)
+        while len(waiting) < 50:  # never, unless all are under way at once
+            await asyncio.sleep(0.01)
+        return 1
+
+    assert {grade.reward for grade in grade_all(together, ["a"] * 50, tmp_path)} == {1}
+    assert grade_all(lambda answer: asyncio.run(asyncio.sleep(0, 0.5)), ["a"], tmp_path)[0].reward == 0.5
+
+
+def test_among_async_answers_the_ones_that_hang_block_or_kill_are_found_out(tmp_path):
+    async def reward(answer):
+        await asyncio.sleep(600 if answer == "hang" else 0.05)
+        if answer == "block":
+            time.sleep(600)
+        return os.abort() if answer == "die" else 1
+
+    answers = ["a"] * 6 + ["hang", "block", "die"] + ["a"] * 6
+    fine = [("completed", "none", 1.0)] * 6
+    blamed = [("timeout", "model", None)] * 2 + [("crashed", "model", None)]
+    assert endings(grade_all(reward, answers, tmp_path, timeout=1, workers=2)) == fine + blamed + fine
+
+
+def test_an_answer_that_fills_the_memory_is_the_models_fault(tmp_path):
+    def reward(answer):
+        held = b"x" * (600_000_000 if answer == "hog" else 1)
+        time.sleep(600 * (len(held) > 1))
+        return 1
+
+    grades = grade_all(reward, ["a", "hog", "a"], tmp_path, gigabytes=0.4)
+    assert [grade.outcome for grade in grades] == ["completed", "crashed", "completed"]
+    assert "grading.gigabytes" in grades[1].error
+
+
+def test_towers_end_at_the_limit_as_the_models_fault_and_the_next_answer_is_graded(tmp_path):
+    answers = [r"\boxed{9^{9^{9^{9}}}}"] * 3 + [r"\boxed{4}"]
+    *towers, last = grade_all(math_reward, answers, tmp_path, timeout=1.5, workers=2, gigabytes=1)
+    assert ({(grade.fault, grade.reward) for grade in towers}, last.reward) == ({("model", None)}, 1.0)
+
+
+def test_nothing_outlives_a_run_that_is_killed(tmp_path):
+    script = f"""
+import os, pathlib, subprocess
+from tests.env.grading import graders_for, task
+reward = lambda answer: dict(reward=subprocess.Popen(["sleep", "600"]).pid, own=os.getpid())
+with graders_for(reward, pathlib.Path({str(tmp_path)!r})) as g:
+    [grade] = g.wait(g.grade(task("a")))
+    print(int(grade.reward), grade.parts["own"], flush=True)
+    os.kill(os.getpid(), 9)
+"""
+    pids = set(
+        map(int, subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE).stdout.split())
+    )
+    assert len(pids) == 2
+    until(
+        lambda: (
+            not any(p.pid in pids and p.info["status"] != "zombie" for p in psutil.process_iter(["status"]))
+        )
+    )
+
+
+@pytest.mark.parametrize("scores", [1.0, [1.0], [1.0] * 3, [1.0] * 5])
+def test_a_group_reward_with_the_wrong_count_is_an_error_that_names_it_and_both_counts(scores, tmp_path):
+    def by_length(answers):
+        return scores
+
+    grades = grade_group(by_length, "abcd", tmp_path)
+    assert endings(grades) == [("grader_error", "infrastructure", None)] * 4
+    assert re.match(rf"by_length returned {np.size(scores)} \w+ for 4 answers", grades[0].error)
+
+
+def test_a_group_reward_sees_every_answer_and_may_fail_one(tmp_path):
+    def shortest(answers, reference):
+        return [None if answer == "?" else len(answers) + int(reference) - len(answer) for answer in answers]
+
+    assert [grade.reward for grade in grade_group(shortest, ["a", "?", "abc"], tmp_path)] == [6, None, 4]
+
+
+def test_a_rubric_weighs_and_records_its_parts_and_never_scores_a_failed_one(tmp_path):
+    async def short(answer):
+        return {"reward": 1 / len(answer), "length": len(answer)}
+
+    rubric = Rubric(
+        right=lambda answer, reference: reference in answer,
+        short=(short, 0.5),
+        veto=lambda a: "!" in a,
+        vetoed=-1,
+    )
+    right, vetoed, failed = grade_all(rubric, ["4.", "4!", ""], tmp_path)
+    assert (right.reward, right.parts) == (1.25, {"right": 1, "short": 0.5, "short.length": 2, "veto": 0})
+    assert (vetoed.reward, vetoed.parts["veto"]) == (-1, 1)
+    assert (failed.reward, "ZeroDivisionError" in failed.error) == (None, True)
+    mixed = Rubric(
+        place=lambda answers: list(range(len(answers))), inverse=(lambda answer: 1 / len(answer), 2)
+    )
+    assert [grade.reward for grade in grade_group(mixed, ["ab", "", "a"], tmp_path)] == [1, None, 4]
+    assert "no column 'missing'" in load_reward(Rubric(a=lambda answer, missing: 1)).unmet([ROW])
+
+
+@pytest.mark.parametrize(
+    ("reward", "warning"),
+    [
+        (lambda answer, reference: answer == reference, None),
+        (lambda answer, reference: answer[-1] == reference, "fails on an empty answer (IndexError"),
+        (lambda answer: len(answer), "pays junk as much as the reference (12 against 1)"),
+        (lambda answer: "high", "failed on every answer"),
+    ],
+)
+def test_the_trial_before_launch_warns_of_a_doubtful_reward(reward, warning, tmp_path):
+    with graders_for(reward, tmp_path) as graders:
+        found = graders.wait(try_reward(graders, None, [ROW], grouped=False))
+    assert ([warning in told for told in found.warnings], found.problems) == ([True] if warning else [], [])

@@ -11,7 +11,7 @@ from nibble.backends.bundled.messages import Setup
 from nibble.backends.bundled.prompts import Tokenizer
 from nibble.backends.job import Job
 from nibble.core.children import Child
-from nibble.env.graders import GraderPool
+from nibble.env.graders import Graders
 
 LEARNER = -1  # in place of an engine's number
 
@@ -73,12 +73,7 @@ class Crew:
             self.engines = [
                 start(n, "engine_main", device, engine_cores) for n, device in enumerate(engine_devices)
             ]
-            self.graders = GraderPool(
-                job.reward,
-                workers=settings.grading.workers,
-                timeout=settings.grading.timeout,
-                log=logs / "graders.log",
-            )
+            self.graders = Graders(job.code, job.allowance, logs / "graders.log")
             stack.callback(self.graders.close)
             self.close = stack.pop_all().close
 

@@ -1,103 +1,77 @@
 """The process that owns a run: it makes the last checks, opens the ledger, runs the loop and seals."""
 
 import contextlib
-import os
 import signal
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 
+from nibble.backends.bundled import checkpoints
 from nibble.backends.bundled.crew import LEARNER, Crew
+from nibble.backends.bundled.inputs import Inputs, check_inputs
 from nibble.backends.bundled.journal import Journal
 from nibble.backends.bundled.loop import Inbox, Loop, Stop
-from nibble.backends.bundled.prompts import Prompt, Tokenizer, encode_dataset
 from nibble.backends.job import Job
-from nibble.backends.protocol import Ended, Refused, Started
+from nibble.backends.protocol import Ended, Refused, Said, Started
 from nibble.core.errors import ConfigError, NibbleError
-from nibble.core.recorder import open_recorder
-from nibble.env.graders import Grader
-
-
-@dataclass(frozen=True)
-class _Inputs:
-    tokenizer: Tokenizer
-    prompts: list[Prompt]
-    held_out: list[Prompt]
-    warnings: list[str]
+from nibble.core.opening import Request
+from nibble.core.recorder import Recorder
+from nibble.detect.board import Board
+from nibble.detect.supervisor import Supervisor
 
 
 def main(connection: Connection) -> None:
     job: Job = connection.recv()
-    inbox = Inbox()
+    inbox, mutex = Inbox(), threading.Lock()
+
+    def send(message: object) -> None:
+        with mutex, contextlib.suppress(OSError):
+            connection.send(message)
+
+    def from_monitor(line: str) -> None:
+        send(Said(line))
+        inbox.put((LEARNER, Said(line)))
+
     try:
-        inputs = _preflight(job)
+        inputs = check_inputs(job)
         # Until here SIGTERM kills this process, which has created nothing.
         signal.signal(signal.SIGTERM, lambda *_: inbox.put((LEARNER, Stop("asked to stop"))))
-        recorder = open_recorder(job.out, config=job.config, env=job.env)
+        recorder = Recorder(Request(job.out, job.config, job.env, job.settings.monitor.rule))
     except NibbleError as error:
-        connection.send(Refused(error.problems if isinstance(error, ConfigError) else (f"out: {error}",)))
+        send(Refused(error.problems if isinstance(error, ConfigError) else (f"out: {error}",)))
         return
     _when_closed(connection, lambda: inbox.put((LEARNER, Stop("the process that started it has gone"))))
-    with contextlib.suppress(OSError):
-        connection.send(Started())
-    try:
-        ended = _train(job, inputs, Journal(recorder), inbox)
-    except Exception as error:  # noqa: BLE001 - whatever went wrong, the ledger is sealed with it
-        if not isinstance(error, NibbleError):
-            traceback.print_exc()
-        ended = Ended(
-            "failed", str(error) if isinstance(error, NibbleError) else f"{type(error).__name__}: {error}"
-        )
+    send(Started(tuple(inputs.warnings)))
+    monitor = Supervisor(job.out, job.settings.monitor.webhook, from_monitor) if job.monitored else None
+    ended = _train(job, inputs, Journal(recorder, job.sources, lambda line: send(Said(line))), inbox)
     try:
         recorder.close(ended.status, ended.reason)
     except NibbleError as error:
         ended = Ended("failed", str(error))
-    connection.send(ended)
+    if monitor:
+        monitor.finish()
+        checkpoints.clean_up(
+            job.out, job.settings.schedule.keep_checkpoints, Board(job.out).read(), live=False
+        )
+    send(ended)
 
 
-def _train(job: Job, inputs: _Inputs, journal: Journal, inbox: Inbox) -> Ended:
-    for warning in inputs.warnings:
-        journal.warn(None, warning)
-    longest = max(len(prompt.tokens) for prompt in inputs.prompts + inputs.held_out)
-    crew = Crew(job, inputs.tokenizer, longest, lambda sender, message: inbox.put((sender, message)))
-    with contextlib.closing(crew):
-        return Loop(job, inputs.tokenizer, inputs.prompts, inputs.held_out, crew, journal, inbox).run()
-
-
-def _preflight(job: Job) -> _Inputs:
-    """The checks that need the tokenizer, or a grader process."""
-    problems, warnings, encoded = [], [], {}
-    with ThreadPoolExecutor(1) as beside:
-        trial = beside.submit(_load_reward_once, job)
-        field = "model"
-        try:
-            tokenizer = Tokenizer(job.model)
-            for field, dataset in (("dataset", job.dataset), ("eval.dataset", job.eval_dataset)):
-                if dataset is not None:
-                    encoded[field], note = encode_dataset(
-                        tokenizer, dataset, job.settings.sampling.max_prompt_tokens
-                    )
-                    warnings += [f"{field}: {note}"] if note else []
-        except NibbleError as error:
-            problems.append(f"{field}: {error}")
-        if problem := trial.result():
-            problems.append(f"reward: {problem}")
-    if problems:
-        raise ConfigError(problems)
-    return _Inputs(tokenizer, encoded["dataset"], encoded.get("eval.dataset", []), warnings)
-
-
-def _load_reward_once(job: Job) -> str | None:
-    with contextlib.closing(Grader(job.reward, Path(os.devnull))) as grader:
-        try:
-            grader.start()
-        except NibbleError as error:
-            return str(error)
-    return None
+def _train(job: Job, inputs: Inputs, journal: Journal, inbox: Inbox) -> Ended:
+    try:
+        for warning in inputs.warnings:
+            journal.recorder.event("warning", message=warning)
+        crew = Crew(
+            job, inputs.tokenizer, inputs.longest, lambda sender, message: inbox.put((sender, message))
+        )
+        with contextlib.closing(crew):
+            crew.graders.learn_from(inputs.trial)
+            return Loop(job, inputs, crew, journal, inbox).run()
+    except NibbleError as error:
+        return Ended("failed", str(error))
+    except Exception as error:  # noqa: BLE001 - whatever went wrong, the ledger is sealed with it
+        traceback.print_exc()
+        return Ended("failed", f"{type(error).__name__}: {error}")
 
 
 def _when_closed(connection: Connection, call: Callable[[], None]) -> None:

@@ -1,57 +1,74 @@
 """Writes what the trainer does to the ledger, through the recorder that users get."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nibble.backends.bundled.evaluation import summarize
-from nibble.backends.bundled.rollouts import Group, Rollout
+from nibble.backends.bundled.groups import Group, Rollout
+from nibble.backends.sources import Sources
+from nibble.core.endings import last_line
 from nibble.core.outcomes import Outcome
 from nibble.core.recorder import Recorder
 
 
 class Journal:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, sources: Sources, say: Callable[[str], None]) -> None:
         self.recorder = recorder
-        self._errors_shown: set[Outcome] = set()
+        self._sources, self._say = sources, say
+        self._errors_shown: set[tuple[str | None, Outcome]] = set()
 
-    def rollout(self, step: int, group: Group, rollout: Rollout) -> None:
+    def rollout(self, step: int, rollout: Rollout) -> None:
         """How a rollout ended, as soon as that is known. `step` is the next update due."""
-        grade, answer, row = rollout.grade, rollout.answer, group.prompt.row
+        grade, answer, group, env = rollout.grade, rollout.answer, rollout.group, rollout.group.prompt.env
         assert grade is not None
         fields: dict[str, Any] = {
             "group": group.id,
-            "prompt": row.prompt,
-            "reference": row.reference,
+            "env": env,
+            "prompt": rollout.prompt,
+            "reference": group.prompt.row.reference,
             "completion": rollout.text,
             "outcome": grade.outcome,
             "fault": grade.fault,
             "reward": grade.reward,
             "error": grade.error,
             "dataset_row": group.prompt.number,
-            "prompt_tokens": len(group.prompt.tokens),
+            "prompt_tokens": len(rollout.opening),
             "grading_seconds": grade.seconds,
         }
         if grade.parts:
             fields["parts"] = grade.parts
+        if self._sources[env].has_turns:
+            calls = {
+                name: rollout.counts[name]
+                for name in ("tool_calls", "bad_tool_calls")
+                if self._sources[env].tools
+            }
+            fields |= {"completion": rollout.messages or None, "turns": rollout.turns, **calls}
         if answer is not None:
             fields |= {
-                "completion_tokens": len(answer.tokens),
+                "completion_tokens": answer.length,
                 "token_ids": answer.tokens,
                 "token_logprobs": answer.logprobs,
                 "token_versions": answer.versions,
             }
         if group.eval_step is None:
-            rollout.ledger_id = self.recorder.log(step=step, pending=True, **fields)
+            number = rollout.ledger_id = self.recorder.log(step=step, pending=True, **fields)
         else:
-            self.recorder.log_eval(step=group.eval_step, **fields)
-        if grade.incident:
+            number = self.recorder.log_eval(step=group.eval_step, **fields)
+        for incident in rollout.incidents + ([f"the reward: {grade.incident}"] if grade.incident else []):
             self.recorder.event(
-                "grader_retry", step=step, message=f"{grade.incident}; a retry graded the answer"
+                "retry", step=step, message=f"{incident}; it was tried again", rollout_id=number
             )
-        if grade.error and grade.reward is None and grade.outcome not in self._errors_shown:
-            self._errors_shown.add(grade.outcome)
-            self.warn(step, f"first {grade.outcome}, left out of training: {last_line(grade.error)}")
+        if grade.error and grade.reward is None and (env, grade.outcome) not in self._errors_shown:
+            self._errors_shown.add((env, grade.outcome))
+            where = "" if env is None else f" in {env}"
+            self.tell(
+                "warning",
+                step,
+                f"first {grade.outcome}{where}, left out of training: {last_line(grade.error)}",
+            )
 
     def untrained(self, step: int, group: Group, reason: str) -> None:
         for rollout in group.rollouts:
@@ -64,24 +81,27 @@ class Journal:
         advantages: Sequence[Sequence[float | None]],
         metrics: Mapping[str, float],
     ) -> None:
-        rewards, lengths, stalenesses, surprise = [], [], [], 0.0
+        rewards: defaultdict[str, list[float]] = defaultdict(list)
+        lengths, stalenesses, surprise = [], [], 0.0
         for group, values in zip(groups, advantages, strict=True):
             for rollout, advantage in zip(group.rollouts, values, strict=True):
-                if advantage is None or rollout.answer is None or rollout.reward is None:
+                answer = rollout.answer
+                if advantage is None or answer is None or rollout.reward is None:
                     self.recorder.settle(rollout.ledger_id, step=step, trained=False, reason="failed")
                     continue
-                rewards.append(rollout.reward)
-                lengths.append(len(rollout.answer.tokens))
-                stalenesses.append(staleness(rollout, step))
-                surprise -= float(rollout.answer.logprobs.sum())
+                for name in {"reward", _of_env("reward", group.prompt.env)}:
+                    rewards[name].append(rollout.reward)
+                lengths.append(answer.length)
+                stalenesses.append(rollout.staleness(step))
+                surprise -= float(answer.logprobs.sum())
                 self.recorder.settle(
                     rollout.ledger_id, step=step, trained=True, advantage=advantage, staleness=stalenesses[-1]
                 )
         self.recorder.end_step(
             step,
-            reward=statistics.mean(rewards),
-            trained_rollouts=len(rewards),
-            failed_rollouts=sum(group.size for group in groups) - len(rewards),
+            **{name: statistics.mean(rewards[name]) for name in sorted(rewards)},
+            trained_rollouts=len(lengths),
+            failed_rollouts=sum(group.size for group in groups) - len(lengths),
             tied_groups=sum(not any(values) for values in advantages),
             trained_tokens=sum(lengths),
             answer_tokens=statistics.fmean(lengths),
@@ -91,21 +111,23 @@ class Journal:
         )
 
     def evaluation(self, step: int, groups: Sequence[Group], threshold: float) -> None:
-        ordered = sorted(groups, key=lambda group: group.id)
-        self.recorder.end_eval(
-            step, **summarize([[r.reward for r in g.rollouts] for g in ordered], threshold)
-        )
+        def figures(chosen: Sequence[Group]) -> dict[str, Any]:
+            ordered = sorted(chosen, key=lambda group: group.id)
+            return summarize([[rollout.reward for rollout in group.rollouts] for group in ordered], threshold)
 
-    def warn(self, step: int | None, message: str) -> None:
-        self.recorder.event("warning", step=step, message=message)
+        by_env = {
+            _of_env(name, env): value
+            for env in self._sources
+            if (own := [group for group in groups if group.prompt.env == env])
+            for name, value in figures(own).items()
+        }
+        self.recorder.end_eval(step, **figures(groups) | by_env)
+
+    def tell(self, kind: str, step: int | None, message: str) -> None:
+        """An event that the user should hear of at once."""
+        self.recorder.event(kind, step=step, message=message)
+        self._say(f"{kind}: {message}")
 
 
-def staleness(rollout: Rollout, update: int) -> int:
-    """The learner's version before the update, less the version of the rollout's oldest token."""
-    assert rollout.answer is not None
-    return update - 1 - int(rollout.answer.versions.min())
-
-
-def last_line(error: str) -> str:
-    """Of a traceback, the exception."""
-    return error.strip().rpartition("\n")[2]
+def _of_env(figure: str, env: str | None) -> str:
+    return figure if env is None else f"{figure}/{env}"

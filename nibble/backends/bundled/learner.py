@@ -60,7 +60,7 @@ class Learner:
             for name, total in totals.items():
                 sums[name] += total
             norms.append(self._step())
-        tokens = sum(len(item.answer.tokens) for items in steps for item in items)
+        tokens = sum(item.answer.length for items in steps for item in items)
         metrics = {name: total / tokens for name, total in sums.items()}
         return metrics | {
             "loss": sum(losses) / count,
@@ -80,7 +80,7 @@ class Learner:
             loss, sums = policy_loss(
                 logprobs=logprobs,
                 proximal=logprobs.detach() if proximal is None else proximal[done : done + len(logprobs)],
-                sampled=self._per_token(batch, lambda item: item.answer.logprobs),
+                sampled=self._per_token(batch, lambda item: item.answer.logprobs[item.answer.own]),
                 reference=reference,
                 advantages=self._per_token(batch, lambda item: item.advantage),
                 weights=self._per_token(batch, lambda item: item.weight),
@@ -114,10 +114,14 @@ class Learner:
 
     def _items(self, examples: Sequence[Example]) -> list[Item]:
         """The answers of one gradient step that need a backward pass. The others count in its denominators."""
-        rows = [(e.prompt, *pair) for e in examples for pair in zip(e.answers, e.advantages, strict=True)]
+        rows = [
+            row
+            for e in examples
+            for row in zip(e.openings or [e.prompt] * len(e.answers), e.answers, e.advantages, strict=True)
+        ]
         if not rows:
             return []
-        lengths = [len(answer.tokens) for _, answer, _ in rows]
+        lengths = [answer.length for _, answer, _ in rows]
         weights = token_weights(
             lengths, self._settings.loss.normalize, self._settings.sampling.max_new_tokens
         )
@@ -143,7 +147,7 @@ class Learner:
         return torch.cat([self._score(self.model, batch) for batch in self._micro_batches(items)])
 
     def _per_token(self, batch: Sequence[Item], value: Callable[[Item], Any]) -> Tensor:
-        parts = [np.broadcast_to(value(item), len(item.answer.tokens)) for item in batch]
+        parts = [np.broadcast_to(value(item), item.answer.length) for item in batch]
         return torch.from_numpy(np.concatenate(parts, dtype=np.float32)).to(self.model.device)
 
     def _gradient(self, name: str) -> Tensor:

@@ -12,6 +12,8 @@ from nibble.backends.settings import Settings
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
+NOT_SAMPLED = -1
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -35,11 +37,15 @@ class Request:
     group: int
     prompt: Ints
     seeds: tuple[tuple[int, ...], ...]  # one for each answer
+    limit: int | None = None  # of new tokens, where it is lower than the run's
 
 
 @dataclass(frozen=True)
 class Answer:
-    """Tokens as they were sampled, the end token included. The arrays are [tokens]."""
+    """Tokens as they were sampled, the end token included. The arrays are [tokens].
+
+    In a conversation, what tools and users said lies between the model's turns, with the version `NOT_SAMPLED`.
+    """
 
     group: int
     index: int
@@ -47,8 +53,17 @@ class Answer:
     logprobs: Floats
     versions: Ints
     complete: bool  # it ended with a stop token
-    kept: tuple[Ints, ...] | None = None  # with top_p below 1, the ids that each token was drawn from
+    kept: tuple[Ints, ...] | None = None  # with top_p below 1, the ids that each own token was drawn from
     error: str | None = None
+
+    @property
+    def own(self) -> NDArray[np.bool_]:
+        """Which tokens the model sampled. Only those are trained on."""
+        return self.versions >= 0
+
+    @property
+    def length(self) -> int:
+        return int(self.own.sum())
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,7 @@ class Example:
     prompt: Ints
     answers: tuple[Answer, ...]
     advantages: tuple[float, ...]
+    openings: tuple[Ints, ...] | None = None  # each answer's own prompt, where a game wrote them
 
 
 @dataclass(frozen=True)

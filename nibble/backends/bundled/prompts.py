@@ -2,23 +2,27 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from nibble.backends.bundled.chat import Chat, Schemas
 from nibble.backends.bundled.messages import Ints
 from nibble.backends.models import Model, ModelError
-from nibble.env.datasets import Dataset, Row
-from nibble.env.files import DatasetError
+from nibble.env.datasets import Dataset
+from nibble.env.rows import DatasetError, Messages, Row, as_messages
 
 _PROBE = "The ledger lists 12 crates of pears, and 7 more arrive on Monday, so there are 19 in all."
+_SPOKEN = re.compile(r"</?(tool_call|think)>")
 
 
 @dataclass(frozen=True)
 class Prompt:
     row: Row
+    env: str | None
     number: int  # the row's place in its dataset, from 0
     tokens: Ints
 
@@ -53,36 +57,44 @@ class Tokenizer:
         self.stop_tokens = frozenset(
             int(token) for end in ends if end is not None for token in np.atleast_1d(end)
         )
+        special = self._tokenizer.added_tokens_decoder.items()
+        self._unspoken = {n for n, token in special if token.special and not _SPOKEN.fullmatch(token.content)}
+        self._unspoken |= self.stop_tokens
+        self.chat = None if self._tokenizer.chat_template is None else Chat(self._tokenizer)
 
-    def encode(self, row: Row) -> Ints:
-        templated = self._tokenizer.chat_template is not None
-        if not templated and not isinstance(row.prompt, str):
+    def encode(self, prompt: str | Messages, place: str, tools: Schemas = ()) -> Ints:
+        if self.chat is None and not isinstance(prompt, str):
             raise DatasetError(
-                f"{row.place} has chat messages, but the model has no chat template; give plain text"
+                f"{place} has chat messages, but the model has no chat template; give plain text"
             )
         try:
-            text = row.prompt
-            if templated:
-                text = self._tokenizer.apply_chat_template(
-                    row.messages, tokenize=False, add_generation_prompt=True
-                )
+            text = self.chat.opening(as_messages(prompt), tools) if self.chat else prompt
             # A template writes its own start token, and the tokenizer would add another.
-            return np.array(self._tokenizer.encode(text, add_special_tokens=not templated), np.int32)
+            return np.array(self._tokenizer.encode(text, add_special_tokens=self.chat is None), np.int32)
         except Exception as error:  # a chat template is a program, and may raise anything
-            raise DatasetError(
-                f"{row.place} cannot be rendered and tokenized ({error}); correct it"
-            ) from error
+            raise DatasetError(f"{place} cannot be rendered and tokenized ({error}); correct it") from error
+
+    def encode_reply(self, end_token: int, messages: Messages) -> Ints:
+        """What follows a turn of the model's that ended with `end_token`, up to the start of its next."""
+        assert self.chat is not None
+        text = self.chat.reply(messages).removeprefix(self._tokenizer.decode([end_token]))
+        return np.array(self._tokenizer.encode(text, add_special_tokens=False), np.int32)
 
     def decode(self, tokens: Ints) -> str:
-        text: str = self._tokenizer.decode(
-            tokens.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        """Without special tokens, but for the marks of a tool call or a thought."""
+        kept = [token for token in tokens.tolist() if token not in self._unspoken]
+        text: str = self._tokenizer.decode(kept, clean_up_tokenization_spaces=False)
         return text
 
 
-def encode_dataset(tokenizer: Tokenizer, dataset: Dataset, limit: int) -> tuple[list[Prompt], str | None]:
+def encode_dataset(
+    tokenizer: Tokenizer, env: str | None, dataset: Dataset, tools: Schemas, limit: int
+) -> tuple[list[Prompt], str | None]:
     """The prompts of at most `limit` tokens, and a sentence on those left out, if any were."""
-    prompts = [Prompt(row, number, tokenizer.encode(row)) for number, row in enumerate(dataset.rows)]
+    rows = enumerate(dataset.rows)
+    prompts = [
+        Prompt(row, env, number, tokenizer.encode(row.prompt, row.place, tools)) for number, row in rows
+    ]
     long = [prompt for prompt in prompts if len(prompt.tokens) > limit]
     if len(long) == len(prompts):
         raise DatasetError(
@@ -94,8 +106,21 @@ def encode_dataset(tokenizer: Tokenizer, dataset: Dataset, limit: int) -> tuple[
     return [prompt for prompt in prompts if len(prompt.tokens) <= limit], note if long else None
 
 
-def shuffled(prompts: Sequence[Prompt], seed: int) -> Iterator[Prompt]:
+def _shuffled(prompts: Sequence[Prompt], seed: int) -> Iterator[Prompt]:
     """Pass after pass over the prompts, each in a new order."""
     for epoch in itertools.count():
         for place in np.random.default_rng([seed, epoch]).permutation(len(prompts)):
             yield prompts[place]
+
+
+def interleaved(
+    prompts: Sequence[Prompt], weights: Mapping[str | None, float], seed: int
+) -> Iterator[Prompt]:
+    """Each environment's prompts in turn, as evenly as their weights allow (smooth weighted round robin)."""
+    streams = {env: _shuffled([prompt for prompt in prompts if prompt.env == env], seed) for env in weights}
+    credit, total = dict.fromkeys(weights, 0.0), sum(weights.values())
+    while True:
+        credit = {env: owed + weights[env] for env, owed in credit.items()}
+        env = max(credit, key=credit.__getitem__)
+        credit[env] -= total
+        yield next(streams[env])

@@ -1,142 +1,122 @@
-"""Takes groups of rollouts from prompt through engine and grader, and knows what is still on its way."""
+"""Takes groups of rollouts from prompt through engine, tools and grader, and knows what is still on its way."""
 
-from collections import Counter, defaultdict
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 
 from nibble.backends.bundled.advantages import floor
 from nibble.backends.bundled.crew import Crew
-from nibble.backends.bundled.messages import Answer, Generate, Request
-from nibble.backends.bundled.prompts import Prompt, Tokenizer
+from nibble.backends.bundled.generation import Generation
+from nibble.backends.bundled.groups import Group, Rollout
+from nibble.backends.bundled.messages import Answer
+from nibble.backends.bundled.prompts import Tokenizer
+from nibble.backends.bundled.turns import Later, Turns
+from nibble.backends.job import Job
 from nibble.core.outcomes import Fault, Outcome
 from nibble.env.grades import Grade
-
-
-@dataclass(eq=False)
-class Rollout:
-    answer: Answer | None = None
-    text: str | None = None
-    grade: Grade | None = None
-    ledger_id: int = -1  # until it is recorded
-
-    @property
-    def reward(self) -> float | None:
-        return self.grade.reward if self.grade else None
-
-
-@dataclass(eq=False)
-class Group:
-    id: int  # unique among the run's training groups, or within one evaluation
-    prompt: Prompt
-    size: int
-    eval_step: int | None = None  # None for training
-    rollouts: list[Rollout] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.rollouts = [Rollout() for _ in range(self.size)]
-
-
-@dataclass(frozen=True)
-class Graded:
-    ticket: int
-    index: int
-    grade: Grade
+from nibble.env.tasks import Grading
 
 
 class Pipeline:
     def __init__(
         self,
+        job: Job,
         crew: Crew,
         tokenizer: Tokenizer,
-        seed: int,
-        post: Callable[[Graded], None],
-        record: Callable[[Group, Rollout], None],
+        later: Later,
+        record: Callable[[Rollout], None],
+        done: Callable[[Group], None],
     ) -> None:
-        """`post` brings a grade back to the driver's thread. `record` is called once for every rollout."""
-        self._crew, self._tokenizer, self._seed, self._post, self._record = (
-            crew,
-            tokenizer,
-            seed,
-            post,
-            record,
-        )
-        self._groups: dict[int, Group] = {}  # by ticket, which is the engines' name for a group
-        self._tickets = 0
-        self._loads = Counter(dict.fromkeys(range(len(crew.engines)), 0))  # unfinished answers on each engine
+        """`record` is called once for every rollout, and `done` for every group that was not abandoned."""
+        self.generation = Generation(crew, tokenizer, job.settings.seed)
+        self._sources, self._graders, self._later = job.sources, crew.graders, later
+        self._record, self._done = record, done
+        self._turns = Turns(job, tokenizer, self.generation, crew.graders, later, self._spoken)
+        self._groups: dict[Group, None] = {}
 
     @property
     def idle(self) -> bool:
         return not self._groups
 
     def start(self, groups: Sequence[Group]) -> None:
-        """A group goes whole to the least busy engine, so that its prompt is computed once."""
-        requests = defaultdict(list)
         for group in groups:
-            ticket, self._tickets = self._tickets, self._tickets + 1
-            self._groups[ticket] = group
-            # Every evaluation draws the same numbers, so that two of them differ by the weights alone.
-            stream = 1 if group.eval_step is None else 2
-            seeds = tuple((self._seed, stream, group.id, index) for index in range(group.size))
-            engine = min(self._loads, key=self._loads.__getitem__)
-            self._loads[engine] += group.size
-            requests[engine].append(Request(ticket, group.prompt.tokens, seeds))
-        for engine, batch in requests.items():
-            self._crew.engines[engine].send(Generate(batch))
-
-    def generated(self, engine: int, answers: Sequence[Answer]) -> None:
-        self._loads[engine] -= len(answers)
-        for answer in answers:
-            text = self.keep(answer)
-
-            def deliver(grade: Grade, answer: Answer = answer) -> None:
-                self._post(Graded(answer.group, answer.index, grade))
-
-            if answer.error:
-                deliver(Grade(Outcome.ENGINE_ERROR, Fault.INFRASTRUCTURE, error=answer.error))
+            self._groups[group] = None
+            if self._sources[group.prompt.env].has_turns:
+                self._turns.start(group)
             else:
-                self._crew.graders.submit(text, self._groups[answer.group].prompt.row, deliver)
+                self.generation.ask(group.rollouts)
 
-    def keep(self, answer: Answer) -> str:
-        rollout = self._groups[answer.group].rollouts[answer.index]
-        rollout.answer, rollout.text = answer, self._tokenizer.decode(answer.tokens)
-        return rollout.text
-
-    def graded(self, message: Graded) -> Group | None:
-        """Returns the group when this was its last grade."""
-        group, grade = self._groups[message.ticket], message.grade
-        rollout = group.rollouts[message.index]
-        assert rollout.answer is not None
-        if grade.outcome is Outcome.COMPLETED and not rollout.answer.complete:
-            grade = replace(grade, outcome=Outcome.TRUNCATED, fault=Fault.MODEL)
-        rollout.grade = grade
-        if not _awaits_floor(rollout):
-            self._record(group, rollout)
-        if any(rollout.grade is None for rollout in group.rollouts):
-            return None
-        return self._close(message.ticket)
+    def generated(self, answers: Sequence[Answer]) -> None:
+        for answer in answers:
+            rollout = self.generation.take(answer)
+            if answer.error:
+                self._turns.end(
+                    rollout, Grade(Outcome.ENGINE_ERROR, Fault.INFRASTRUCTURE, error=answer.error)
+                )
+            else:
+                self._turns.answered(rollout)
 
     def abandon(self, engine_error: str | None) -> Iterator[Group]:
         """Ends every rollout that is still on its way, at the end of a run."""
-        for ticket, group in list(self._groups.items()):
+        for group in list(self._groups):
             for rollout in group.rollouts:
                 if rollout.grade is None:
-                    lost = engine_error is not None and rollout.answer is None
+                    lost = engine_error is not None and rollout.generating
                     rollout.grade = (
                         Grade(Outcome.ENGINE_ERROR, Fault.INFRASTRUCTURE, error=engine_error)
                         if lost
                         else Grade(Outcome.CANCELLED, Fault.NONE)
                     )
-                    self._record(group, rollout)
-            yield self._close(ticket)
+                    self._record(rollout)
+            yield self._close(group)
 
-    def _close(self, ticket: int) -> Group:
-        group = self._groups.pop(ticket)
+    def _spoken(self, rollout: Rollout, failure: Grade | None) -> None:
+        group, source = rollout.group, self._sources[rollout.group.prompt.env]
+        rollout.spoken = True
+        if failure or not source.has_reward:
+            self._graded([rollout], [failure or Grade(Outcome.COMPLETED, Fault.NONE, 0.0)])
+        waiting = [
+            other for other in (group.rollouts if source.grouped else [rollout]) if other.grade is None
+        ]
+        if waiting and all(other.spoken for other in waiting):
+            work = self._graders.grade(grading(waiting), grouped=source.grouped)
+            self._later(work, partial(self._graded, waiting))
+
+    def _graded(self, rollouts: Sequence[Rollout], grades: Sequence[Grade]) -> None:
+        for rollout, grade in zip(rollouts, grades, strict=True):
+            if grade.reward is not None:
+                grade = replace(
+                    grade, reward=grade.reward + rollout.earned, parts=rollout.parts | dict(grade.parts)
+                )
+                if not math.isfinite(grade.reward or 0):
+                    grade = Grade(
+                        Outcome.GRADER_ERROR, Fault.INFRASTRUCTURE, error="the rewards' sum overflows"
+                    )
+                elif rollout.truncated:
+                    grade = replace(grade, outcome=Outcome.TRUNCATED, fault=Fault.MODEL)
+            rollout.grade = grade
+            if not _awaits_floor(rollout):
+                self._record(rollout)
+        group = rollouts[0].group
+        if all(rollout.grade is not None for rollout in group.rollouts):
+            self._done(self._close(group))
+
+    def _close(self, group: Group) -> Group:
+        del self._groups[group]
         lowest = floor([rollout.reward for rollout in group.rollouts])
         for rollout in filter(_awaits_floor, group.rollouts):
             assert rollout.grade is not None
             rollout.grade = replace(rollout.grade, reward=lowest)
-            self._record(group, rollout)
+            self._record(rollout)
         return group
+
+
+def grading(rollouts: Sequence[Rollout]) -> Grading:
+    prompt = rollouts[0].group.prompt
+    plain = all(len(rollout.messages) == 1 and rollout.prompt is prompt.row.prompt for rollout in rollouts)
+    conversations = None if plain else tuple(rollout.conversation for rollout in rollouts)
+    return Grading(prompt.env, prompt.row, tuple(rollout.text or "" for rollout in rollouts), conversations)
 
 
 def _awaits_floor(rollout: Rollout) -> bool:

@@ -14,16 +14,16 @@ class Scheduler:
     def __init__(self, *, prompts: int, updates: int, max_staleness: int) -> None:
         self._prompts, self._updates, self._max_staleness = prompts, updates, max_staleness
         self.taken = 0  # updates handed out, which is the learner's version before the next one
-        self._admitted = 0
+        self.admitted = 0
         self._deadlines: dict[int, int] = {}  # of groups neither taken nor dropped, oldest first
         self._ready: set[int] = set()
 
-    def admit(self, version: int) -> range:
+    def admit(self, version: int, most: int | None = None) -> range:
         """The ids of the groups to start now, on engines that hold `version`."""
         allowed = min(version + self._max_staleness + 1, self._updates) * self._prompts
-        started = self.taken * self._prompts + len(self._deadlines)
-        groups = range(self._admitted, self._admitted + max(0, allowed - started))
-        self._admitted = groups.stop
+        room = max(0, allowed - self.taken * self._prompts - len(self._deadlines))
+        groups = range(self.admitted, self.admitted + (room if most is None else min(room, most)))
+        self.admitted = groups.stop
         self._deadlines.update(dict.fromkeys(groups, version + self._max_staleness))
         return groups
 
@@ -34,6 +34,7 @@ class Scheduler:
     def drop(self, group: int) -> None:
         """The group cannot be trained on. `admit` will replace it."""
         del self._deadlines[group]
+        self._ready.discard(group)
 
     def take(self) -> list[int] | None:
         """The groups of the next update, oldest first, or None while it has to wait."""

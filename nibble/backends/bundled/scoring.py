@@ -49,7 +49,7 @@ def micro_batches(items: Sequence[Item], budget: int, share_prompts: bool) -> It
 def _by_prompt(items: Sequence[Item], share_prompts: bool) -> list[list[Item]]:
     groups: list[list[Item]] = []
     for item in items:
-        if share_prompts and groups and groups[-1][0].answer.group == item.answer.group:
+        if share_prompts and groups and np.array_equal(groups[-1][0].prompt, item.prompt):
             groups[-1].append(item)
         else:
             groups.append([item])
@@ -64,15 +64,18 @@ def score(
     share_prompts: bool = True,
     recompute: bool = False,
 ) -> Tensor:
-    """The log-probability of every answer token, answer after answer: [tokens]."""
+    """The log-probability of every token that the model sampled, answer after answer: [tokens]."""
     if slow_path_reason(model.config):
         return torch.cat([_score_alone(model, item, temperature) for item in items])
     # An answer's last token predicts nothing, so it is not fed.
     trees = [Tree(g[0].prompt, [i.answer.tokens[:-1] for i in g]) for g in _by_prompt(items, share_prompts)]
     pack = Pack(trees, model.device)
-    rows = torch.tensor(list(chain.from_iterable(pack.predicting_rows())), device=model.device)
+    own = np.concatenate([item.answer.own for item in items])
+    rows = torch.from_numpy(np.concatenate(pack.predicting_rows())[own]).to(model.device)
     hidden = hidden_states(model, pack.tokens, pack.positions, pack.attend, rows, recompute)
-    targets = torch.from_numpy(np.concatenate([item.answer.tokens for item in items])).long().to(model.device)
+    targets = (
+        torch.from_numpy(np.concatenate([item.answer.tokens for item in items])[own]).long().to(model.device)
+    )
     kept = list(chain.from_iterable(item.answer.kept or () for item in items)) or None
     return head_logprobs(hidden, model.lm_head.weight, targets, temperature, kept)
 
@@ -81,4 +84,5 @@ def _score_alone(model: Any, item: Item, temperature: float) -> Tensor:
     tokens = torch.from_numpy(np.concatenate([item.prompt, item.answer.tokens])).long().to(model.device)
     length = len(item.answer.tokens)
     logits = model(input_ids=tokens[None, :-1], use_cache=False, logits_to_keep=length).logits[0, -length:]
-    return chosen_logprobs(logits, tokens[-length:], temperature, item.answer.kept)
+    own = torch.from_numpy(item.answer.own).to(model.device)
+    return chosen_logprobs(logits[own], tokens[-length:][own], temperature, item.answer.kept)

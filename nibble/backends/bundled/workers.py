@@ -59,6 +59,10 @@ def engine_main(connection: Connection) -> None:
                     cores.work()
                     engine.load(shared.tensors, version)
                     connection.send(m.Loaded(version, engine.probe(setup.probe)))
+                    if count := engine.preemptions:
+                        engine.preemptions = 0
+                        told = f"the KV cache was full, and {count} answers were recomputed; raise cache.gigabytes"
+                        connection.send(m.Notice("preempted", told))
                 case m.Abort():
                     connection.send(m.Aborted(engine.abort()))
 

@@ -19,6 +19,7 @@ class Kind(StrEnum):
     STEP = "step"
     EVAL_ROLLOUT = "eval_rollout"
     EVAL = "eval"
+    CANARY = "canary"
     EVENT = "event"
     CHECKPOINT = "checkpoint"
     REASON = "reason"

@@ -7,6 +7,7 @@ a crash before that leaves files that no checkpoint covers, which a resume moves
 import secrets
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
@@ -18,6 +19,7 @@ from nibble.core.ledger.manifests import (
     Counts,
     Entry,
     FingerprintRef,
+    MonitorRule,
     Records,
     Resumed,
     Seal,
@@ -38,6 +40,16 @@ class Fingerprinted(Protocol):
     def partial(self) -> bool: ...
 
 
+@dataclass(frozen=True)
+class Terms:
+    """What a session runs under."""
+
+    world_size: int
+    config: Fingerprinted
+    env: Fingerprinted
+    monitor: MonitorRule
+
+
 class Committer:
     def __init__(self, out: Path, key: SigningKey, history: trust.History) -> None:
         self.history = history
@@ -49,18 +61,14 @@ class Committer:
         shutil.rmtree(self.staging, ignore_errors=True)  # nothing in it was ever committed
         disk.make_folder(self.staging)
 
-    def start(self, world_size: int, config: Fingerprinted, env: Fingerprinted) -> None:
+    def start(self, terms: Terms) -> None:
         """The ledger appears with its first entry already signed, or not at all."""
         final, self._ledger = self._ledger, self.staging / layout.LEDGER
-        self._open(
-            Start, world_size, config, env, type="start", format=layout.FORMAT, key=str(self._key.public)
-        )
+        self._open(Start, terms, type="start", format=layout.FORMAT, key=str(self._key.public))
         self._ledger = self._ledger.rename(final)
         disk.sync_folder(self._out)
 
-    def resume(
-        self, world_size: int, config: Fingerprinted, env: Fingerprinted, leftovers: list[str]
-    ) -> None:
+    def resume(self, terms: Terms, leftovers: list[str]) -> None:
         # Entries go last, the newest first: one of them may be what shows that a sealed run was reopened.
         aside = self._out / disk.UNCOMMITTED / secrets.token_hex(4)
         for name in sorted(leftovers, key=lambda name: (not name.startswith("entries/"), name), reverse=True):
@@ -68,7 +76,7 @@ class Committer:
             disk.make_folder((aside / name).parent)
             source.rename(aside / name)
             disk.sync_folder(source.parent)
-        self._open(Resumed, world_size, config, env, type="resumed")
+        self._open(Resumed, terms, type="resumed")
 
     def commit(self, batches: Sequence[Staged]) -> None:
         """One entry for each batch, under one signature."""
@@ -83,23 +91,17 @@ class Committer:
         manifest = self._append(Seal, type="seal", batch=last.batch, status=status, totals=totals)
         self._sign([manifest], {name: last.path(name) for name in last.batch.files})
 
-    def _open(
-        self,
-        kind: type[Start | Resumed],
-        world_size: int,
-        config: Fingerprinted,
-        env: Fingerprinted,
-        **rest: Any,
-    ) -> None:
+    def _open(self, kind: type[Start | Resumed], terms: Terms, **rest: Any) -> None:
         for name in _FOLDERS:
             disk.make_folder(self._ledger / name)
         files = {}
-        for label, fingerprint in (("config", config), ("env", env)):
+        for label, fingerprint in (("config", terms.config), ("env", terms.env)):
             ref = FingerprintRef(digest=sha256(fingerprint.manifest).hexdigest(), partial=fingerprint.partial)
             rest[label] = ref
             if not (self._ledger / ref.file).exists():
                 files[ref.file] = disk.write_temporary(self.staging, fingerprint.manifest)
-        self._sign([self._append(kind, writer=_writer(), world_size=world_size, **rest)], files)
+        rest |= {"writer": _writer(), "world_size": terms.world_size, "monitor": terms.monitor}
+        self._sign([self._append(kind, **rest)], files)
 
     def _append(self, kind: type[Entry], **fields: Any) -> tuple[str, bytes]:
         leaves = self.history.leaves

@@ -17,6 +17,9 @@ from nibble.core.values import MAX_SAFE_INT
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:nibble:entry"
+DETECTOR = (
+    1  # the version of the monitor's rules; a run's alarms are always those of the version that it names
+)
 
 T = TypeVar("T")
 
@@ -96,6 +99,28 @@ class FingerprintRef(Document):
         return layout.fingerprint_file(self.digest)
 
 
+def _real_share(text: str) -> str:
+    if not 0 < float(text) < 1:
+        raise ValueError("it must lie between 0 and 1")
+    return text
+
+
+Decimal = Annotated[str, Field(pattern=r"^[0-9]{1,20}(\.[0-9]{1,25})?(e[-+][0-9]{1,3})?$")]
+
+
+class MonitorRule(Document):
+    """What alarms are computed with. Its numbers are text, since a manifest holds no fractions."""
+
+    detector: Count
+    alarm: Annotated[Decimal, AfterValidator(_real_share)]
+    healthy: Annotated[Decimal, AfterValidator(_real_share)]
+    silence: Decimal  # seconds
+
+    @classmethod
+    def of(cls, alarm: float = 0.999, healthy: float = 0.02, silence: float = 120.0) -> Self:
+        return cls(detector=DETECTOR, alarm=repr(alarm), healthy=repr(healthy), silence=repr(silence))
+
+
 class _Entry(Document):
     run: RunId
     index: Whole
@@ -110,6 +135,7 @@ class Opening(_Entry):
     world_size: Count
     config: FingerprintRef
     env: FingerprintRef
+    monitor: MonitorRule
 
     @property
     def files(self) -> list[str]:

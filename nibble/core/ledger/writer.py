@@ -63,6 +63,14 @@ class Writer:
                 self._wake()
             return number
 
+    @property
+    def done(self) -> bool:
+        return self._done
+
+    def commit_soon(self) -> None:
+        with self._mutex:
+            self._wake()
+
     def flush(self) -> None:
         with self._mutex:
             target = self._last_id

@@ -64,14 +64,14 @@ def write_steps(rec, steps):
 
 
 def small_run(out, steps=2, status="finished", **options):
-    with nibble.record(out, config={"lr": 0.1}, reward=grade, **options) as rec:
+    with nibble.record(out, config={"lr": 0.1}, reward=grade, monitor=False, **options) as rec:
         write_steps(rec, range(steps))
         rec.close(status, "SECRET-REASON")
     return out
 
 
 def go_on(out, **options):
-    return nibble.record(out, config={"lr": 0.1}, reward=grade, resume=True, **options)
+    return nibble.record(out, config={"lr": 0.1}, reward=grade, monitor=False, resume=True, **options)
 
 
 def files_of(out):

@@ -35,7 +35,7 @@ def assert_recovers(out, flushed):
     else:
         assert not flushed
         before = []
-    with nibble.record(out, resume=True, allow_changes=True) as rec:
+    with nibble.record(out, resume=True, allow_changes=True, monitor=False) as rec:
         rec.log(step=9, prompt="p", reward=1.0, n=-1)
     assert nibble.open(out).verify(deep=True).ok
     assert logged(out) == [*before, -1]
@@ -45,7 +45,9 @@ def assert_recovers(out, flushed):
 def life(out, flushed):
     """A start, a stop, a resume under new settings, and a second stop."""
     for session in range(2):
-        with nibble.record(out, config={"session": session}, resume=True, allow_changes=True) as rec:
+        with nibble.record(
+            out, config={"session": session}, resume=True, allow_changes=True, monitor=False
+        ) as rec:
             number = len(flushed) + 1000
             rec.log(step=session, prompt="p", completion="c", reward=1.0, n=number)
             rec.flush()
@@ -98,13 +100,13 @@ def test_each_call_fails_while_clearing_up_after_a_resume_that_was_cut_off(tmp_p
     crashed, flushed = tmp_path / "crashed", []
     life(crashed, flushed)
     signed = (crashed / "ledger" / "checkpoint").read_bytes()
-    with nibble.record(crashed, config={"new": 1}, resume=True, allow_changes=True) as rec:
+    with nibble.record(crashed, config={"new": 1}, resume=True, allow_changes=True, monitor=False) as rec:
         rec.log(step=5, prompt="never signed", reward=1.0, n=5)
     (crashed / "ledger" / "checkpoint").write_bytes(signed)
     assert nibble.open(crashed).verify().status == "open"
 
     def resume(out, flushed):
-        nibble.record(out, resume=True, allow_changes=True).close("stopped")
+        nibble.record(out, resume=True, allow_changes=True, monitor=False).close("stopped")
 
     def prepare(out):
         shutil.copytree(crashed, out)
@@ -125,7 +127,7 @@ def test_a_commit_is_synced_before_the_checkpoint_that_covers_it(tmp_path, monke
 
         return call
 
-    with nibble.record(tmp_path) as rec, monkeypatch.context() as patch:
+    with nibble.record(tmp_path, monitor=False) as rec, monkeypatch.context() as patch:
         for name in real:
             patch.setattr(os, name, spy(name))
         rec.log(step=0, prompt="p", reward=1.0)
@@ -141,7 +143,7 @@ def test_a_commit_is_synced_before_the_checkpoint_that_covers_it(tmp_path, monke
 @pytest.mark.parametrize("room", [0, 500, 1500, 3000, 6000, 9000, 14000])
 def test_a_full_disk_is_told_at_the_next_call(tmp_path, monkeypatch, room):
     """The disk is simulated: a write is cut short where the room ends, and the next one fails."""
-    rec, flushed, write = nibble.record(tmp_path), [], os.write
+    rec, flushed, write = nibble.record(tmp_path, monitor=False), [], os.write
 
     def fill(descriptor, data):
         nonlocal room
@@ -177,11 +179,11 @@ def test_a_file_system_without_hard_links_works(tmp_path, monkeypatch):
 
 # It forks a writer for each line that it reads, so that a round costs no imports.
 KILLER = """
-import itertools, os, signal, sys, time, nibble, nibble.core.recorder, pandas
+import itertools, os, signal, sys, time, nibble, nibble.backends.own_loop, pandas
 for line in sys.stdin:
     first, delay = line.split()
     if not (child := os.fork()):
-        with nibble.record(sys.argv[1], resume=True) as rec:
+        with nibble.record(sys.argv[1], resume=True, monitor=False) as rec:
             for number in itertools.count(int(first)):
                 rec.log(step=number, prompt="p", completion="c" * 2000, reward=1.0, n=number)
                 rec.end_step(number)

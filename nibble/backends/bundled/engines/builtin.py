@@ -24,6 +24,7 @@ class _Sequence:
     key: Key
     prompt: Ints
     random: np.random.Generator
+    limit: int
     draws: list[Draw] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
 
@@ -55,9 +56,10 @@ class Engine:
         return bool(self._running or self._waiting)
 
     def add(self, request: Request) -> None:
+        limit = request.limit or self._sampling.max_new_tokens
         for index, seed in enumerate(request.seeds):
             self._waiting.append(
-                _Sequence((request.group, index), request.prompt, np.random.default_rng(seed))
+                _Sequence((request.group, index), request.prompt, np.random.default_rng(seed), limit)
             )
 
     def load(self, weights: Mapping[str, Tensor], version: int) -> None:
@@ -110,7 +112,7 @@ class Engine:
         sequence.draws.append(draw)
         sequence.versions.append(self.version)
         complete = draw.token in self._stop_tokens
-        if complete or len(sequence.draws) == self._sampling.max_new_tokens:
+        if complete or len(sequence.draws) == sequence.limit:
             return sequence.answer(complete)
         return None
 

@@ -1,0 +1,82 @@
+"""What the grader pool and the sandbox cost. Prints a Markdown table of medians, with the range over the repeats.
+
+python -m benchmarks.grading
+"""
+
+import asyncio
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from nibble.env import Sandbox, code_reward
+from nibble.env.environments import Environment
+from nibble.env.graders import Allowance, Graders
+from nibble.env.rewards import load_reward
+from nibble.env.rows import make_row
+from nibble.env.shipping import pack
+from nibble.env.tasks import Grading
+
+REPEATS = 5
+TASK = Grading(None, make_row({"prompt": "p" * 400, "reference": "4"}, "row 1"), ("a" * 1600,))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def grade_many(reward: Callable[..., object], count: int) -> list[float]:
+    """With two workers, which have started before the clock does."""
+
+    async def grade_all() -> None:
+        grades = await asyncio.gather(*(graders.grade(TASK) for _ in range(count)))
+        if any(grade.reward != 1 for [grade] in grades):
+            sys.exit(f"an answer was not graded: {grades}")
+
+    parcel = pack({None: Environment(load_reward(reward))})
+    with contextlib.closing(Graders(parcel, Allowance(2, 60), Path(os.devnull))) as graders:
+        return [seconds(lambda: graders.wait(grade_all())) for _ in range(REPEATS + 1)][1:]
+
+
+async def wait_a_second(answer: str) -> float:
+    return await asyncio.sleep(1, 1.0)
+
+
+def row(label: str, values: list[float], unit: str, target: str) -> None:
+    spread = f"{statistics.median(values):.3g} {unit} ({min(values):.3g} to {max(values):.3g})"
+    print(f"| {label} | {spread} | {target} |", flush=True)
+
+
+def main() -> None:
+    print("| measure | result | target, at most |\n| --- | --- | --- |")
+    instant = grade_many(lambda answer, reference: 1.0, 5000)
+    row("The pool's cost for a rollout of 2 KB", [total / 5000 * 1e3 for total in instant], "ms", "1 ms")
+    row("256 async rewards that each wait 1 s", grade_many(wait_a_second, 256), "s", "2 s")
+    sandbox = Sandbox()
+    sandbox.check()
+    works: list[Callable[[], object]] = [
+        lambda: subprocess.run([sys.executable, "-c", "pass"], check=True),
+        lambda: sandbox.run("pass"),
+        lambda: code_reward("def f(): return 1", "assert f() == 1"),
+    ]
+    bare, boxed, tested = map(
+        list, zip(*([seconds(work) * 1e3 for work in works] for _ in range(40)), strict=True)
+    )
+    row("A bare interpreter's start", bare, "ms", "")
+    row(
+        "An empty program in the sandbox",
+        boxed,
+        "ms",
+        f"1.5x that and 20 ms: {1.5 * statistics.median(bare) + 20:.3g} ms",
+    )
+    row("`code_reward` with one assertion", tested, "ms", "")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""Where checkpoints go, and which of them may be deleted."""
+
+import shutil
+from pathlib import Path
+
+from nibble.detect.board import Posted
+
+_SPARE = 5  # checkpoints that are kept, beyond the usual number, while the monitor has not cleared them
+
+
+def folder(out: Path, step: int) -> Path:
+    return out / "checkpoints" / f"step-{step:06d}"
+
+
+def saved(out: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    found = ((path.name.removeprefix("step-"), path) for path in (out / "checkpoints").glob("step-*"))
+    return dict(sorted((int(digits), path) for digits, path in found if digits.isdigit()))
+
+
+def clean_up(out: Path, keep: int, monitor: Posted | None, *, live: bool) -> None:
+    """Keeps the newest, those that an alarm says to roll back to, and those that the next alarm might."""
+    folders = saved(out)
+    kept = set(list(folders.values())[-keep:])
+    if monitor is not None:
+        kept |= {out / alarm.checkpoint for alarm in monitor.alarms if alarm.checkpoint and alarm.posterior}
+    if monitor is not None and live:
+        clean = max((step for step in folders if step <= monitor.clean_step), default=0)
+        kept |= set([path for step, path in folders.items() if step >= clean][:_SPARE])
+    for path in set(folders.values()) - kept:
+        shutil.rmtree(path)

@@ -1,0 +1,62 @@
+"""Sends rollouts to the engines for a turn, and knows which are there."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nibble.backends.bundled.crew import Crew
+from nibble.backends.bundled.groups import Rollout
+from nibble.backends.bundled.messages import Answer, Generate, Request
+from nibble.backends.bundled.prompts import Tokenizer
+
+
+@dataclass
+class _Ticket:
+    """The engines' name for rollouts that share their context."""
+
+    engine: int
+    rollouts: dict[int, Rollout]  # those that are unfinished, by their place in the request
+
+
+class Generation:
+    def __init__(self, crew: Crew, tokenizer: Tokenizer, seed: int) -> None:
+        self._crew, self._tokenizer, self._seed = crew, tokenizer, seed
+        self._tickets: dict[int, _Ticket] = {}
+        self._issued = 0
+        self._loads = Counter(dict.fromkeys(range(len(crew.engines)), 0))  # unfinished answers on each engine
+        self._unsent: defaultdict[int, list[Request]] = defaultdict(list)
+
+    def ask(self, rollouts: Sequence[Rollout], limit: int | None = None) -> None:
+        """They go together to the least busy engine, so that their context is computed once."""
+        engine = min(self._loads, key=self._loads.__getitem__)
+        self._loads[engine] += len(rollouts)
+        number, self._issued = self._issued, self._issued + 1
+        self._tickets[number] = _Ticket(engine, dict(enumerate(rollouts)))
+        self._unsent[engine].append(
+            Request(number, rollouts[0].context, tuple(map(self._seeds, rollouts)), limit)
+        )
+        for rollout in rollouts:
+            rollout.generating = True
+
+    def send(self) -> None:
+        """All at once, so that timing cannot change what shares a batch."""
+        while self._unsent:
+            engine, requests = self._unsent.popitem()
+            self._crew.engines[engine].send(Generate(requests))
+
+    def take(self, answer: Answer) -> Rollout:
+        """Adds the turn to its rollout."""
+        ticket = self._tickets[answer.group]
+        rollout = ticket.rollouts.pop(answer.index)
+        if not ticket.rollouts:
+            del self._tickets[answer.group]
+        self._loads[ticket.engine] -= 1
+        rollout.generating, rollout.truncated = False, not answer.complete
+        rollout.pieces.append(answer)
+        rollout.messages.append({"role": "assistant", "content": self._tokenizer.decode(answer.tokens)})
+        return rollout
+
+    def _seeds(self, rollout: Rollout) -> tuple[int, ...]:
+        # Every evaluation draws the same numbers, so that two of them differ by the weights alone.
+        stream = 1 if rollout.group.eval_step is None else 2
+        return self._seed, stream, rollout.group.id, rollout.index, rollout.turns

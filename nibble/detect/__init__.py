@@ -1,0 +1,7 @@
+"""Says when a run is polluted, from its ledger alone. docs/monitor.md explains the rules."""
+
+from nibble.detect.alarms import Alarm
+from nibble.detect.detector import Detector
+from nibble.detect.spend import savings
+
+__all__ = ["Alarm", "Detector", "savings"]

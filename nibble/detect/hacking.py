@@ -1,0 +1,62 @@
+"""Warns of reward hacking: the reward jumps while answers to different prompts collapse to one text.
+
+A rule of thumb, which claims no probability.
+"""
+
+import statistics
+from collections import Counter, deque
+from collections.abc import Sequence
+
+from nibble.detect.alarms import Alarm, Sign
+
+_COLLAPSED, _VARIED = 0.5, 0.25  # the share of a step's answers that are one text
+_PROMPTS = 3  # that one text must have answered
+_BASELINE = 20  # steps with varied answers
+_JUMP = 0.5  # standard deviations of a single reward, and at least three standard errors
+_EXAMPLE = 120  # characters
+
+
+def describe_answer(prompt: object, completion: str, reward: float) -> tuple[int, int, float, str]:
+    return hash(prompt), hash(completion.strip().casefold()), reward, completion[:_EXAMPLE]
+
+
+class Hacking:
+    """For one environment."""
+
+    def __init__(self, scope: str) -> None:
+        self.warnings: list[Alarm] = []
+        self._scope = scope
+        self._baseline: deque[tuple[int, float, float]] = deque(maxlen=_BASELINE)  # step, mean, mean square
+        self._since: int | None = None  # the first step since then
+        self._warned = False
+
+    def observe(self, step: int, answers: Sequence[tuple[int, int, float, str]], entry: int) -> None:
+        if len({prompt for prompt, *_ in answers}) < _PROMPTS:
+            return
+        [(text, count)] = Counter(answer[1] for answer in answers).most_common(1)
+        same = [answer for answer in answers if answer[1] == text]
+        prompts = len({prompt for prompt, *_ in same})
+        mean = sum(answer[2] for answer in answers) / len(answers)
+        if count < _VARIED * len(answers) or prompts == 1:
+            self._baseline.append(
+                (step, mean, sum(answer[2] * answer[2] for answer in answers) / len(answers))
+            )
+            self._since, self._warned = None, False
+            return
+        self._since = step if self._since is None else self._since
+        if self._warned or not self._baseline or count < _COLLAPSED * len(answers) or prompts < _PROMPTS:
+            return
+        before = statistics.fmean(mean for _, mean, _ in self._baseline)
+        spread = (
+            max(0.0, sum(square for *_, square in self._baseline) / len(self._baseline) - before * before)
+            ** 0.5
+        )
+        if mean - before > spread * max(_JUMP, 3 / len(answers) ** 0.5):
+            self._warned = True
+            cause = (
+                f"possible reward hacking: the mean reward rose from {before:.3g} to {mean:.3g}, and {count:,} of "
+                f"{len(answers):,} answers, to {prompts:,} prompts, are the same text: {same[0][3]!r}"
+            )
+            self.warnings.append(
+                Alarm(step, self._scope, self._since, None, cause, Sign.HACKING.value, entry)
+            )

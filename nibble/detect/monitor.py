@@ -1,0 +1,82 @@
+"""Follows a ledger and tells of alarms: the body of a run's monitor process, and of `nibble monitor`."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from nibble.core.ledger import disk
+from nibble.core.ledger.layout import LEDGER
+from nibble.core.ledger.reader import Reader
+from nibble.detect.alarms import Alarm
+from nibble.detect.board import FOLDER, Board, Posted
+from nibble.detect.replay import Notices, Replay
+from nibble.detect.webhook import Webhook
+
+POLL_SECONDS = 0.05
+BEAT_SECONDS = 1.0
+LAST_POSTS_SECONDS = 5.0  # how long a run's end waits for its webhook
+
+
+def follow(
+    replay: Replay,
+    writing: Callable[[], bool],
+    tell: Callable[[list[Alarm]], None],
+    beat: Callable[[], None] = lambda: None,
+) -> None:
+    """Gives `tell` all the alarms and warnings whenever they may have changed, until the run has ended."""
+    told = 0.0
+    while True:
+        live = writing()  # asked first, so that the last look sees all that a writer left
+        replay.reader.advance()
+        if replay.catch_up(beat) or not live or time.monotonic() - told > BEAT_SECONDS:
+            told = time.monotonic()
+            tell(replay.alarms(time.time() if live else None) + replay.warnings())
+        if replay.sealed or not live:
+            return
+        beat()
+        time.sleep(POLL_SECONDS)
+
+
+def watch_own_run(
+    out: Path, webhook: str | None, say: Callable[[str], None], beat: Callable[[], None] = lambda: None
+) -> None:
+    board, replay = Board(out), Replay(Reader(out / LEDGER))
+    posted = board.read()
+    to_say, to_send = Notices({a.key: a.active for a in posted.alarms + posted.warnings}), Notices()
+    hook = Webhook(webhook, out.name, out / FOLDER / "sent", say) if webhook else None
+
+    def tell(found: list[Alarm]) -> None:
+        warnings = replay.warnings()
+        alarms = tuple(alarm for alarm in found if alarm not in warnings)
+        board.post(Posted(replay.entries, replay.clean_step(), alarms, tuple(warnings)))
+        for alarm, ended in to_say.new(found):
+            say(alarm.recovery() if ended else str(alarm))
+        if hook:
+            for alarm, ended in to_send.new(found):
+                hook.post(alarm, ended)
+
+    follow(replay, lambda: disk.is_held(disk.rank_lock(out, 0)), tell, beat)
+    if hook:
+        hook.close(LAST_POSTS_SECONDS)
+
+
+def main(connection: Connection) -> None:
+    """Sends its parent lines to show, and None as a sign of life. It outlives the parent to catch up."""
+    out, webhook = connection.recv()
+    mutex, last_beat = threading.Lock(), 0.0
+
+    def send(message: str | None) -> None:
+        with mutex, contextlib.suppress(OSError):
+            connection.send(message)
+
+    def beat() -> None:
+        nonlocal last_beat
+        if time.monotonic() - last_beat > BEAT_SECONDS:
+            last_beat = time.monotonic()
+            send(None)
+
+    beat()
+    watch_own_run(out, webhook, send, beat)

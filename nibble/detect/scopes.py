@@ -1,0 +1,208 @@
+"""A detector for the run, for each environment and for each host, which between them give one alarm an incident."""
+
+import copy
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from nibble.detect.alarms import Alarm, Sign
+from nibble.detect.detector import Detector, Tally
+from nibble.detect.odds import logit
+from nibble.detect.windows import Error, Place, Window
+
+RUN = "run"
+
+_REMEMBERED = 500  # windows; an onset is looked for no further back
+_SUSPECT = logit(0.05)  # from here on, a checkpoint before the onset is worth keeping
+_RELAPSE = 4  # a scope has recovered when it is not even this many times better than it was at its worst
+
+
+@dataclass(frozen=True)
+class _Past:
+    """What is kept of a window, less the rollouts that an alarm already covers."""
+
+    number: int
+    step: int
+    counts: dict[Place, tuple[int, int]]  # (failed, size)
+    errors: Counter[tuple[Place, Error]]
+    examples: dict[tuple[Place, Error], tuple[int, int]]
+
+
+class _Incident:
+    """Ends when the same test, turned round, favours health over every rate near the incident's (Page's CUSUM)."""
+
+    def __init__(self, alarm: Alarm, detector: Detector) -> None:
+        self.alarm = alarm
+        worst = detector._rates[detector._likeliest]
+        self._sums = {place: 0.0 for place, rate in enumerate(detector._rates) if rate * _RELAPSE >= worst}
+        self._failed = self._size = 0  # since the last bad window
+
+    def observe(self, step: int, tally: Tally, ratios: Sequence[float], enough: float) -> None:
+        self._sums = {place: max(0.0, total - ratios[place]) for place, total in self._sums.items()}
+        self._failed, self._size = self._failed + int(tally.failed), self._size + int(tally.size)
+        health = min(self._sums.values())
+        if health >= enough:
+            self.alarm = replace(self.alarm, active=False)
+        elif not health:
+            failed, rollouts = (
+                (self.alarm.failed or 0) + self._failed,
+                (self.alarm.rollouts or 0) + self._size,
+            )
+            self.alarm = replace(self.alarm, until_step=step, failed=failed, rollouts=rollouts)
+            self._failed = self._size = 0
+
+
+class Scopes:
+    def __init__(self, alarm: float, healthy: float, error_text: Callable[[int, int], str | None]) -> None:
+        """`error_text` gives the error of a (batch, id), or None if it is withheld."""
+        self._alarm, self._healthy, self._error_text = alarm, healthy, error_text
+        self._detectors = {RUN: Detector(alarm, healthy)}
+        self._places: set[Place] = set()
+        self._watched = {RUN}
+        self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
+        self._windows = 0
+        self._active: dict[str, _Incident] = {}
+        self._incidents: list[_Incident] = []
+
+    @property
+    def alarms(self) -> list[Alarm]:
+        return [incident.alarm for incident in self._incidents]
+
+    def suspect_step(self) -> int | None:
+        """The earliest step that an alarm yet to come looks likely to name."""
+        suspects = (d for s, d in self._detectors.items() if d._log_odds > _SUSPECT and s not in self._active)
+        return min((self._since(detector)[0].step for detector in suspects), default=None)
+
+    def observe(self, window: Window, entry: int) -> None:
+        self._meet(window.groups)
+        counts = {
+            place: (sum(k for k, _ in groups.values()), sum(n for _, n in groups.values()))
+            for place, groups in window.groups.items()
+            if not self._covering(place)
+        }
+        self._past.append(_Past(self._windows, window.step, counts, window.errors, window.examples))
+        for scope, tally in self._tallies([window]).items():
+            ratios = self._detectors[scope]._observe(tally, self._windows)
+            if incident := self._active.get(scope):
+                incident.observe(window.step, tally, ratios, logit(self._alarm))
+                if not incident.alarm.active:
+                    del self._active[scope]
+                    self._detectors[scope]._rearm()
+        self._windows += 1
+        while crossed := [d for scope, d in self._detectors.items() if self._crossed(scope, d)]:
+            self._raise(max(crossed, key=lambda detector: detector._log_odds), entry)
+
+    def would_alarm(self, windows: Sequence[Window], usual_size: int) -> bool:
+        """Whether unfinished windows raise an alarm even if all the rest of the step succeeds.
+
+        Failures often end sooner than successes, so the start of a step is no fair sample of it.
+        """
+        if not any(window.errors for window in windows):
+            return False
+        for window in windows:
+            self._meet(window.groups)
+        growth = max(1.0, usual_size / sum(window.size for window in windows))
+        for scope, tally in self._tallies(windows).items():
+            trial = copy.copy(self._detectors[scope])
+            trial._observe(
+                tally._replace(size=tally.size * growth, size_squares=tally.size_squares * growth), 0
+            )
+            if self._crossed(scope, trial):
+                return True
+        return False
+
+    def _meet(self, places: Iterable[Place]) -> None:
+        """An environment or a host gets its say once the run has two, since one alone is the run."""
+        if new := [place for place in places if place not in self._places]:
+            self._places.update(new)
+            for scope in (scope for place in new for scope in _scopes(place)):
+                self._detectors.setdefault(scope, Detector(self._alarm, self._healthy))
+            for label, names in zip(Place._fields, map(set, zip(*self._places, strict=True)), strict=True):
+                self._watched |= {f"{label}:{name}" for name in names if len(names) > 1 and name is not None}
+
+    def _crossed(self, scope: str, detector: Detector) -> bool:
+        """The run has half of the allowed chance of a false alarm, and the other scopes share the rest."""
+        if not detector.alarmed or scope not in self._watched or scope in self._active:
+            return False
+        others = len(self._watched) - 1
+        share = 1.0 if not others else 0.5 if scope == RUN else 0.5 / others
+        return detector._log_odds >= -logit((1 - self._alarm) * share)
+
+    def _covering(self, place: Place) -> list[str]:
+        return [scope for scope in _scopes(place) if scope in self._active]
+
+    def _tallies(self, windows: Sequence[Window]) -> dict[str, Tally]:
+        """Rollouts that are under an alarm count there alone, or one broken host would alarm every scope."""
+        groups: defaultdict[str, dict[Hashable, Sequence[int]]] = defaultdict(dict)
+        for window in windows:
+            for place, here in window.groups.items():
+                for scope in self._covering(place) or _scopes(place):
+                    merged = groups[scope]
+                    for group, counts in here.items():  # a group may be spread over hosts
+                        key = (window.step, place.env, group)
+                        known = merged.get(key)
+                        merged[key] = (known[0] + counts[0], known[1] + counts[1]) if known else counts
+        return {scope: Tally.of(merged.values()) for scope, merged in groups.items()}
+
+    def _since(self, detector: Detector) -> list[_Past]:
+        onset = detector.since or 0
+        return [past for past in self._past if past.number >= onset]
+
+    def _raise(self, first: Detector, entry: int) -> None:
+        """`first` shows that something broke. The scope named is the one that best explains the failures."""
+        window = self._since(first)
+        totals = {scope: self._totals(scope, window) for scope in sorted(self._watched - self._active.keys())}
+        scope = max(totals, key=lambda scope: (_surprise(*totals[scope], self._healthy), scope != RUN))
+        detector, (failed, size), step = self._detectors[scope], totals[scope], window[-1].step
+        cause = f"{failed:,} of {size:,} rollouts failed ({failed / max(size, 1):.0%}){self._commonest(scope, window)}"
+        alarm = Alarm(step, scope, window[0].step, first.posterior, cause, Sign.FAILURES.value, entry)
+        incident = _Incident(replace(alarm, until_step=step, rollouts=size, failed=failed), detector)
+        self._incidents.append(incident)
+        self._active[scope] = incident
+        first._rearm()
+        overlapping = {other for place in self._places if scope in _scopes(place) for other in _scopes(place)}
+        for other in overlapping - self._active.keys():
+            self._detectors[other]._rearm()
+
+    def _inside(self, scope: str, past: _Past) -> Iterator[Place]:
+        return (place for place in past.counts if scope in _scopes(place) and not self._covering(place))
+
+    def _totals(self, scope: str, window: Sequence[_Past]) -> tuple[int, int]:
+        counts = [past.counts[place] for past in window for place in self._inside(scope, past)]
+        return sum(k for k, _ in counts), sum(n for _, n in counts)
+
+    def _commonest(self, scope: str, window: Sequence[_Past]) -> str:
+        errors: Counter[Error] = Counter()
+        examples: dict[Error, tuple[int, int]] = {}
+        for past in window:
+            inside = set(self._inside(scope, past))
+            for (place, error), count in past.errors.items():
+                if place in inside:
+                    errors[error] += count
+                    examples.setdefault(error, past.examples[place, error])
+        if not errors:
+            return ""
+        [(error, count)] = errors.most_common(1)
+        told = f"; commonest, {count:,} times: {error.outcome}"
+        if error.error_class is None:
+            return told
+        return (
+            f"{told}: {self._error_text(*examples[error]) or f'class {error.error_class}, its text withheld'}"
+        )
+
+
+@cache
+def _scopes(place: Place) -> tuple[str, ...]:
+    named = (f"{label}:{name}" for label, name in zip(Place._fields, place, strict=True) if name is not None)
+    return (RUN, *named)
+
+
+def _surprise(failed: int, size: int, healthy: float) -> float:
+    """The log likelihood ratio of a scope's own rate over the healthy one."""
+    if failed <= healthy * size:
+        return 0.0
+    rate = failed / size
+    rest = (size - failed) * math.log((1 - rate) / (1 - healthy)) if failed < size else 0.0
+    return failed * math.log(rate / healthy) + rest

@@ -1,0 +1,183 @@
+"""Feeds one session's records to the detectors. A resume starts afresh: the user has had the chance to mend things."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from nibble.core.ledger.columns import Kind
+from nibble.core.ledger.manifests import MonitorRule
+from nibble.core.outcomes import Fault, Outcome, is_failure
+from nibble.detect.alarms import Alarm
+from nibble.detect.canaries import GraderWatch, Regrade
+from nibble.detect.hacking import Hacking, describe_answer
+from nibble.detect.scopes import RUN, Scopes
+from nibble.detect.silence import Silence
+from nibble.detect.windows import Error, Place, Window, Windows
+
+PROBE = "probe"  # the event with which a paused trainer closes a window
+
+_CANARY_DELAY = 5  # steps that a change in the grader may take to show
+_FAILURES = frozenset(fault.value for fault in Fault if is_failure(fault))
+
+
+class _Row(NamedTuple):
+    id: int
+    kind: str
+    rank: int
+    step: Any
+    group_id: int | None
+    group_name: str | None
+    env: str | None
+    host: str | None
+    outcome: str
+    fault: str | None
+    error_class: str | None
+    reward: float | None
+    rollout: int | None
+    name: str | None
+    original_reward: float | None
+
+
+_COLUMNS = [*_Row._fields[:-1], "float:original_reward"]
+
+
+class Session:
+    def __init__(
+        self,
+        rule: MonitorRule,
+        world_size: int,
+        start: float,
+        entry: int,
+        error_text: Callable[[int, int], str | None],
+    ) -> None:
+        self.step = 0  # the latest
+        self.checkpoints: dict[int, str] = {}  # folders by step
+        self.silence = Silence(float(rule.silence), start, entry)
+        self._alarm, self._entry = float(rule.alarm), entry
+        self._windows = Windows(world_size)
+        self._scopes = Scopes(self._alarm, float(rule.healthy), error_text)
+        self._graders: dict[str | None, GraderWatch] = {}
+        self._hacking: dict[str | None, Hacking] = {}
+        self._updates: set[int] = set()
+        self._sizes: defaultdict[str | None, Counter[int]] = defaultdict(Counter)  # by env, then step
+        self._judged = -1  # the last step whose window has closed
+        self._damage: dict[Alarm, Alarm] = {}  # so that it is counted once for an incident that has ended
+
+    def read(self, batch: int, entry: int, facts: pa.Table, text: pa.Table | None) -> None:
+        self._entry = entry
+        answers = (
+            {} if text is None else {id: rest for id, *rest in _rows(text, ["id", "prompt", "completion"])}
+        )
+        for kind, rows in groupby(map(_Row._make, _rows(facts, _COLUMNS)), key=lambda row: row.kind):
+            if kind == Kind.ROLLOUT:
+                self._rollouts(batch, rows, answers)
+            elif kind == Kind.CANARY:
+                self._canaries(rows)
+            elif kind in (Kind.STEP, Kind.EVENT, Kind.CHECKPOINT):
+                for row in rows:
+                    self._other(row)
+        if self._scopes.would_alarm(list(self._windows.open.values()), self._windows.usual_size):
+            self.close()
+
+    def close(self) -> None:
+        self._judge(self._windows.close_all())
+
+    def alarms(self) -> list[Alarm]:
+        found = [(None, alarm) for alarm in self._scopes.alarms] + [
+            (env, alarm) for env, watch in self._graders.items() for alarm in watch.alarms
+        ]
+        self._damage = {
+            alarm: (not alarm.active and self._damage.get(alarm)) or self._with_damage(env, alarm)
+            for env, alarm in found
+        }
+        return [*self._damage.values(), *self.silence.alarms]
+
+    def warnings(self) -> list[Alarm]:
+        return [warning for watch in self._hacking.values() for warning in watch.warnings]
+
+    def clean_step(self) -> int:
+        """The last step that no alarm to come is likely to name."""
+        suspect = self._scopes.suspect_step()
+        return self._judged - _CANARY_DELAY * bool(self._graders) if suspect is None else suspect - 1
+
+    def _rollouts(self, batch: int, rows: Iterable[_Row], answers: dict[int, list[Any]]) -> None:
+        for row in rows:
+            if row.outcome == Outcome.CANCELLED:
+                continue
+            if closed := self._windows.make_way(row.rank, row.step):
+                self._judge(closed)
+            window, place, failed = (
+                self._windows.open[row.step],
+                Place(row.env, row.host),
+                row.fault in _FAILURES,
+            )
+            group = row.group_name if row.group_id is None else row.group_id
+            window.add(place, (row.id,) if group is None else group, failed)
+            if failed:
+                key = (place, Error(row.outcome, row.error_class))
+                window.errors[key] += 1
+                window.examples.setdefault(key, (batch, row.id))
+            elif row.reward is not None and (text := answers.get(row.id)) and text[1] is not None:
+                window.answers[row.env].append(describe_answer(text[0] or group, text[1], row.reward))
+            self._sizes[row.env][row.step] += 1
+            self.step = row.step
+
+    def _canaries(self, rows: Iterable[_Row]) -> None:
+        rounds = defaultdict(list)
+        for row in rows:
+            original = math.nan if row.original_reward is None else row.original_reward
+            if row.rollout is not None and row.reward is not None and math.isfinite(original):
+                rounds[row.step or 0, row.env].append(Regrade(row.rollout, original, row.reward))
+        for (step, env), regrades in rounds.items():
+            if env not in self._graders:
+                self._graders[env] = GraderWatch("grader" if env is None else f"grader:{env}", self._alarm)
+            self._graders[env].observe(step, regrades, self._entry)
+
+    def _other(self, row: _Row) -> None:
+        if row.kind == Kind.STEP:
+            self.step = row.step
+            self._updates.add(row.step)
+            self._judge(self._windows.end_step(row.rank, row.step))
+        elif row.kind == Kind.CHECKPOINT:
+            folder = (row.name or "").rpartition("/")[0]
+            self.checkpoints[row.step] = min(self.checkpoints.get(row.step, folder), folder, key=len)
+        elif row.name == PROBE:
+            self.close()
+
+    def _judge(self, windows: Iterable[Window]) -> None:
+        for window in windows:
+            self._judged = window.step
+            self._scopes.observe(window, self._entry)
+            for env, answers in window.answers.items():
+                watch = self._hacking.setdefault(env, Hacking(RUN if env is None else f"env:{env}"))
+                watch.observe(window.step, answers, self._entry)
+
+    def _with_damage(self, env: str | None, alarm: Alarm) -> Alarm:
+        bad = range(alarm.since_step, (alarm.until_step or 0) + 1)
+
+        def within(steps: Collection[int]) -> list[int]:
+            few, many = sorted([bad, steps], key=len)
+            return [step for step in few if step in many]
+
+        sizes = self._sizes[env]
+        rollouts = sum(sizes[step] for step in within(sizes)) if alarm.rollouts is None else alarm.rollouts
+        return replace(alarm, updates=len(within(self._updates)), rollouts=rollouts)
+
+
+def _rows(table: pa.Table, names: list[str]) -> Iterator[tuple[Any, ...]]:
+    absent, present = [None] * len(table), set(table.column_names)
+    return zip(*(_values(table[name]) if name in present else absent for name in names), strict=True)
+
+
+def _values(column: pa.ChunkedArray) -> list[Any]:
+    array = column.combine_chunks()
+    if not pa.types.is_dictionary(array.type):
+        values: list[Any] = array.to_pylist()
+        return values
+    known = array.dictionary.to_pylist()  # many times faster than making a string for each row
+    return [None if place is None else known[place] for place in array.indices.to_pylist()]

@@ -1,0 +1,29 @@
+"""What an early alarm is worth."""
+
+import math
+import numbers
+
+from nibble.core.errors import ConfigError
+
+
+def savings(
+    gpus: float, rate: float, hours_without_alarm: float, hours_to_alarm: float, recovery_hours: float = 0.0
+) -> float:
+    """The spend that an alarm avoids, in the currency of `rate`, which is the price of one GPU for an hour.
+
+    The hours count from the fault. All five numbers are assumptions, and the result is no better than they are.
+    """
+    given = {
+        "gpus": gpus,
+        "rate": rate,
+        "hours_without_alarm": hours_without_alarm,
+        "hours_to_alarm": hours_to_alarm,
+        "recovery_hours": recovery_hours,
+    }
+    if problems := [
+        f"{name}: got {value!r}; it must be a number from 0 up"
+        for name, value in given.items()
+        if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf
+    ]:
+        raise ConfigError(problems)
+    return float(gpus * rate * max(0.0, hours_without_alarm - hours_to_alarm - recovery_hours))

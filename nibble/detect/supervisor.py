@@ -1,0 +1,75 @@
+"""Keeps a monitor process beside a run that is being written. Training never waits for it."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from nibble.core.children import Child
+from nibble.core.errors import NibbleError
+from nibble.detect.board import FOLDER, Board
+from nibble.detect.monitor import BEAT_SECONDS, LAST_POSTS_SECONDS, watch_own_run
+
+_HUNG_SECONDS = 60.0  # with no sign of life
+_LONGEST_PAUSE = 60.0  # between starts of a monitor that keeps dying
+_LOOK_SECONDS = 0.05
+
+
+class Supervisor:
+    def __init__(self, out: Path, webhook: str | None, say: Callable[[str], None]) -> None:
+        """`say` is called from another thread."""
+        self._out, self._webhook, self._say = out, webhook, say
+        self._ending = threading.Event()
+        self._caught_up = False
+        Board(out).rearm()
+        self._thread = threading.Thread(target=self._supervise, name="nibble-monitor", daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        """After the seal. A monitor that is dead, frozen or still starting has its work done here."""
+        self._ending.set()
+        self._thread.join()
+        if not self._caught_up:
+            self._caught_up = True
+            try:
+                watch_own_run(self._out, self._webhook, self._say)
+            except (NibbleError, OSError) as error:
+                self._say(f"the monitor could not read the end of the run: {error}")
+
+    def _supervise(self) -> None:
+        pause = 0.0
+        while not self._ending.wait(pause):
+            began = time.monotonic()
+            try:
+                (self._out / FOLDER).mkdir(exist_ok=True)
+                how = self._run_one(Child("nibble.detect.monitor:main", log=self._out / FOLDER / "log"))
+            except OSError as error:
+                how = f"could not start: {error.strerror}"
+            if self._caught_up or self._ending.is_set():
+                return
+            if not pause:
+                self._say(f"the monitor {how} (see {FOLDER}/log); a new one takes over")
+            lasted = time.monotonic() - began > _LONGEST_PAUSE
+            pause = 0.1 if lasted or not pause else min(2 * pause, _LONGEST_PAUSE)
+
+    def _run_one(self, child: Child) -> str:
+        child.send((self._out, self._webhook))
+        heard, started = time.monotonic(), False
+        with contextlib.suppress(EOFError, OSError), child.connection:
+            while True:
+                if child.connection.poll(_LOOK_SECONDS):
+                    if (line := child.connection.recv()) is not None:
+                        self._say(line)
+                    heard, started = time.monotonic(), True
+                elif time.monotonic() - heard > self._patience(started):
+                    child.kill()
+                    return "stopped answering"
+        how = child.wait()
+        self._caught_up = child.succeeded
+        return how
+
+    def _patience(self, started: bool) -> float:
+        if not self._ending.is_set():
+            return _HUNG_SECONDS
+        return 3 * BEAT_SECONDS + LAST_POSTS_SECONDS * bool(self._webhook) if started else 0.0

@@ -1,0 +1,74 @@
+"""Posts alarms as JSON that Slack shows as it is. The address is a secret, and no message repeats it."""
+
+import contextlib
+import dataclasses
+import html
+import http.client
+import json
+import queue
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+
+from nibble.core.secrets import redact
+from nibble.detect.alarms import Alarm
+
+_WAITS = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 60, 60)  # seconds between attempts
+_TIMEOUT = 10.0
+_WORTH_RETRYING = (408, 425, 429)  # and every 5xx
+
+
+class Webhook:
+    def __init__(self, url: str, run: str, sent: Path | None, say: Callable[[str], None]) -> None:
+        """`sent` is a file of what was delivered, so that a monitor's successor repeats nothing."""
+        self._url, self._run, self._sent, self._say = url, run, sent, say
+        self._known = set(sent.read_text().splitlines()) if sent and sent.exists() else set()
+        self._queue: queue.SimpleQueue[tuple[str, bytes] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def post(self, alarm: Alarm, ended: bool) -> None:
+        """Returns at once."""
+        key = json.dumps([alarm.key, ended])
+        if key not in self._known:
+            self._known.add(key)
+            # Escaped, or a model's `<!channel>` in an error would page everyone.
+            text = html.escape(f"nibble, {self._run}: {alarm.recovery() if ended else alarm}", quote=False)
+            body = {"text": redact(text), "run": self._run, "alarm": dataclasses.asdict(alarm)}
+            self._queue.put((key, json.dumps(body).encode()))
+
+    def close(self, seconds: float) -> None:
+        self._queue.put(None)
+        self._thread.join(seconds)
+        if self._thread.is_alive():
+            self._say(
+                "the webhook has not taken the last alarms; `nibble monitor --webhook` sends them again"
+            )
+
+    def _work(self) -> None:
+        while item := self._queue.get():
+            key, body = item
+            if problem := self._deliver(body):
+                self._say(f"an alarm did not reach the webhook ({problem}); check monitor.webhook")
+            elif self._sent:
+                with contextlib.suppress(OSError), self._sent.open("a") as file:
+                    print(key, file=file)
+
+    def _deliver(self, body: bytes) -> str | None:
+        for wait in (0, *_WAITS):
+            time.sleep(wait)
+            try:
+                request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
+                urllib.request.urlopen(request, timeout=_TIMEOUT).close()
+            except urllib.error.HTTPError as error:
+                problem = f"HTTP {error.code}"
+                if error.code < 500 and error.code not in _WORTH_RETRYING:
+                    break
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                problem = type(getattr(error, "reason", error)).__name__
+            else:
+                return None
+        return problem

@@ -1,0 +1,66 @@
+"""An environment: the user's code that meets one dataset's prompts."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nibble.env.rewards import Reward, RewardError, Wants, load_named
+from nibble.env.rows import Row
+from nibble.env.tools import Tool
+
+
+@dataclass(frozen=True)
+class Game:
+    """Makes an object with `reset` and `step` for each rollout."""
+
+    make: Callable[[], Any]
+
+    @classmethod
+    def load(cls, source: object) -> "Game":
+        make = load_named(source) if isinstance(source, str) else source
+        kind = getattr(make, "func", make)
+        if not callable(make) or (hasattr(kind, "step") and not inspect.isclass(kind)):
+            raise RewardError(
+                f"got {make!r:.60}; give the class itself, since each rollout gets an instance of its own"
+            )
+        if inspect.isclass(kind) and (
+            missing := [name for name in ("reset", "step") if not hasattr(kind, name)]
+        ):
+            raise RewardError(f"{kind.__name__} has no method {missing[0]}; see docs/agents.md")
+        return cls(make)
+
+    def unmet(self, rows: Sequence[Row]) -> str | None:
+        kind: Any = getattr(self.make, "func", self.make)
+        if not inspect.isclass(kind) or not inspect.isfunction(inspect.getattr_static(kind, "reset")):
+            return None  # the trial before launch finds out
+        return Wants.of(list(inspect.signature(kind.reset).parameters.values())[1:], []).unmet(rows, "reset")
+
+
+@dataclass(frozen=True)
+class Environment:
+    reward: Reward | None = None
+    tools: tuple[Tool, ...] = ()
+    game: Game | None = None
+
+    def code(self) -> dict[str, object]:
+        """What the env fingerprint covers."""
+        return {
+            "reward": self.reward and self.reward.function,
+            "tools": [tool.function for tool in self.tools] or None,
+            "env": self.game and self.game.make,
+        }
+
+    def unmet(self, rows: Sequence[Row]) -> str | None:
+        return (self.reward and self.reward.unmet(rows)) or (self.game and self.game.unmet(rows)) or None
+
+
+Environments = Mapping[str | None, Environment]  # by name; a run with one has it under None
+
+
+def roots(environments: Environments) -> dict[str, object]:
+    return {
+        part if name is None else f"{name}.{part}": root
+        for name, environment in environments.items()
+        for part, root in environment.code().items()
+    }

@@ -1,0 +1,44 @@
+"""Every sample marked `python` in the docs runs, and every link between pages leads somewhere."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.env.test_sandbox import needs_bubblewrap
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "name", ["monitor", "rewards", pytest.param("sandbox", marks=needs_bubblewrap), "agents"]
+)
+def test_the_samples_run(name):
+    blocks = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / f"docs/{name}.md").read_text(), re.MULTILINE | re.DOTALL
+    )
+    assert blocks
+    exec("\n".join(blocks), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_files_exist(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
+        headings = re.findall(
+            r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE
+        )
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    for name in re.findall(r"`((?:examples|tests|benchmarks)/[\w/]+\.py)`", text):
+        assert (ROOT / name).is_file()
+
+
+@pytest.mark.slow
+def test_the_broken_sandbox_example_shows_its_alarm():
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples/broken_sandbox.py"], capture_output=True, text=True
+    )
+    assert re.search(r"ALARM at step 3[01] in run, bad since step 30.*\n.*image runner", done.stderr)
