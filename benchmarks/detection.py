@@ -214,7 +214,7 @@ def main() -> None:
             [pool.submit(run_case, case, options.runs, bare) for bare in (True, False)] for case in CASES
         ]
         scopes = [pool.submit(run_scopes, broken, options.runs) for broken in (None, 0.4)]
-        graders = [pool.submit(run_grader, grader, options.runs) for grader in GRADERS]
+        graders = [pool.submit(run_grader, grader, options.runs // 4) for grader in GRADERS]
         print("| groups x answers, failures | bare formula | default |\n| --- | --- | --- |")
         for case, (bare, default) in zip(CASES, pairs, strict=True):
             print(f"| {case} | {bare.result()} | {default.result()} |", flush=True)

@@ -28,6 +28,7 @@ def test_the_samples_run(name):
 def test_links_and_named_files_exist(page):
     text = page.read_text()
     for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
+        assert (page.parent / target).exists()
         headings = re.findall(
             r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE
         )

@@ -105,7 +105,7 @@ class _Canaries:
         return {"reward": returned}
 
 
-def _copied(value: object) -> object:
+def _copied(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, list | dict) else value
 
 

@@ -28,7 +28,6 @@ _MOST_CANARIES = 256
 _STEADY, _ERRATIC = np.array([(0.001, 0.01), (0.01, 0.01), (0.05, 0.1), (0.001, 0.5), (0.05, 0.99)]).T[
     :, :, None, None
 ]
-_lgamma = np.vectorize(math.lgamma, otypes=[float])
 
 
 class Regrade(NamedTuple):
@@ -134,7 +133,9 @@ class GraderWatch:
 
 def _at_any_rate(counts: Floats) -> Floats:
     """The log probability of a canary's moves and stays, with Jeffreys' prior on its rate."""
-    result: Floats = _lgamma(counts + 0.5).sum(0) - _lgamma(counts.sum(0) + 1) - math.log(math.pi)
+    from scipy.special import gammaln  # slow to import, and most runs never move a canary
+
+    result: Floats = gammaln(counts + 0.5).sum(0) - gammaln(counts.sum(0) + 1) - math.log(math.pi)
     return result
 
 

@@ -91,8 +91,8 @@ class Scopes:
                     del self._active[scope]
                     self._detectors[scope]._rearm()
         self._windows += 1
-        while crossed := [d for scope, d in self._detectors.items() if self._crossed(scope, d)]:
-            self._raise(max(crossed, key=lambda detector: detector._log_odds), entry)
+        while crossed := [scope for scope, d in self._detectors.items() if self._crossed(scope, d)]:
+            self._raise(max(crossed, key=lambda scope: self._detectors[scope]._log_odds), entry)
 
     def would_alarm(self, windows: Sequence[Window], usual_size: int) -> bool:
         """Whether unfinished windows raise an alarm even if all the rest of the step succeeds.
@@ -150,10 +150,16 @@ class Scopes:
         onset = detector.since or 0
         return [past for past in self._past if past.number >= onset]
 
-    def _raise(self, first: Detector, entry: int) -> None:
-        """`first` shows that something broke. The scope named is the one that best explains the failures."""
+    def _overlapping(self, scope: str) -> list[str]:
+        """Those with no alarm that share rollouts with it."""
+        found = {other for place in self._places if scope in _scopes(place) for other in _scopes(place)}
+        return sorted(found - self._active.keys())
+
+    def _raise(self, crossed: str, entry: int) -> None:
+        """`crossed` shows that something broke. The scope named is the one that best explains the failures."""
+        first = self._detectors[crossed]
         window = self._since(first)
-        totals = {scope: self._totals(scope, window) for scope in sorted(self._watched - self._active.keys())}
+        totals = {s: self._totals(s, window) for s in self._overlapping(crossed) if s in self._watched}
         scope = max(totals, key=lambda scope: (_surprise(*totals[scope], self._healthy), scope != RUN))
         detector, (failed, size), step = self._detectors[scope], totals[scope], window[-1].step
         cause = f"{failed:,} of {size:,} rollouts failed ({failed / max(size, 1):.0%}){self._commonest(scope, window)}"
@@ -161,9 +167,7 @@ class Scopes:
         incident = _Incident(replace(alarm, until_step=step, rollouts=size, failed=failed), detector)
         self._incidents.append(incident)
         self._active[scope] = incident
-        first._rearm()
-        overlapping = {other for place in self._places if scope in _scopes(place) for other in _scopes(place)}
-        for other in overlapping - self._active.keys():
+        for other in self._overlapping(scope):
             self._detectors[other]._rearm()
 
     def _inside(self, scope: str, past: _Past) -> Iterator[Place]:

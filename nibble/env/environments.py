@@ -32,9 +32,9 @@ class Game:
 
     def unmet(self, rows: Sequence[Row]) -> str | None:
         kind: Any = getattr(self.make, "func", self.make)
-        if not inspect.isclass(kind) or not inspect.isfunction(inspect.getattr_static(kind, "reset")):
+        if not inspect.isfunction(reset := inspect.getattr_static(kind, "reset", None)):
             return None  # the trial before launch finds out
-        return Wants.of(list(inspect.signature(kind.reset).parameters.values())[1:], []).unmet(rows, "reset")
+        return Wants.of(list(inspect.signature(reset).parameters.values())[1:], []).unmet(rows, "reset")
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,7 @@ class Graders:
             passed = None if control is None else _worked((await attempt(control, lost))[0])
             if lost:
                 incident, (reply, _, _) = lost.cause, await attempt(task, lost)
-            elif passed is False:
+            elif passed is False and isinstance(reply, ToolReply):
                 error = f"the tool {task.name} is down: it also fails a call that worked before. {reply.text}"
                 return Grade(Outcome.SANDBOX_ERROR, Fault.INFRASTRUCTURE, error=error), None
             if isinstance(reply, Lost):

@@ -5,6 +5,7 @@ import io
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from typing import Literal
 
 from nibble.env.rows import PROMPT_NAMES, DatasetError, find_column, plain_name
 
@@ -51,7 +52,7 @@ def _find_header(lines: list[str], name: str) -> tuple[int, str]:
 
 
 def _records(
-    lines: list[str], start: int, delimiter: str, name: str, quoting: "csv._QuotingType"
+    lines: list[str], start: int, delimiter: str, name: str, quoting: Literal[0, 3]
 ) -> Iterator[tuple[str, object]]:
     reader = csv.reader(
         lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting
