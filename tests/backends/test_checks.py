@@ -84,7 +84,7 @@ def problems(arguments):
             "monitor.on_alarm: got 'halt'; it must be 'warn', 'pause' or 'stop'",
         ),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_mistake_is_one_line_with_the_field_and_the_fix(arguments, change, expected):
     (problem,) = problems(arguments | change)
