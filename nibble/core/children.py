@@ -6,6 +6,7 @@ fails in a notebook. These children start from a clean interpreter instead.
 
 import contextlib
 import ctypes
+import gc
 import json
 import os
 import signal
@@ -13,6 +14,8 @@ import socket
 import subprocess
 import sys
 import threading
+import traceback
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -24,7 +27,8 @@ _ROLE = "NIBBLE_CHILD"
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[3]); import nibble.core.children as c; c._serve()"
 )
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -48,22 +52,18 @@ class Child:
         log: Path | None = None,
         env: Mapping[str, str] | None = None,
         fds: tuple[int, ...] = (),
+        fork: bool = False,
     ) -> None:
+        """With `fork` it shares this process's imports, environment and output. No other thread may be running."""
         ours, theirs = socket.socketpair()
-        path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
-        with theirs, log.open("ab") if log else contextlib.nullcontext() as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _BOOT, target, str(theirs.fileno()), path],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=(theirs.fileno(), *fds),
-                env={**os.environ, **(env or {}), _ROLE: target},
-                start_new_session=True,
+        with theirs:
+            self._process = (
+                _Forked(target, theirs, ours) if fork else _spawn(target, theirs, log, env or {}, fds)
             )
         ours.setblocking(True)  # whatever default timeout the user's code has set
         self.connection = Connection(ours.detach())
         self.pid = self._process.pid
+        _connections.add(self.connection)
 
     def send(self, message: object) -> None:
         """A dead child raises nothing here: whoever reads from it finds out."""
@@ -105,6 +105,73 @@ class Child:
         return self.wait()
 
 
+def _spawn(
+    target: str, wire: socket.socket, log: Path | None, env: Mapping[str, str], fds: tuple[int, ...]
+) -> "subprocess.Popen[bytes]":
+    path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
+    with log.open("ab") if log else contextlib.nullcontext() as output:
+        return subprocess.Popen(
+            [sys.executable, "-u", "-P", "-c", _BOOT, target, str(wire.fileno()), path],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=(wire.fileno(), *fds),
+            env={**os.environ, **env, _ROLE: target},
+            start_new_session=True,
+        )
+
+
+class _Forked:
+    """As much of `Popen` as `Child` uses."""
+
+    def __init__(self, target: str, wire: socket.socket, other_end: socket.socket) -> None:
+        self._code: int | None = None
+        self._reaping = threading.Lock()
+        gc.freeze()  # so that the collector touches no page that both share
+        if pid := os.fork():
+            self.pid = pid
+            other_end.recv(1)  # until it has a session, killing its group would miss it
+            return
+        try:
+            os.setsid()
+            wire.send(b".")
+            for held in (other_end, *_connections):  # else their other ends would never see them close
+                held.close()
+            _run(target, wire.detach())
+            os._exit(0)
+        finally:
+            traceback.print_exc()
+            os._exit(1)
+
+    def poll(self) -> int | None:
+        if self._reaping.acquire(blocking=False):
+            self._reap(os.WNOHANG)
+        return self._code
+
+    def wait(self) -> int:
+        self._reaping.acquire()
+        self._reap(0)
+        assert self._code is not None
+        return self._code
+
+    def terminate(self) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGTERM)
+
+    def _reap(self, options: int) -> None:
+        try:
+            if self._code is None and (ended := os.waitpid(self.pid, options))[0]:
+                self._code = os.waitstatus_to_exitcode(ended[1])
+        finally:
+            self._reaping.release()
+
+
+def name_this_process(name: str) -> None:
+    """As `top` shows it, on Linux."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
+
+
 def is_child() -> bool:
     return _ROLE in os.environ
 
@@ -119,10 +186,15 @@ def die_with_parent() -> None:
 
 
 def _serve() -> None:
-    module, function = sys.argv[1].split(":")
-    descriptor = int(sys.argv[2])
+    target, descriptor = sys.argv[1:3]
+    del sys.argv[1:]
+    _run(target, int(descriptor))
+
+
+def _run(target: str, descriptor: int) -> None:
+    module, function = target.split(":")
     os.set_inheritable(descriptor, False)
     os.set_blocking(descriptor, True)
-    del sys.argv[1:]
+    _connections.add(connection := Connection(descriptor))
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
-        getattr(import_module(module), function)(Connection(descriptor))
+        getattr(import_module(module), function)(connection)

@@ -84,6 +84,7 @@ class Graders:
             for task in self._running:
                 task.cancel()
             await asyncio.gather(*self._running, return_exceptions=True)
+            await self._loop.shutdown_default_executor()
 
         self.wait(end())
         self._loop.call_soon_threadsafe(self._loop.stop)

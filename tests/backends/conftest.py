@@ -34,9 +34,9 @@ def family(monkeypatch):
     monkeypatch.setenv("TEST_FAMILY", mark)
 
     def members(role=""):
-        found = psutil.process_iter(["environ", "cmdline"])
+        found = psutil.process_iter(["environ", "name"])
         marked = [p for p in found if (p.info["environ"] or {}).get("TEST_FAMILY") == mark]
-        return [process for process in marked if role in " ".join(process.info["cmdline"] or [])]
+        return [process for process in marked if role in process.info["name"]]
 
     yield members
     for process in members():

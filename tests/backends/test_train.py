@@ -251,7 +251,7 @@ def test_stop_ends_at_a_checkpoint_with_every_rollout_accounted_for(arguments, f
 def test_a_killed_worker_fails_the_run_with_a_sealed_ledger(role, arguments, family):
     run = nibble.train(**arguments | ENDLESS)
     until(lambda: has_updated(run.path))
-    family(f"{role}_main")[0].kill()
+    family(f"nibble-{role}")[0].kill()
     with pytest.raises(nibble.RunError, match=f"the {role} was killed by signal 9"):
         run.wait()
     assert (run.status, run.verify().ok, family()) == ("failed", True, [])
@@ -302,7 +302,7 @@ def test_killing_the_users_process_stops_the_run(tiny, tmp_path, family):
 def test_killing_the_driver_leaves_an_intact_ledger_and_no_process(arguments, family):
     run = nibble.train(**arguments | ENDLESS)
     until(lambda: has_updated(run.path))
-    family("driver:main")[0].kill()
+    family("nibble-driver")[0].kill()
     with pytest.raises(nibble.RunError, match="left the ledger unsealed"):
         run.wait()
     until(lambda: not family())

@@ -1,20 +1,23 @@
 """Starts and ends the processes of a run: the learner, the engines and the graders."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 from typing import IO, Any
 
+from nibble.backends.bundled.inputs import Inputs
 from nibble.backends.bundled.messages import Setup
-from nibble.backends.bundled.prompts import Tokenizer
 from nibble.backends.job import Job
 from nibble.core.children import Child
 from nibble.env.graders import Graders
 
 LEARNER = -1  # in place of an engine's number
 
+_WORKERS = "nibble.backends.bundled.workers"
 _ENV = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # which cuBLAS needs in order to repeat its results
 
 
@@ -30,52 +33,74 @@ def devices(gpus: int, engines: int) -> tuple[str, list[str]]:
     return "cuda:0", [f"cuda:{number}" for number in range(1, gpus)]
 
 
+def preload(job: Job) -> None:
+    """Importing torch and transformers takes seconds. Where the workers can be forked, it is done once for all."""
+    if _can_fork(job):
+        for module in (_WORKERS, "transformers.models.llama.modeling_llama"):
+            import_module(module)
+
+
+def _can_fork(job: Job) -> bool:
+    return sys.platform == "linux" and not job.settings.gpus  # CUDA does not survive a fork
+
+
 class Crew:
-    def __init__(
-        self, job: Job, tokenizer: Tokenizer, longest_prompt: int, deliver: Callable[[int, Any], None]
-    ) -> None:
+    graders: Graders
+
+    def __init__(self, job: Job) -> None:
+        """Starts the processes, which do and create nothing until `begin`. No other thread may be running."""
+        self._job, self._stack = job, ExitStack()
+        self._weights, self._busy = (self._stack.enter_context(_shared_file()) for _ in range(2))
+        self._busy.truncate(job.settings.placement.engines + 1)
+        self.learner = self._start("learner_main", fork=_can_fork(job))
+        self.engines = [
+            self._start("engine_main", fork=_can_fork(job)) for _ in range(job.settings.placement.engines)
+        ]
+
+    def begin(self, inputs: Inputs, deliver: Callable[[int, Any], None]) -> None:
         """`deliver` gets each message with its sender, from other threads."""
-        settings, logs = job.settings, job.out / "logs"
-        logs.mkdir(exist_ok=True)
+        self._inputs, self._deliver = inputs, deliver
+        (self._job.out / "logs").mkdir(exist_ok=True)
+        for sender, child in enumerate([self.learner, *self.engines], LEARNER):
+            self._set_up(sender, child)
+        self.graders = Graders(self._job.code, self._job.allowance, self._job.out / "logs" / "graders.log")
+        self._stack.callback(self.graders.close)
+        self.graders.learn_from(inputs.trial)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _start(self, function: str, fork: bool = False) -> Child:
+        env = {name: os.environ.get(name, value) for name, value in _ENV.items()}
+        child = Child(
+            f"{_WORKERS}:{function}", env=env, fds=(self._weights.fileno(), self._busy.fileno()), fork=fork
+        )
+        self._stack.callback(child.kill)
+        return child
+
+    def _set_up(self, sender: int, child: Child) -> None:
+        job, settings = self._job, self._job.settings
         learner_device, engine_devices = devices(settings.gpus, settings.placement.engines)
+        device = learner_device if sender == LEARNER else engine_devices[sender]
         # Synchronous runs repeat exactly, so their thread counts must not depend on timing.
         steady = settings.schedule.max_staleness == 0
-        with ExitStack() as stack, _shared_file() as weights, _shared_file() as busy:
-            busy.truncate(len(engine_devices) + 1)
-
-            def start(sender: int, function: str, device: str, cores: int) -> Child:
-                child = Child(
-                    f"nibble.backends.bundled.workers:{function}",
-                    log=logs / f"{role(sender)}.log",
-                    env={name: os.environ.get(name, value) for name, value in _ENV.items()},
-                    fds=(weights.fileno(), busy.fileno()),
-                )
-                stack.callback(child.kill)
-                child.listen(partial(deliver, sender))
-                setup = Setup(
-                    settings=settings,
-                    model=job.model,
-                    device=device,
-                    shares_device=device == learner_device,
-                    stop_tokens=tokenizer.stop_tokens,
-                    probe=tokenizer.probe,
-                    longest_prompt=longest_prompt,
-                    weights_fd=weights.fileno(),
-                    cores_fd=None if steady else busy.fileno(),
-                    cores=cores,
-                    seat=sender + 1,
-                )
-                child.send(setup)
-                return child
-
-            self.learner = start(LEARNER, "learner_main", learner_device, job.cores)
-            engine_cores = max(1, job.cores // len(engine_devices)) if steady else job.cores
-            self.engines = [
-                start(n, "engine_main", device, engine_cores) for n, device in enumerate(engine_devices)
-            ]
-            self.graders = Graders(job.code, job.allowance, logs / "graders.log")
-            stack.callback(self.graders.close)
-            self.close = stack.pop_all().close
+        child.listen(partial(self._deliver, sender))
+        setup = Setup(
+            settings=settings,
+            model=job.model,
+            role=role(sender),
+            out=job.out,
+            device=device,
+            shares_device=device == learner_device,
+            stop_tokens=self._inputs.tokenizer.stop_tokens,
+            probe=self._inputs.tokenizer.probe,
+            longest_prompt=self._inputs.longest,
+            weights_fd=self._weights.fileno(),
+            cores_fd=None if steady else self._busy.fileno(),
+            cores=max(1, job.cores // len(engine_devices)) if steady and sender != LEARNER else job.cores,
+            seat=sender + 1,
+        )
+        child.send(setup)
 
 
 def _shared_file() -> IO[bytes]:

@@ -1,6 +1,7 @@
 """The process that owns a run: it makes the last checks, opens the ledger, runs the loop and seals."""
 
 import contextlib
+import os
 import signal
 import threading
 import traceback
@@ -8,21 +9,32 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from nibble.backends.bundled import checkpoints
-from nibble.backends.bundled.crew import LEARNER, Crew
-from nibble.backends.bundled.inputs import Inputs, check_inputs
+from nibble.backends.bundled.crew import LEARNER, Crew, preload
+from nibble.backends.bundled.inputs import Inputs, check_inputs, try_code
 from nibble.backends.bundled.journal import Journal
 from nibble.backends.bundled.loop import Inbox, Loop, Stop
 from nibble.backends.job import Job
 from nibble.backends.protocol import Ended, Refused, Said, Started
+from nibble.core.children import name_this_process
 from nibble.core.errors import ConfigError, NibbleError
 from nibble.core.opening import Request
 from nibble.core.recorder import Recorder
 from nibble.detect.board import Board
 from nibble.detect.supervisor import Supervisor
+from nibble.env.graders import Graders
+from nibble.env.preflight import Findings
 
 
 def main(connection: Connection) -> None:
     job: Job = connection.recv()
+    tried = try_code(job, meanwhile=lambda: preload(job))
+    with contextlib.closing(Crew(job)) as crew:
+        _drive(connection, job, tried, crew)
+    os._exit(0)  # all is sealed and said, and taking torch apart would keep the user waiting
+
+
+def _drive(connection: Connection, job: Job, tried: tuple[Graders, Findings], crew: Crew) -> None:
+    name_this_process("nibble-driver")
     inbox, mutex = Inbox(), threading.Lock()
 
     def send(message: object) -> None:
@@ -34,7 +46,7 @@ def main(connection: Connection) -> None:
         inbox.put((LEARNER, Said(line)))
 
     try:
-        inputs = check_inputs(job)
+        inputs = check_inputs(job, *tried)
         # Until here SIGTERM kills this process, which has created nothing.
         signal.signal(signal.SIGTERM, lambda *_: inbox.put((LEARNER, Stop("asked to stop"))))
         recorder = Recorder(Request(job.out, job.config, job.env, job.settings.monitor.rule))
@@ -44,7 +56,7 @@ def main(connection: Connection) -> None:
     _when_closed(connection, lambda: inbox.put((LEARNER, Stop("the process that started it has gone"))))
     send(Started(tuple(inputs.warnings)))
     monitor = Supervisor(job.out, job.settings.monitor.webhook, from_monitor) if job.monitored else None
-    ended = _train(job, inputs, Journal(recorder, job.sources, lambda line: send(Said(line))), inbox)
+    ended = _train(job, inputs, crew, Journal(recorder, job.sources, lambda line: send(Said(line))), inbox)
     try:
         recorder.close(ended.status, ended.reason)
     except NibbleError as error:
@@ -57,15 +69,12 @@ def main(connection: Connection) -> None:
     send(ended)
 
 
-def _train(job: Job, inputs: Inputs, journal: Journal, inbox: Inbox) -> Ended:
+def _train(job: Job, inputs: Inputs, crew: Crew, journal: Journal, inbox: Inbox) -> Ended:
     try:
         for warning in inputs.warnings:
             journal.recorder.event("warning", message=warning)
-        crew = Crew(
-            job, inputs.tokenizer, inputs.longest, lambda sender, message: inbox.put((sender, message))
-        )
         with contextlib.closing(crew):
-            crew.graders.learn_from(inputs.trial)
+            crew.begin(inputs, lambda sender, message: inbox.put((sender, message)))
             return Loop(job, inputs, crew, journal, inbox).run()
     except NibbleError as error:
         return Ended("failed", str(error))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,19 +24,24 @@ class Inputs:
     longest: int = 0  # the most tokens that an engine is asked to go on from
 
 
-def check_inputs(job: Job) -> Inputs:
-    """Raises `ConfigError` with every problem."""
-    problems: list[str] = []
+def try_code(job: Job, meanwhile: Callable[[], None]) -> tuple[Graders, Findings]:
+    """Leaves no thread or process behind."""
     trial = Graders(job.code, job.allowance, Path(os.devnull))
     with contextlib.closing(trial), ThreadPoolExecutor(1) as beside:
-        tried = beside.submit(_try_code, job, trial)
-        try:
-            inputs = Inputs(Tokenizer(job.model), trial)
-        except NibbleError as error:
-            problems.append(f"model: {error}")
-        else:
-            _encode(job, inputs, problems)
-        found = tried.result()
+        found = beside.submit(_try_code, job, trial)
+        meanwhile()
+        return trial, found.result()
+
+
+def check_inputs(job: Job, trial: Graders, found: Findings) -> Inputs:
+    """Raises `ConfigError` with every problem."""
+    problems: list[str] = []
+    try:
+        inputs = Inputs(Tokenizer(job.model), trial)
+    except NibbleError as error:
+        problems.append(f"model: {error}")
+    else:
+        _encode(job, inputs, problems)
     if problems or found.problems:
         raise ConfigError(problems + found.problems)
     inputs.warnings += found.warnings

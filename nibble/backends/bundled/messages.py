@@ -21,6 +21,8 @@ class Setup:
 
     settings: Settings
     model: Model
+    role: str
+    out: Path
     device: str
     shares_device: bool
     stop_tokens: frozenset[int]

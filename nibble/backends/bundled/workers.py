@@ -1,6 +1,7 @@
 """The insides of the engine and learner processes: thin shells that turn messages into calls."""
 
 import contextlib
+import os
 import shutil
 import traceback
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from nibble.backends.bundled.engines.runners import PagedRunner, PlainRunner, Ru
 from nibble.backends.bundled.hardware import Cores, compute_dtype, keep_freed_memory, return_freed_memory
 from nibble.backends.bundled.learner import Learner
 from nibble.backends.bundled.weights import SharedWeights, load_model
-from nibble.core.children import die_with_parent
+from nibble.core.children import die_with_parent, name_this_process
 from nibble.core.errors import NibbleError
 
 _MAX_RUNNING = {
@@ -101,6 +102,10 @@ def _worker(connection: Connection) -> Iterator[tuple[m.Setup, torch.device, Cor
     keep_freed_memory()
     transformers.logging.disable_progress_bar()
     setup: m.Setup = connection.recv()
+    name_this_process(f"nibble-{setup.role}")
+    with (setup.out / "logs" / f"{setup.role}.log").open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
     try:
         device = torch.device(setup.device)
         if device.type == "cuda":
