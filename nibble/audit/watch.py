@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from nibble.audit.follow import Follower, News
 from nibble.audit.report import Evaluation, duration, number, setting
 from nibble.core.terminal import plain
+from nibble.detect import Alarm
 from nibble.detect.replay import Notices, Replay
 
 if TYPE_CHECKING:
@@ -28,12 +29,12 @@ def watch(run: "Run", alive: Callable[[], bool], *, notices: bool = True) -> Non
     while True:
         writing = alive()  # asked first, so that the last poll sees all that a writer left
         news = follower.poll()
-        for line in progress.lines(news if notices else replace(news, events=[])):
-            print(plain(line), flush=True)
+        told: list[tuple[Alarm, bool]] = []
         if notices:
             replay.catch_up()
-            for alarm, ended in said.new(replay.alarms(time.time() if writing else None) + replay.warnings()):
-                print(plain(alarm.recovery() if ended else str(alarm)), flush=True)
+            told += said.new(replay.alarms(time.time() if writing else None) + replay.warnings())
+        for line in progress.lines(news if notices else replace(news, events=[]), told):
+            print(plain(line), flush=True)
         if news.status != "open":
             print(plain(news.status + (f": {news.reason}" if news.reason else "")), flush=True)
             return
@@ -48,11 +49,14 @@ class Progress:
         self._updates = updates if isinstance(updates, int) else None
         self._seconds: deque[float] = deque(maxlen=_PACE_UPDATES)
 
-    def lines(self, news: News) -> Iterator[str]:
+    def lines(self, news: News, alarms: list[tuple[Alarm, bool]]) -> Iterator[str]:
         shown = [event for event in news.events if event["kind"] in _SHOWN_EVENTS]
         rows = [(event["step"] or 0, 0, f"{event['kind']}: {event['message']}") for event in shown]
         rows += [(row["step"], 1, self._update(row)) for row in news.steps]
-        rows += [(row["step"], 2, f"accuracy {Evaluation.from_row(row)}") for row in news.evals]
+        rows += [
+            (a.until_step or 0, 2, a.recovery()) if ended else (a.step, 2, str(a)) for a, ended in alarms
+        ]
+        rows += [(row["step"], 3, f"accuracy {Evaluation.from_row(row)}") for row in news.evals]
         return (line for *_, line in sorted(rows, key=lambda row: row[:2]))
 
     def _update(self, row: Mapping[str, Any]) -> str:

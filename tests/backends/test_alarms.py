@@ -50,6 +50,7 @@ def test_a_grader_that_silently_turns_to_zero_is_named_within_five_updates(argum
     )
 
 
+@pytest.mark.slow
 def test_an_outage_stops_the_run_though_no_update_lands(arguments, tmp_path):
     run = breaking(arguments, tmp_path / "flag", down, monitor={"on_alarm": "stop"}).wait()
     assert (run.status, "image not found" in run.reason, run.verify().ok) == ("stopped", True, True)
@@ -57,7 +58,9 @@ def test_an_outage_stops_the_run_though_no_update_lands(arguments, tmp_path):
     assert column(run.path, "select count(*) from events where kind = 'alarm_stop'") == [1]
 
 
-@pytest.mark.parametrize("broken", [down, lambda: 0.0], ids=["outage", "zeros"])
+@pytest.mark.parametrize(
+    "broken", [pytest.param(down, marks=pytest.mark.slow), lambda: 0.0], ids=["outage", "zeros"]
+)
 def test_a_pause_lasts_until_the_environment_is_healthy_again(arguments, tmp_path, broken):
     def events(kind):
         return column(run.path, f"select epoch(time) from events where kind = '{kind}'")
@@ -78,6 +81,7 @@ def test_a_pause_lasts_until_the_environment_is_healthy_again(arguments, tmp_pat
     assert rows(run.path, "select active from alarms") == [(False,)]
 
 
+@pytest.mark.slow
 def test_a_noisy_judge_and_a_policy_that_really_gets_worse_raise_no_alarm(arguments):
     def reward(answer):
         return len(set(answer)) / 8 + random.gauss(0, 0.15)
@@ -94,6 +98,7 @@ def test_a_noisy_judge_and_a_policy_that_really_gets_worse_raise_no_alarm(argume
     )
 
 
+@pytest.mark.slow
 def test_with_the_monitor_off_there_is_no_process_and_no_canary(arguments):
     run = nibble.train(**arguments | {"monitor": False}).wait()
     assert (rows(run.path, "from canaries"), (run.path / "monitor").exists()) == ([], False)

@@ -158,7 +158,11 @@ def test_a_model_calls_tools_until_it_answers_or_runs_out_of_turns(arguments, tm
         return tokenizer.chat.reply([{"role": "tool", "content": text}]).removeprefix("</s>")
 
     problem = 'Error: that is not a tool call; write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
-    lessons = {"a": good + told("3") + "3</s>", "b": down, "c": (call("oops") + told(problem)) * 2}
+    lessons = {
+        "aaaaaaaa": good + told("3") + "3</s>",
+        "bbbbbbbb": down,
+        "cccccccc": (call("oops") + told(problem)) * 2,
+    }
     teach(
         folder,
         [
@@ -174,9 +178,7 @@ def test_a_model_calls_tools_until_it_answers_or_runs_out_of_turns(arguments, tm
     run = nibble.train(
         **arguments | changes | {"sampling": {"max_new_tokens": 8, "temperature": 0.05}}
     ).wait()
-    query = (
-        "select distinct prompt, outcome, reward, turns, tool_calls, bad_tool_calls from rollouts order by 1"
-    )
+    query = "select distinct prompt[1], outcome, reward, turns, tool_calls, bad_tool_calls from rollouts order by 1"
     assert rows(run.path, query) == [
         ("a", "completed", 1, 2, 1, 0),
         ("b", "sandbox_error", None, 1, 1, 0),

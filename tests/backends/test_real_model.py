@@ -13,6 +13,7 @@ from nibble.env import math_reward
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow
 def test_the_real_model_trains_on_gsm8k(shared_data, tmp_path):
     run = nibble.train(
         "smollm2-135m",

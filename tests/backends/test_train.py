@@ -168,6 +168,7 @@ def test_watch_and_report_show_the_run(trained, capsys):
     assert f"{report.accuracy:.1%} after update 24" in str(report)
 
 
+@pytest.mark.slow
 def test_a_synchronous_run_with_a_seed_repeats_exactly(arguments, tmp_path):
     def reward(answer, prompt):
         time.sleep(os.urandom(1)[0] / 50_000)  # so that grades arrive in another order each time
@@ -186,6 +187,7 @@ def test_a_synchronous_run_with_a_seed_repeats_exactly(arguments, tmp_path):
     assert rows(runs[0], "select distinct staleness from rollouts where trained") == [(0,)]
 
 
+@pytest.mark.slow
 def test_another_architecture_takes_the_slow_path_and_says_so(arguments, tmp_path):
     model = save_tiny(tmp_path / "gpt2", "gpt2", template=None)
     run = nibble.train(**arguments | {"model": model, "schedule": {"updates": 15}}).wait()
@@ -194,6 +196,7 @@ def test_another_architecture_takes_the_slow_path_and_says_so(arguments, tmp_pat
     assert run.report().last_reward > run.report().first_reward + 0.2
 
 
+@pytest.mark.slow
 def test_an_answer_that_kills_its_grader_gets_its_groups_floor(arguments):
     def reward(answer):
         return os.abort() if answer.startswith(tuple("abcd")) else -1.0 - len(answer) % 3
@@ -212,6 +215,7 @@ def test_a_run_whose_every_rollout_fails_stops_and_says_why(arguments, family):
     assert rows(run, "select count(reward), bool_or(trained) from rollouts") == [(0, False)]
 
 
+@pytest.mark.slow
 def test_a_run_whose_every_group_ties_stops_and_says_why(arguments):
     tied = {
         "reward": lambda answer: 1,
@@ -247,6 +251,7 @@ def test_stop_ends_at_a_checkpoint_with_every_rollout_accounted_for(arguments, f
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["engine", "learner"])
 def test_a_killed_worker_fails_the_run_with_a_sealed_ledger(role, arguments, family):
     run = nibble.train(**arguments | ENDLESS)
@@ -275,12 +280,15 @@ def _default_sigint():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job inherits it ignored
 
 
+@pytest.mark.slow
 def test_the_interpreter_waits_for_the_run_at_exit(tiny, tmp_path, family):
     assert script(tiny, tmp_path, 2, "").wait() == 0
     assert (nibble.open(tmp_path / "run").status, family()) == ("finished", [])
 
 
-@pytest.mark.parametrize("last_line", ["run.watch()", "run.wait()", ""])
+@pytest.mark.parametrize(
+    "last_line", ["run.watch()", *(pytest.param(line, marks=pytest.mark.slow) for line in ("run.wait()", ""))]
+)
 def test_ctrl_c_leaves_a_sealed_run_and_no_process(last_line, tiny, tmp_path, family):
     process = script(tiny, tmp_path, 100_000, last_line)
     until(lambda: has_updated(tmp_path / "run"))
@@ -290,6 +298,7 @@ def test_ctrl_c_leaves_a_sealed_run_and_no_process(last_line, tiny, tmp_path, fa
     assert (run.status, run.verify().ok, family()) == ("stopped", True, [])
 
 
+@pytest.mark.slow
 def test_killing_the_users_process_stops_the_run(tiny, tmp_path, family):
     process = script(tiny, tmp_path, 100_000, "run.wait()")
     until(lambda: has_updated(tmp_path / "run"))
@@ -299,6 +308,7 @@ def test_killing_the_users_process_stops_the_run(tiny, tmp_path, family):
     assert nibble.open(tmp_path / "run").verify().ok
 
 
+@pytest.mark.slow
 def test_killing_the_driver_leaves_an_intact_ledger_and_no_process(arguments, family):
     run = nibble.train(**arguments | ENDLESS)
     until(lambda: has_updated(run.path))
