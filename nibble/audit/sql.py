@@ -22,6 +22,7 @@ from nibble.audit.tables import TABLES, Source
 from nibble.core.errors import NibbleError
 from nibble.core.ledger.columns import FACTS, TEXT, Kind, facts_columns
 from nibble.core.ledger.manifests import Batch
+from nibble.core.ledger.readback import read_records
 from nibble.core.ledger.reader import Reader
 from nibble.core.values import MAX_SAFE_INT, TAGGED_STRING, from_json
 
@@ -155,6 +156,11 @@ def _register(
         positions={name: name if name in FACTS else f"field_{place}" for place, name in enumerate(columns)},
         open_from=history.next_id if history.seal else floors[-1],
         named_groups=named_groups,
+        rewinds=[
+            (read.facts["id"], read.facts["step"])
+            for stored in reader.batches
+            for read in read_records(reader, stored, [Kind.REWIND])
+        ],
     )
 
 

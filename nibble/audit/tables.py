@@ -1,6 +1,6 @@
 """The tables that SQL sees, written as views over a run's records. This only builds text."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nibble.core.ledger.columns import FACT_TYPES, Kind, split_field
@@ -99,6 +99,7 @@ class Source:
     positions: Mapping[str, str]  # the alias of each column of `facts`, in order
     open_from: int  # a pending rollout with a lower id will never be settled
     named_groups: bool
+    rewinds: Sequence[tuple[int, int]]  # (id, step)
 
 
 def quote(name: str) -> str:
@@ -122,6 +123,13 @@ def view(name: str, source: Source, fields: Iterable[str], reserved: Iterable[st
     fixed = {**table.columns, **table.also}
     if "reason" in fixed:
         fixed["reason"] = fixed["reason"].replace("{open_from}", str(source.open_from))
+    if source.rewinds and "trained" in fixed:
+        undone = _undone(source, "coalesce(s.id, f.id)" if name == "rollouts" else "f.id", fixed["step"])
+        # What was dropped keeps its own reason.
+        undone += f" AND {fixed['trained']} IS DISTINCT FROM false"
+        fixed["reason"] = f"CASE WHEN {undone} THEN 'superseded' ELSE {fixed['reason']} END"
+        if name == "rollouts":
+            fixed["trained"] = f"CASE WHEN {undone} THEN false ELSE {fixed['trained']} END"
     if source.named_groups and "group_id" in fixed:
         fixed["group_id"] = "coalesce(f.group_name, f.group_id::VARCHAR)"
     extras = _extra_columns([*table.fields, *fields], source, {*fixed, *reserved})
@@ -134,6 +142,8 @@ def view(name: str, source: Source, fields: Iterable[str], reserved: Iterable[st
     aliases = ", ".join(map(quote, source.positions.values()))
     rows = f"{source.facts} f({aliases}) LEFT JOIN {source.text} t ON t.id = f.id"
     chosen = f"f.kind = '{table.kind}'"
+    if source.rewinds and table.kind in (Kind.STEP, Kind.EVAL):
+        chosen += f" AND NOT {_undone(source, 'f.id', 'f.step')}"
     if name == "rollouts":
         rows += f""" LEFT JOIN (
             SELECT id, rollout, step, advantage, trained, reason, staleness FROM {source.settlements}
@@ -151,6 +161,10 @@ def view(name: str, source: Source, fields: Iterable[str], reserved: Iterable[st
         FROM {rows} JOIN {source.sessions} w ON f.id >= w.first_id AND f.id < w.end_id
         WHERE {chosen} GROUP BY f.step, w.first_id {closed}
         QUALIFY w.first_id = max(w.first_id) OVER (PARTITION BY f.step) ORDER BY f.step"""
+
+
+def _undone(source: Source, id: str, step: str) -> str:
+    return "(" + " OR ".join(f"({id} < {later} AND {step} > {kept})" for later, kept in source.rewinds) + ")"
 
 
 def _extra_columns(fields: Iterable[str], source: Source, taken: set[str]) -> dict[str, str]:

@@ -16,7 +16,7 @@ from nibble.detect.replay import Notices, Replay
 if TYPE_CHECKING:
     from nibble.audit.run import Run
 
-_SHOWN_EVENTS = ("warning", "paused", "unpaused")
+_SHOWN_EVENTS = ("warning", "paused", "unpaused", "replaced")
 _POLL_SECONDS = 0.25
 _PACE_UPDATES = 10  # the time left is estimated from this many recent updates
 

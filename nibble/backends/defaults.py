@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from nibble.backends.algorithms import algorithm_clashes, with_preset
 from nibble.backends.machine import Machine
 from nibble.backends.models import Model
 from nibble.backends.settings import Settings
@@ -19,16 +20,21 @@ def default_lr(parameters: int) -> float:
 
 def with_defaults(settings: Settings, model: Model | None, rows: int, machine: Machine) -> Settings:
     """`model` is None when it was not found, and the other settings are still to be checked."""
+    settings = with_preset(settings)
     gpus = machine.gpus if settings.gpus is None else settings.gpus
     context = (model and model.context) or 2**20
     usual_answer = (8192 if model and model.thinks else 1024) if gpus else 256
     answer = settings.sampling.max_new_tokens or max(1, min(usual_answer, context // 2))
     prompts = settings.batch.prompts or (64 if gpus else 8)
+    lr = settings.optimizer.lr or default_lr(model.parameters if model else 0) * (
+        10 if settings.lora.rank else 1
+    )
     automatic: dict[str, dict[str, Any]] = {
         "sampling": {"max_new_tokens": answer, "max_prompt_tokens": context - answer},
         "batch": {"prompts": prompts, "micro_tokens": 8192 if gpus else 768},
         "schedule": {"updates": max(_MIN_UPDATES, math.ceil(rows / prompts))},
-        "optimizer": {"lr": default_lr(model.parameters if model else 0)},
+        "optimizer": {"lr": lr},
+        "critic": {"lr": lr if settings.algorithm == "ppo" else None},
         "placement": {"engines": max(1, gpus - 1)},
         "turns": {"max_tokens": min(context, 2048 + 4 * answer)},
         "grading": {"workers": min(max(machine.cores, 2), 16)},
@@ -44,7 +50,7 @@ def with_defaults(settings: Settings, model: Model | None, rows: int, machine: M
 
 def clashes(settings: Settings, model: Model | None, machine: Machine) -> Iterator[tuple[str, str]]:
     """Settings, with defaults filled in, that cannot hold together or would be ignored: (field, problem)."""
-    s, default = settings, Settings()
+    s = settings
     if s.gpus > machine.gpus:
         fix = f"set gpus={machine.gpus} or leave it out" if machine.gpus else "set gpus=0 to train on the CPU"
         yield "gpus", f"asks for {s.gpus}, but torch sees {machine.gpus} on this machine; {fix}"
@@ -54,19 +60,11 @@ def clashes(settings: Settings, model: Model | None, machine: Machine) -> Iterat
             f"the learner takes one GPU and each engine another, so gpus={s.gpus} runs {max(1, s.gpus - 1)}; "
             "leave it out",
         )
-    if s.batch.answers_per_prompt < 2:
-        yield (
-            "batch.answers_per_prompt",
-            f"{s.algorithm} compares the answers to one prompt; set it to 2 or more",
-        )
+    yield from algorithm_clashes(s)
+    if s.optimizer.warmup >= s.schedule.updates:
+        yield "optimizer.warmup", f"the run has only {s.schedule.updates} updates; lower it"
     if s.batch.minibatches > s.batch.prompts:
         yield "batch.minibatches", f"each needs a prompt, and batch.prompts is {s.batch.prompts}; lower it"
-    for clip in ("clip_low", "clip_high"):
-        if s.batch.minibatches == 1 and getattr(s.loss, clip) != getattr(default.loss, clip):
-            yield (
-                f"loss.{clip}",
-                "nothing is clipped in an update's first gradient step; raise batch.minibatches",
-            )
     if model and model.context:
         answer, prompt = s.sampling.max_new_tokens, s.sampling.max_prompt_tokens
         if answer >= model.context:
@@ -82,7 +80,5 @@ def clashes(settings: Settings, model: Model | None, machine: Machine) -> Iterat
             )
         if s.turns.max_tokens > model.context:
             yield "turns.max_tokens", f"passes the model's context; set it to {model.context} or less"
-    if s.lora.rank is not None:
-        yield "lora.rank", "LoRA is not available in this version; remove it to train all the weights"
     if s.placement.engine == "vllm":
         yield "placement.engine", "vLLM is not available in this version; use 'torch'"

@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nibble.backends.algorithms import Shipped
 from nibble.backends.defaults import clashes, with_defaults
 from nibble.backends.machine import this_machine
 from nibble.backends.models import Model, find_model
@@ -18,13 +20,16 @@ from nibble.backends.sources import Problems, Source, Sources, load_sources
 from nibble.backends.validation import ARGUMENTS, read_settings
 from nibble.core.errors import ConfigError, NibbleError
 from nibble.core.fingerprint import Fingerprint, config_fingerprint, env_fingerprint
+from nibble.core.ledger.layout import LEDGER
 from nibble.core.opening import check_free
 from nibble.env.environments import roots
+from nibble.env.rewards import load_named
 
 if TYPE_CHECKING:
     from nibble.env.graders import Allowance
     from nibble.env.shipping import Parcel
 
+_FLAGS = ("resume", "allow_changes")
 _TRAINING_STACK = ("torch", "transformers", "cloudpickle", "psutil")
 
 
@@ -35,6 +40,8 @@ class Job:
     sources: Sources
     code: "Parcel"
     monitored: bool
+    resume: bool
+    allow_changes: bool
     out: Path
     cores: int
     config: Fingerprint
@@ -63,20 +70,30 @@ def require_training_stack() -> None:
 def prepare(arguments: Mapping[str, Any]) -> Job:
     """Raises `ConfigError` with every problem. Loads no weights and creates nothing."""
     require_training_stack()
-    from nibble.env.shipping import pack
+    from nibble.env.shipping import by_value, pack
 
     given, mistakes = read_settings(
         {name: value for name, value in arguments.items() if name not in ARGUMENTS}
     )
     problems = Problems(mistakes)
-    if arguments.get("resume"):
-        problems["resume"] = "not available in this version; remove it"
+    resume, allow_changes = (problems.load(name, _flag, arguments.get(name)) or False for name in _FLAGS)
+    if resume and arguments.get("out") is None:
+        problems["resume"] = "there is no run to go on with; give its folder as out"
+    if allow_changes and not resume:
+        problems["allow_changes"] = "has no effect on a new run; add resume=True or leave it out"
+    own = {
+        name: problems.load(f"loss.{name}", _own_function, value)
+        for name, value in (("advantage", given.loss.advantage), ("objective", given.loss.objective))
+        if callable(value) or ".py:" in value
+    }
+    shipped = {name: Shipped(problems.load(f"loss.{name}", by_value, own[name]) or b"") for name in own}
+    given = given.model_copy(update={"loss": given.loss.model_copy(update=shipped)})
     model = problems.load("model", find_model, arguments.get("model"), "'smollm2-135m'")
     before = len(problems)
     sources, environments = load_sources(arguments, given.eval.dataset, problems)
     whole = len(problems) == before
     code = problems.load("envs" if arguments.get("envs") else "reward", pack, environments)
-    out = problems.load("out", _free_folder, arguments.get("out"))
+    out = problems.load("out", partial(_folder, resume=resume), arguments.get("out"))
 
     machine = this_machine()
     settings = with_defaults(
@@ -91,7 +108,10 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
 
     settings = settings.model_copy(update={"eval": settings.eval.model_copy(update={"dataset": None})})
     monitored = arguments.get("monitor") is not False
-    config: dict[str, Any] = settings.model_dump() | ({} if monitored else {"monitor": False})
+    config: dict[str, Any] = settings.model_dump(exclude={"loss": set(own)}) | (
+        {} if monitored else {"monitor": False}
+    )
+    config["loss"] |= dict.fromkeys(own, "own")
     config["model"] = model.identity()
     config["placement"]["engine"] = "torch"
     if None in sources:
@@ -106,10 +126,12 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
         sources=sources,
         code=code,
         monitored=monitored,
+        resume=resume,
+        allow_changes=allow_changes,
         out=out or _new_folder(model),
         cores=machine.cores,
         config=config_fingerprint(config),
-        env=env_fingerprint(**roots(environments)),
+        env=env_fingerprint(**roots(environments), **own),
     )
 
 
@@ -144,11 +166,21 @@ def _idle(given: Settings, sources: Mapping[str | None, Source]) -> Iterator[tup
                 yield f"{section}.{name}", f"{why} or remove this"
 
 
-def _free_folder(out: object) -> Path:
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise NibbleError(f"got {value!r:.60}; it must be true or false")
+    return value
+
+
+def _own_function(value: object) -> object:
+    return load_named(value) if isinstance(value, str) else value
+
+
+def _folder(out: object, resume: bool) -> Path:
     if not isinstance(out, str | os.PathLike) or not str(out).strip():
         raise NibbleError(f"got {out!r:.60}; it must be a folder's path")
     path = Path(out).expanduser().absolute()
-    if problem := check_free(path):
+    if not (resume and (path / LEDGER).exists()) and (problem := check_free(path)):
         raise NibbleError(problem)
     return path
 

@@ -38,7 +38,7 @@ def train(
         dataset: A short name such as "gsm8k", a Hugging Face id, a file, a DataFrame, a Dataset or a list.
         algorithm: The learning rule.
         gpus: 0 is the CPU. Left out, all that the machine has.
-        **settings: `out`, `seed`, `tools`, `env`, `envs`, and a dict for each section, such as `sampling`
+        **settings: `out`, `resume`, `seed`, `tools`, `env`, `envs`, and a dict for each section, such as `sampling`
             or `monitor`. See docs/settings.md.
 
     Raises:

@@ -2,9 +2,10 @@
 
 import numbers
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 from pydantic_core import PydanticCustomError
 
 from nibble.core.ledger.manifests import MonitorRule
@@ -62,6 +63,10 @@ class Batch(Section):
     minibatches: Int = Field(
         default=1, ge=1, description="Gradient steps in an update, each on a share of its prompts."
     )
+    drop_ties: bool = Field(
+        default=False,
+        description="Replace a group whose rewards all tie with a new prompt (dynamic sampling).",
+    )
     micro_tokens: Int = Field(
         default=_AUTO,
         ge=1,
@@ -92,8 +97,13 @@ class Optimizer(Section):
     lr: Float = Field(
         default=_AUTO,
         gt=0,
-        description="AdamW's learning rate. Default: 1e-5 at 135M parameters, falling with size to 1e-6 from 3B.",
+        description="AdamW's learning rate. Default: 1e-5 at 135M parameters, falling with size to 1e-6 from 3B; "
+        "ten times that with LoRA.",
     )
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        default="constant", description="How the learning rate falls to 0 over the run: `linear` or `cosine`."
+    )
+    warmup: Int = Field(default=0, ge=0, description="Updates over which the learning rate first rises.")
     beta1: Float = Field(default=0.9, ge=0, lt=1, description="AdamW's decay of the gradient's mean.")
     beta2: Float = Field(default=0.99, ge=0, lt=1, description="AdamW's decay of the gradient's square.")
     weight_decay: Float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
@@ -102,7 +112,37 @@ class Optimizer(Section):
     )
 
 
+def _named_or_own(*names: str) -> Any:
+    def check(value: object) -> object:
+        if callable(value) or (isinstance(value, str) and (value in names or ".py:" in value)):
+            return value
+        raise PydanticCustomError("choice", f"Input should be {', '.join(map(repr, names))} or a function")
+
+    return PlainValidator(check)
+
+
 class Loss(Section):
+    advantage: Annotated[
+        str | Callable[..., Any], _named_or_own("standardized", "centered", "leave_one_out")
+    ] = Field(
+        default="standardized",
+        description="A reward less its group's mean: over the std (`standardized`), as it is (`centered`), or less "
+        "the others' mean (`leave_one_out`). Or your own function.",
+    )
+    objective: Annotated[
+        str | Callable[..., Any], _named_or_own("clip", "sequence_clip", "clipped_weight")
+    ] = Field(
+        default="clip",
+        description="Clip each token's ratio (`clip`), each answer's (`sequence_clip`), or only the gradient's "
+        "weight (`clipped_weight`). Or your own function.",
+    )
+    entropy: Float = Field(default=0.0, ge=0, description="Weight of a bonus for entropy.")
+    overlong: Float = Field(
+        default=0.0,
+        ge=0,
+        le=1,
+        description="Over this last share of `max_new_tokens`, a penalty on the reward rises from 0 to 1.",
+    )
     kl: Float = Field(default=0.0, ge=0, description="Weight of the KL penalty against the starting model.")
     clip_low: Float = Field(
         default=0.2, gt=0, lt=1, description="The probability ratio is clipped below at 1 minus this."
@@ -118,9 +158,23 @@ class Loss(Section):
     )
 
 
+class Critic(Section):
+    lr: Float = Field(
+        default=_AUTO, gt=0, description="The learning rate of PPO's critic. Default: `optimizer.lr`."
+    )
+    gamma: Float = Field(default=1.0, gt=0, le=1, description="The discount for each token.")
+    lam: Float = Field(default=1.0, ge=0, le=1, description="GAE's lambda.")
+
+
 class Lora(Section):
     rank: Int | None = Field(
-        default=None, ge=1, description="Not available in this version: all weights are trained."
+        default=None, ge=1, description="Train a LoRA adapter of this rank, not all weights."
+    )
+    alpha: Int = Field(default=32, ge=1, description="The adapter is scaled by this over its rank.")
+    targets: list[str] | None = Field(
+        default=None,
+        min_length=1,
+        description="Layers to adapt, such as `q_proj`. Default: all linear ones but the head.",
     )
 
 
@@ -241,7 +295,9 @@ class Cost(Section):
 
 
 class Settings(Section):
-    algorithm: Literal["grpo"] = Field(default="grpo", description="The learning rule.")
+    algorithm: Literal["grpo", "ppo", "rloo", "dr_grpo", "dapo", "gspo", "cispo"] = Field(
+        default="grpo", description="A preset of the `loss` and `batch` settings. Those that you give stand."
+    )
     gpus: Int = Field(default=_AUTO, ge=0, description="0 is the CPU. Default: all that the machine has.")
     seed: Int = Field(default=0, ge=0, lt=2**63, description="Seeds the order of prompts and the sampling.")
     backend: Literal["bundled"] = Field(default="bundled", description="The trainer.")
@@ -250,6 +306,7 @@ class Settings(Section):
     schedule: Schedule = Schedule()
     optimizer: Optimizer = Optimizer()
     loss: Loss = Loss()
+    critic: Critic = Critic()
     lora: Lora = Lora()
     cache: Cache = Cache()
     placement: Placement = Placement()

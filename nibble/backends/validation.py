@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 from nibble.backends.settings import Section, Settings
 
 # Of `train`, beside `Settings`.
-ARGUMENTS = ("model", "reward", "dataset", "tools", "env", "envs", "out", "resume")
+ARGUMENTS = ("model", "reward", "dataset", "tools", "env", "envs", "out", "resume", "allow_changes")
 
 # What other trainers call the same setting.
 _OTHER_NAMES = {
@@ -32,6 +32,7 @@ _TYPES = {
     "float_type": "a number",
     "finite_number": "a finite number",
     "bool_type": "true or false",
+    "list_type": "a list",
     "string_type": "text",
     "model_type": "a dict of settings",
 }
@@ -90,7 +91,7 @@ def _suggest(name: str) -> str:
         siblings = [field for field in dotted if field.startswith(f"{section}.")]
     else:
         siblings = [*ARGUMENTS, *Settings.model_fields]
-    by_key = _OTHER_NAMES | {field.rpartition(".")[2]: field for field in [*dotted, *siblings]}
+    by_key = _OTHER_NAMES | {field.rpartition(".")[2]: field for field in [*reversed(dotted), *siblings]}
     close = difflib.get_close_matches(key, [field.rpartition(".")[2] for field in siblings], n=1, cutoff=0.7)
     close = [key] if key in by_key else close or difflib.get_close_matches(key, by_key, n=1, cutoff=0.75)
     if close:

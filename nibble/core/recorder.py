@@ -160,6 +160,10 @@ class Recorder:
                 record["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
                 self._put(record, {"bytes": file.tell()}, commit=path == files[-1])
 
+    def rewind(self, step: int) -> None:
+        """Says that training goes on from the end of `step`, so that the later steps logged so far are undone."""
+        self._put(records.new_record(Kind.REWIND, step), {}, commit=True)
+
     def flush(self) -> None:
         """Returns once all that was logged is durable and signed."""
         self._writer.flush()

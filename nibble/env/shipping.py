@@ -31,6 +31,17 @@ class Parcel:
         return environments
 
 
+def by_value(function: object) -> bytes:
+    try:
+        with _user_modules_by_value():
+            pickled: bytes = cloudpickle.dumps(function)
+    except Exception as error:
+        raise RewardError(
+            f"cannot be sent to the trainer's processes ({error}); have it use plain values"
+        ) from error
+    return pickled
+
+
 def pack(environments: Environments) -> Parcel:
     """By value where that works: an import in the grader would pick up later edits to the user's files."""
     with contextlib.suppress(Exception), _user_modules_by_value():  # pickling runs the user's code

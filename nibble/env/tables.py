@@ -10,6 +10,7 @@ from typing import Literal
 from nibble.env.rows import PROMPT_NAMES, DatasetError, find_column, plain_name
 
 _DELIMITERS = ",;\t|"
+_SUMS = ("total", "total:", "grand_total")
 _TITLE_LINES = 50  # that may stand above the header
 _LARGEST_CELL = 2**31 - 1
 
@@ -72,6 +73,10 @@ def _records(
                 raise DatasetError(
                     f"line {line} of {name} has more cells than the header's {width}; "
                     f"put quotes around text that holds {delimiter!r}"
+                )
+            if any(cells) and (len(cells) == 1 < width or plain_name(cells[0]) in _SUMS):
+                raise DatasetError(
+                    f"line {line} of {name} looks like a note or a total, not a row ({cells[0]!r:.40}); remove it"
                 )
             if any(cells) and cells != header:
                 pairs = itertools.zip_longest(header[:width], cells[:width], fillvalue="")

@@ -54,7 +54,7 @@ def trained(tiny, tmp_path_factory):
         optimizer={"lr": 5e-3},
         placement={"engines": 2},
         eval={
-            "dataset": [{"prompt": f"{n}+1?", "kind": "fine"} for n in range(20)],
+            "dataset": [{"prompt": f"{n}+1.", "kind": "fine"} for n in range(20)],
             "every": 10,
             "samples": 4,
             "threshold": 0.7,
@@ -249,19 +249,6 @@ def test_stop_ends_at_a_checkpoint_with_every_rollout_accounted_for(arguments, f
     assert rows(run, "select count(*) > 0, count(reward) from rollouts where outcome = 'cancelled'") == [
         (True, 0)
     ]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("role", ["engine", "learner"])
-def test_a_killed_worker_fails_the_run_with_a_sealed_ledger(role, arguments, family):
-    run = nibble.train(**arguments | ENDLESS)
-    until(lambda: has_updated(run.path))
-    family(f"nibble-{role}")[0].kill()
-    with pytest.raises(nibble.RunError, match=f"the {role} was killed by signal 9"):
-        run.wait()
-    assert (run.status, run.verify().ok, family()) == ("failed", True, [])
-    assert rows(run, "select distinct count(*), count(trained) from rollouts group by group_id") == [(4, 4)]
-    assert (run.checkpoint is not None) == (role == "engine")
 
 
 def script(tiny, tmp_path, updates, last_line):

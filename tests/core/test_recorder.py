@@ -195,6 +195,23 @@ def test_a_resume_goes_on_with_new_ids(out):
     assert column(out, "select step from steps") == [0, 1, 2]
 
 
+def test_a_rewind_undoes_the_later_steps_and_keeps_their_rollouts_as_superseded(out):
+    with nibble.record(out) as rec:
+        write_steps(rec, [1, 2, 3])
+        rec.log(step=3, reward=1.0, trained=False, reason="tied")
+        rec.end_eval(3, samples=1, accuracy=1.0)
+        rec.rewind(1)
+        write_steps(rec, [2])
+    assert rows(out, "select step, trained, reason from rollouts where reward = 1") == [
+        (1, True, None),
+        (2, False, "superseded"),
+        (3, False, "superseded"),
+        (3, False, "tied"),
+        (2, True, None),
+    ]
+    assert (column(out, "select step from steps"), rows(out, "from evals")) == ([1, 2], [])
+
+
 def test_a_folder_with_a_run_is_refused_unless_it_can_be_resumed(out, tmp_path):
     small_run(out, status="stopped")
     with pytest.raises(nibble.ConfigError, match="resume=True"):

@@ -156,6 +156,8 @@ def test_files_as_people_save_them_load_the_same(name, text, tmp_path):
         ('prompt,answer\n"a\nb",1\nAdd 1, 2,3\n', "line 4 of rows.csv has more cells than the header's 2"),
         ('prompt,answer\na,1\n"b,2\nc,3\n', "line 3 of rows.csv has a stray or unclosed quote"),
         ("prompt,Answer,answer\na,1,2\n", "line 1 of rows.csv names the column 'answer' twice"),
+        ("prompt,answer\na,1\nTotal,1\n", "line 3 of rows.csv looks like a note or a total"),
+        ("prompt,answer\na,1\nExported on Monday\n", "line 3 of rows.csv looks like a note"),
         ("a,1\nb,2\n", "no header with a prompt"),
         ("prompt,answer\n\n,2\n", "line 3 of rows.csv has an empty prompt"),
     ],

@@ -5,8 +5,8 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import IO, Any
 
 from nibble.backends.bundled.inputs import Inputs
@@ -47,19 +47,18 @@ def _can_fork(job: Job) -> bool:
 class Crew:
     graders: Graders
 
-    def __init__(self, job: Job) -> None:
-        """Starts the processes, which do and create nothing until `begin`. No other thread may be running."""
+    def __init__(self, job: Job, *, first: bool = True) -> None:
+        """Starts the processes, which do and create nothing until `begin`. The `first` may fork this one."""
+        fork = first and _can_fork(job)
         self._job, self._stack = job, ExitStack()
         self._weights, self._busy = (self._stack.enter_context(_shared_file()) for _ in range(2))
         self._busy.truncate(job.settings.placement.engines + 1)
-        self.learner = self._start("learner_main", fork=_can_fork(job))
-        self.engines = [
-            self._start("engine_main", fork=_can_fork(job)) for _ in range(job.settings.placement.engines)
-        ]
+        self.learner = self._start("learner_main", fork=fork)
+        self.engines = [self._start("engine_main", fork=fork) for _ in range(job.settings.placement.engines)]
 
-    def begin(self, inputs: Inputs, deliver: Callable[[int, Any], None]) -> None:
+    def begin(self, inputs: Inputs, checkpoint: Path | None, deliver: Callable[[int, Any], None]) -> None:
         """`deliver` gets each message with its sender, from other threads."""
-        self._inputs, self._deliver = inputs, deliver
+        self._inputs, self._checkpoint, self._deliver = inputs, checkpoint, deliver
         (self._job.out / "logs").mkdir(exist_ok=True)
         for sender, child in enumerate([self.learner, *self.engines], LEARNER):
             self._set_up(sender, child)
@@ -67,7 +66,12 @@ class Crew:
         self._stack.callback(self.graders.close)
         self.graders.learn_from(inputs.trial)
 
+    def replace_engine(self, number: int) -> None:
+        self.engines[number] = self._start("engine_main")
+        self._set_up(number, self.engines[number])
+
     def close(self) -> None:
+        self._deliver = lambda sender, message: None  # their deaths are no news
         self._stack.close()
 
     def _start(self, function: str, fork: bool = False) -> Child:
@@ -84,12 +88,13 @@ class Crew:
         device = learner_device if sender == LEARNER else engine_devices[sender]
         # Synchronous runs repeat exactly, so their thread counts must not depend on timing.
         steady = settings.schedule.max_staleness == 0
-        child.listen(partial(self._deliver, sender))
+        child.listen(lambda message: self._deliver(sender, message))
         setup = Setup(
             settings=settings,
             model=job.model,
             role=role(sender),
             out=job.out,
+            checkpoint=self._checkpoint,
             device=device,
             shares_device=device == learner_device,
             stop_tokens=self._inputs.tokenizer.stop_tokens,

@@ -25,7 +25,22 @@ def summarize(rewards: Sequence[Sequence[float | None]], threshold: float) -> di
         "accuracy_low": low,
         "accuracy_high": high,
         "reward": statistics.fmean(statistics.fmean(group) for group in valid),
+        **_pass_at(valid, threshold, max(map(len, rewards))),
     }
+
+
+def _pass_at(groups: Sequence[Sequence[float]], threshold: float, samples: int) -> dict[str, float]:
+    """The chance that one of k answers is right (arXiv 2107.03374, equation 1), over the prompts that have k."""
+    figures = {}
+    for k in sorted({samples, *(2**power for power in range(1, samples.bit_length()))} - {1}):
+        wrong = [
+            (sum(reward < threshold for reward in group), len(group)) for group in groups if len(group) >= k
+        ]
+        if wrong:
+            share = statistics.fmean(1 - math.comb(bad, k) / math.comb(size, k) for bad, size in wrong)
+            low, high = _wilson(share, len(wrong))
+            figures |= {f"pass_at_{k}": share, f"pass_at_{k}_low": low, f"pass_at_{k}_high": high}
+    return figures
 
 
 def _effective_size(shares: Sequence[float], samples: int) -> float:

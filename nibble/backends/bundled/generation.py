@@ -15,6 +15,7 @@ class _Ticket:
     """The engines' name for rollouts that share their context."""
 
     engine: int
+    limit: int | None
     rollouts: dict[int, Rollout]  # those that are unfinished, by their place in the request
 
 
@@ -31,12 +32,25 @@ class Generation:
         engine = min(self._loads, key=self._loads.__getitem__)
         self._loads[engine] += len(rollouts)
         number, self._issued = self._issued, self._issued + 1
-        self._tickets[number] = _Ticket(engine, dict(enumerate(rollouts)))
+        self._tickets[number] = _Ticket(engine, limit, dict(enumerate(rollouts)))
         self._unsent[engine].append(
             Request(number, rollouts[0].context, tuple(map(self._seeds, rollouts)), limit)
         )
         for rollout in rollouts:
             rollout.generating = True
+
+    def requeue(self, engine: int) -> int:
+        """The turns that a dead engine held start again. Gives their number."""
+        self._unsent.pop(engine, None)
+        lost = [
+            self._tickets.pop(number)
+            for number, ticket in list(self._tickets.items())
+            if ticket.engine == engine
+        ]
+        self._loads[engine] = 0
+        for ticket in lost:
+            self.ask(list(ticket.rollouts.values()), ticket.limit)
+        return sum(len(ticket.rollouts) for ticket in lost)
 
     def send(self) -> None:
         """All at once, so that timing cannot change what shares a batch."""

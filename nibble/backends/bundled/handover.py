@@ -2,14 +2,18 @@
 
 from nibble.backends.bundled import messages as m
 from nibble.backends.bundled.agreement import Agreement
-from nibble.backends.bundled.crew import LEARNER, Crew
+from nibble.backends.bundled.crew import Crew
 from nibble.backends.bundled.journal import Journal
 
 _LOADING = -1
 
 
 class Handover:
-    def __init__(self, crew: Crew, journal: Journal) -> None:
+    def __init__(self, crew: Crew, journal: Journal, first: int) -> None:
+        """`first` is the version that the learner starts with."""
+        self.gap = 0.0  # between engine and learner, at the last check
+        self._oldest = [first] * len(crew.engines)
+        self._probe: m.Floats | None = None  # the learner's
         self.published = _LOADING  # the version in the buffer
         self._crew, self._journal = crew, journal
         self._loaded = [_LOADING] * len(crew.engines)
@@ -26,23 +30,29 @@ class Handover:
         return self.version == self.published
 
     def was_published(self, version: int, probe: m.Floats) -> None:
-        self.published = version
-        if version:  # the engines load version 0 for themselves
-            for engine in self._crew.engines:
-                engine.send(m.Load(version))
-        self._probed(LEARNER, probe)
+        self.published, self._probe = version, probe
+        for engine in range(len(self._loaded)):
+            self._load(engine)
+            self._compare(engine)
 
     def was_loaded(self, engine: int, version: int, probe: m.Floats) -> None:
-        self._loaded[engine] = version
-        self._probed(engine, probe)
+        if version >= self._oldest[engine]:  # an engine starts with version 0, wherever the run stands
+            self._loaded[engine], self._probes[engine] = version, probe
+            self._compare(engine)
 
-    def _probed(self, sender: int, probe: m.Floats) -> None:
-        self._probes[sender] = probe
-        if len(self._probes) <= len(self._loaded):
+    def was_replaced(self, engine: int) -> None:
+        self._loaded[engine], self._oldest[engine] = _LOADING, max(self._oldest[engine], self.published)
+        self._probes.pop(engine, None)
+        self._load(engine)
+
+    def _load(self, engine: int) -> None:
+        if self.published > 0:
+            self._crew.engines[engine].send(m.Load(self.published))
+
+    def _compare(self, engine: int) -> None:
+        if self._probe is None or self._loaded[engine] != self.published or engine not in self._probes:
             return
-        for engine, agreement in enumerate(self._agreements):
-            gap, warning = agreement.check(self._probes[LEARNER], self._probes[engine])
-            self._journal.recorder.event("weights", step=self.published, engine=engine, logprob_gap=gap)
-            if warning:
-                self._journal.tell("warning", self.published, warning)
-        self._probes.clear()
+        self.gap, warning = self._agreements[engine].check(self._probe, self._probes.pop(engine))
+        self._journal.recorder.event("weights", step=self.published, engine=engine, logprob_gap=self.gap)
+        if warning:
+            self._journal.tell("warning", self.published, warning)

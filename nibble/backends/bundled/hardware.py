@@ -1,6 +1,7 @@
 """Sets a process up to compute fast: precision, the allocator, and its share of the cores."""
 
 import ctypes
+import gc
 import mmap
 import platform
 
@@ -35,6 +36,18 @@ def return_freed_memory() -> None:
     """For after loading, whose temporary copies would otherwise stay resident."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def free_memory() -> None:
+    """For after running out of it, once the exception and its frames are gone."""
+    gc.collect()
+    return_freed_memory()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 class Cores:

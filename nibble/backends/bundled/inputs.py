@@ -45,7 +45,23 @@ def check_inputs(job: Job, trial: Graders, found: Findings) -> Inputs:
     if problems or found.problems:
         raise ConfigError(problems + found.problems)
     inputs.warnings += found.warnings
+    trained = {_plain(prompt) for prompt in inputs.prompts}
+    if seen := [
+        prompt
+        for prompt in inputs.held_out
+        if _plain(prompt) in trained and not job.sources[prompt.env].has_game
+    ]:
+        inputs.warnings.append(
+            f"eval.dataset: {len(seen)} of {len(inputs.held_out)} prompts are also in the training set "
+            f"(the first is {seen[0].row.place}), so accuracy on them is not held out"
+        )
     return inputs
+
+
+def _plain(prompt: Prompt) -> str:
+    return " ".join(
+        word for message in prompt.row.messages for word in str(message.get("content")).casefold().split()
+    )
 
 
 def _encode(job: Job, inputs: Inputs, problems: list[str]) -> None:

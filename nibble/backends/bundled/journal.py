@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from nibble.backends.bundled.advantages import is_tie
 from nibble.backends.bundled.evaluation import summarize
 from nibble.backends.bundled.groups import Group, Rollout
 from nibble.backends.sources import Sources
@@ -16,6 +17,7 @@ from nibble.core.recorder import Recorder
 class Journal:
     def __init__(self, recorder: Recorder, sources: Sources, say: Callable[[str], None]) -> None:
         self.recorder = recorder
+        self.group_offset = 0
         self._sources, self._say = sources, say
         self._errors_shown: set[tuple[str | None, Outcome]] = set()
 
@@ -24,7 +26,7 @@ class Journal:
         grade, answer, group, env = rollout.grade, rollout.answer, rollout.group, rollout.group.prompt.env
         assert grade is not None
         fields: dict[str, Any] = {
-            "group": group.id,
+            "group": group.id + (self.group_offset if group.eval_step is None else 0),
             "env": env,
             "prompt": rollout.prompt,
             "reference": group.prompt.row.reference,
@@ -102,7 +104,7 @@ class Journal:
             **{name: statistics.mean(rewards[name]) for name in sorted(rewards)},
             trained_rollouts=len(lengths),
             failed_rollouts=sum(group.size for group in groups) - len(lengths),
-            tied_groups=sum(not any(values) for values in advantages),
+            tied_groups=sum(is_tie([rollout.reward for rollout in group.rollouts]) for group in groups),
             trained_tokens=sum(lengths),
             answer_tokens=statistics.fmean(lengths),
             staleness=statistics.fmean(stalenesses),

@@ -1,24 +1,28 @@
 """The training loop. One thread hears from every process, and after each message starts whatever can start."""
 
+import json
 import math
 import queue
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from nibble.backends.bundled import checkpoints
 from nibble.backends.bundled import messages as m
-from nibble.backends.bundled.advantages import group_advantages
+from nibble.backends.bundled.advantages import is_tie
+from nibble.backends.bundled.batches import Batch
 from nibble.backends.bundled.crew import LEARNER, Crew, role
 from nibble.backends.bundled.groups import Group, Rollout
 from nibble.backends.bundled.guard import Guard
 from nibble.backends.bundled.handover import Handover
 from nibble.backends.bundled.inputs import Inputs
 from nibble.backends.bundled.journal import Journal
-from nibble.backends.bundled.prompts import interleaved
+from nibble.backends.bundled.prompts import Draws, interleaved
+from nibble.backends.bundled.resume import Outset
 from nibble.backends.bundled.rollouts import Pipeline
 from nibble.backends.bundled.scheduler import Scheduler
+from nibble.backends.bundled.stopwatch import Stopwatch
 from nibble.backends.job import Job
 from nibble.backends.protocol import Ended, Said
 from nibble.core.children import Exited
@@ -28,12 +32,14 @@ from nibble.core.errors import RunError
 Inbox = queue.SimpleQueue[tuple[int, Any]]  # (sender, message)
 
 _FAILED_UPDATES = 4  # give up when this many updates' worth of groups in a row have no reward at all
+_REPLACEMENTS = 3  # of engines in a row that die before they have answered
 _ABORT_SECONDS = 10.0  # how long an engine gets to hand over its unfinished answers
 
 
 @dataclass(frozen=True)
 class Stop:
     reason: str
+    asked: bool = True  # a second request gives up the checkpoint
 
 
 @dataclass(frozen=True)
@@ -44,41 +50,45 @@ class _Result:
     value: Any
 
 
-@dataclass(frozen=True)
-class _Batch:
-    groups: list[Group]
-    advantages: list[list[float | None]]
-    started: float
+class LearnerLostError(RunError):
+    """Its process died with nothing to say, so another may do better."""
 
 
 class Loop:
-    def __init__(self, job: Job, inputs: Inputs, crew: Crew, journal: Journal, inbox: Inbox) -> None:
+    def __init__(
+        self, job: Job, inputs: Inputs, crew: Crew, journal: Journal, inbox: Inbox, outset: Outset
+    ) -> None:
         settings = self._settings = job.settings
         self._out, self._held_out = job.out, inputs.held_out
         self._crew, self._journal, self._inbox = crew, journal, inbox
         self._updates = settings.schedule.updates
         weights = {name: source.weight for name, source in job.sources.items()}
-        self._prompts = interleaved(inputs.prompts, weights, settings.seed)
+        self._progress = outset.progress  # as of the last update
+        self._draw = Draws(interleaved(inputs.prompts, weights, settings.seed), outset.progress)
         self._scheduler = Scheduler(
             prompts=settings.batch.prompts,
             updates=self._updates,
             max_staleness=settings.schedule.max_staleness,
+            progress=outset.progress,
         )
         self._pipeline = Pipeline(job, crew, inputs.tokenizer, self._later, self._record, self._group_graded)
-        self._handover = Handover(crew, journal)
+        self._handover = Handover(crew, journal, outset.progress.updates)
         self._guard = Guard(job, crew.graders, journal, self._later)
         self._ready: dict[int, Group] = {}  # graded, and waiting for an update
         self._trusted_from: float = 0  # a group with a lower id was under way during an alarm
-        self._batch: _Batch | None = None  # in the learner now
+        self._batch: Batch | None = None  # in the learner now
         self._learner_busy = True
-        self._learned = self._saved = 0
-        self._evaluated = -1
+        self._learned = self._saved = outset.progress.updates
+        self._evaluated = outset.evaluated
         self._evaluation: list[Group] | None = None  # the finished groups of the one under way
         self._failed_groups = self._tied_updates = 0  # in a row
-        self._clock: float | None = None  # when the last update ended
+        self._tied_groups = self._engine_deaths = 0  # in a row
+        self._dropped = 0  # groups, since the last update
+        self._stopwatch = Stopwatch()
         self._ending: Ended | None = None
         self._last_evaluation = self._asked_to_stop = self._hurry = False
         self._engine_error: str | None = None
+        self.stop_heard: Stop | None = None  # while it was winding down
 
     def run(self) -> Ended:
         """Returns when the run is over and every rollout has its row."""
@@ -88,6 +98,9 @@ class Loop:
                 self._advance()
                 self._pipeline.generation.send()
         except RunError as error:
+            if isinstance(error, LearnerLostError) and not self._ending:
+                self._wind_down(Ended("failed"))
+                raise
             ended = Ended("failed", str(error))
         self._wind_down(ended)
         return ended
@@ -113,21 +126,24 @@ class Loop:
     def _hear(self, sender: int, message: object) -> None:
         match message:
             case m.Generated(answers):
+                self._engine_deaths = 0
                 self._pipeline.generated(answers)
             case _Result(then, value):
                 if isinstance(value, Exception):
                     raise value
                 then(value)
-            case m.Updated(metrics):
-                self._updated(metrics)
+            case m.Updated():
+                self._updated(message)
             case m.Published(probe):
                 self._learner_busy = False
+                self._stopwatch.switch("wait")
                 self._handover.was_published(self._learned, probe)
             case m.Loaded(version, probe):
                 self._handover.was_loaded(sender, version, probe)
             case m.Saved(folder):
                 self._learner_busy, self._saved = False, self._learned
                 self._journal.recorder.checkpoint(self._learned, folder)
+                self._stopwatch.switch("wait")
                 checkpoints.clean_up(
                     self._out, self._settings.schedule.keep_checkpoints, self._guard.posted, live=True
                 )
@@ -137,8 +153,8 @@ class Loop:
                 self._journal.recorder.event(kind, step=self._due, message=text)
             case Said():
                 self._heed_alarms()
-            case Stop(reason):
-                self._hurry, self._asked_to_stop = self._asked_to_stop, True
+            case Stop(reason, asked):
+                self._hurry, self._asked_to_stop = self._asked_to_stop and asked, self._asked_to_stop or asked
                 self._end(Ended("stopped", reason))
             case m.Failed() | Exited():
                 self._lost(sender, message)
@@ -148,11 +164,12 @@ class Loop:
 
     def _advance(self) -> None:
         version = self._handover.version
-        if version < 0 or self._hurry:
+        if self._handover.published < 0 or (version < 0 and not self._ending) or self._hurry:
             return
-        self._clock = self._clock or time.monotonic()
+        self._stopwatch.start()
         if not self._learner_busy and (command := self._learner_command()):
             self._learner_busy = True
+            self._stopwatch.switch({m.Update: "learn", m.Publish: "publish", m.Save: "save"}[type(command)])
             self._crew.learner.send(command)
         # A synchronous run starts work only on idle engines, so that timing cannot change what shares a batch.
         synchronous = self._settings.schedule.max_staleness == 0
@@ -174,11 +191,9 @@ class Loop:
 
     def _admit(self, version: int, most: int | None) -> None:
         size = self._settings.batch.answers_per_prompt
-        self._pipeline.start(
-            [Group(n, next(self._prompts), size) for n in self._scheduler.admit(version, most)]
-        )
+        self._pipeline.start([Group(n, self._draw(n), size) for n in self._scheduler.admit(version, most)])
 
-    def _learner_command(self) -> object:
+    def _learner_command(self) -> m.Update | m.Publish | m.Save | None:
         learned, published = self._learned, self._handover.published
         last = learned == self._updates or self._ending is not None
         # An evaluation keeps its weights to the end.
@@ -186,9 +201,11 @@ class Loop:
         if published < learned and can_publish and (not last or self._evaluation_due(learned)):
             return m.Publish()
         if self._saved < learned and (last or learned % self._settings.schedule.checkpoint_every == 0):
-            return m.Save(checkpoints.folder(self._out, learned))
+            self._journal.recorder.flush()  # no checkpoint may be ahead of the ledger
+            return m.Save(checkpoints.folder(self._out, learned), json.dumps(asdict(self._progress)), last)
         if published == learned and not last and (taken := self._scheduler.take()):
-            return self._update([self._ready.pop(group) for group in taken])
+            self._batch = Batch.of([self._ready.pop(group) for group in taken], self._settings)
+            return self._batch.update(learned + 1, self._settings.schedule.max_staleness)
         return None
 
     def _evaluation_due(self, version: int) -> bool:
@@ -212,8 +229,14 @@ class Loop:
             self._drop(group, "paused")
         elif any(rollout.reward is not None for rollout in group.rollouts):
             self._failed_groups = 0
-            self._ready[group.id] = group
-            self._scheduler.finish(group.id)
+            tied = self._settings.batch.drop_ties and is_tie([rollout.reward for rollout in group.rollouts])
+            self._tied_groups = self._tied_groups + 1 if tied else 0
+            if tied:
+                self._drop(group, "tied")
+                self._stop_if_tied(self._tied_groups // self._settings.batch.prompts)
+            else:
+                self._ready[group.id] = group
+                self._scheduler.finish(group.id)
         else:
             self._drop(group, "failed")
             self._failed_groups += 1
@@ -224,6 +247,7 @@ class Loop:
                 self._give_up(group)
 
     def _drop(self, group: Group, reason: str) -> None:
+        self._dropped += 1
         self._scheduler.drop(group.id)
         self._journal.untrained(self._due, group, reason)
 
@@ -258,44 +282,25 @@ class Loop:
             self._guard.unpause(self._due)
             self._trusted_from, self._failed_groups, self._tied_updates = self._scheduler.admitted, 0, 0
 
-    def _update(self, groups: list[Group]) -> m.Update:
-        advantages = [group_advantages([rollout.reward for rollout in group.rollouts]) for group in groups]
-        self._batch = _Batch(groups, advantages, time.monotonic())
-        examples = []
-        for group, values in zip(groups, advantages, strict=True):
-            valid = [
-                (r, r.answer, r.opening, a)
-                for r, a in zip(group.rollouts, values, strict=True)
-                if a is not None
-            ]
-            rollouts, answers, openings, kept = zip(*valid, strict=True)
-            oldest = max(rollout.staleness(self._learned + 1) for rollout in rollouts)
-            if oldest > self._settings.schedule.max_staleness:
-                raise RunError(
-                    f"group {group.id} is {oldest} updates stale, which is a bug in nibble's scheduler"
-                )
-            examples.append(m.Example(group.prompt.tokens, answers, kept, openings))
-        return m.Update(examples)
-
-    def _updated(self, metrics: dict[str, float]) -> None:
-        batch, now = self._batch, time.monotonic()
+    def _updated(self, reply: m.Updated) -> None:
+        batch, self._batch, self._learner_busy = self._batch, None, False
         assert batch is not None
-        self._learner_busy, self._batch = False, None
-        self._learned += 1
-        times = {"seconds": now - (self._clock or now), "learn_seconds": now - batch.started}
-        self._clock = now
-        self._journal.update(self._learned, batch.groups, batch.advantages, metrics | times)
+        self._learned, self._progress = self._learned + 1, self._scheduler.progress
+        more = self._stopwatch.lap() | {"dropped_groups": self._dropped, "logprob_gap": self._handover.gap}
+        self._dropped = 0
+        self._journal.update(
+            self._learned, batch.groups, batch.final_advantages(reply.advantages), reply.metrics | more
+        )
         if self._learned < self._updates:
             self._guard.send_canaries(self._learned)
-        self._tied_updates = 0 if any(any(values) for values in batch.advantages) else self._tied_updates + 1
-        if (
-            self._tied_updates >= self._settings.schedule.patience
-            and not self._ending
-            and not self._guard.paused
-        ):
+        self._tied_updates = 0 if batch.teaches else self._tied_updates + 1
+        self._stop_if_tied(self._tied_updates)
+
+    def _stop_if_tied(self, updates: int) -> None:
+        if updates >= self._settings.schedule.patience and not self._ending and not self._guard.paused:
             reason = (
-                f"in {self._tied_updates} updates in a row every group's rewards tied, so there is nothing to learn "
-                "from; check the reward, change the prompts' difficulty, or raise schedule.patience"
+                f"in {updates} updates in a row every group's rewards tied, so there is nothing to learn from; "
+                "check the reward, change the prompts' difficulty, or raise schedule.patience"
             )
             self._end(Ended("stopped", reason, early=True), evaluate=True)
 
@@ -303,7 +308,14 @@ class Loop:
         what = f"failed: {message.reason}" if isinstance(message, m.Failed) else message.how
         reason = f"the {role(sender).removesuffix('-0')} {what} (see logs/{role(sender)}.log)"
         if sender == LEARNER:
-            raise RunError(reason)
+            raise (LearnerLostError if isinstance(message, Exited) else RunError)(reason)
+        self._engine_deaths += 1
+        if isinstance(message, Exited) and self._engine_deaths <= _REPLACEMENTS and not self._ending:
+            self._crew.replace_engine(sender)
+            self._handover.was_replaced(sender)
+            count = self._pipeline.generation.requeue(sender)
+            self._journal.tell("replaced", self._due, f"{reason}; a new one starts its {count} answers again")
+            return
         # The learner is alive, so what it has learned is saved first.
         self._engine_error = self._engine_error or reason
         self._end(Ended("failed", self._engine_error))
@@ -332,3 +344,5 @@ class Loop:
                     self._pipeline.generation.take(answer)
             if isinstance(message, m.Aborted | Exited):
                 waiting.discard(sender)
+            if isinstance(message, Stop):
+                self.stop_heard = message

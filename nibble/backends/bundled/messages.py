@@ -23,6 +23,7 @@ class Setup:
     model: Model
     role: str
     out: Path
+    checkpoint: Path | None  # to go on from
     device: str
     shares_device: bool
     stop_tokens: frozenset[int]
@@ -74,7 +75,7 @@ class Example:
 
     prompt: Ints
     answers: tuple[Answer, ...]
-    advantages: tuple[float, ...]
+    advantages: tuple[float, ...]  # under PPO, the rewards
     openings: tuple[Ints, ...] | None = None  # each answer's own prompt, where a game wrote them
 
 
@@ -114,11 +115,13 @@ class Loaded:
 @dataclass(frozen=True)
 class Update:
     examples: list[Example]
+    number: int
 
 
 @dataclass(frozen=True)
 class Updated:
     metrics: dict[str, float]
+    advantages: list[list[float]] | None  # where a critic decided them
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,8 @@ class Published:
 @dataclass(frozen=True)
 class Save:
     folder: Path
+    progress: str  # for a resume
+    last: bool
 
 
 @dataclass(frozen=True)

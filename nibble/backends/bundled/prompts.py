@@ -11,6 +11,7 @@ import numpy as np
 
 from nibble.backends.bundled.chat import Chat, Schemas
 from nibble.backends.bundled.messages import Ints
+from nibble.backends.bundled.scheduler import Progress
 from nibble.backends.models import Model, ModelError
 from nibble.env.datasets import Dataset
 from nibble.env.rows import DatasetError, Messages, Row, as_messages
@@ -124,3 +125,14 @@ def interleaved(
         env = max(credit, key=credit.__getitem__)
         credit[env] -= total
         yield next(streams[env])
+
+
+class Draws:
+    """The prompt of each group, by its id, from where a checkpoint left off."""
+
+    def __init__(self, order: Iterator[Prompt], progress: Progress) -> None:
+        pending, self._order = set(progress.pending), order
+        self._again = {n: p for n, p in zip(range(progress.admitted), order, strict=False) if n in pending}
+
+    def __call__(self, group: int) -> Prompt:
+        return self._again.pop(group) if group in self._again else next(self._order)

@@ -8,24 +8,46 @@ would tilt training toward short answers.
 """
 
 from collections import Counter
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A group's id is its prompt's place in the seeded order, so this is the whole position in the data."""
+
+    updates: int = 0
+    admitted: int = 0
+    pending: tuple[int, ...] = ()  # groups that were admitted, and neither trained on nor dropped
 
 
 class Scheduler:
-    def __init__(self, *, prompts: int, updates: int, max_staleness: int) -> None:
+    def __init__(
+        self, *, prompts: int, updates: int, max_staleness: int, progress: Progress | None = None
+    ) -> None:
         self._prompts, self._updates, self._max_staleness = prompts, updates, max_staleness
-        self.taken = 0  # updates handed out, which is the learner's version before the next one
-        self.admitted = 0
+        progress = progress or Progress()
+        self._again = list(progress.pending)  # in flight at a checkpoint, and to be admitted first
+        self.taken = (
+            progress.updates
+        )  # updates handed out, which is the learner's version before the next one
+        self.admitted = progress.admitted
         self._deadlines: dict[int, int] = {}  # of groups neither taken nor dropped, oldest first
         self._ready: set[int] = set()
 
-    def admit(self, version: int, most: int | None = None) -> range:
+    def admit(self, version: int, most: int | None = None) -> list[int]:
         """The ids of the groups to start now, on engines that hold `version`."""
         allowed = min(version + self._max_staleness + 1, self._updates) * self._prompts
         room = max(0, allowed - self.taken * self._prompts - len(self._deadlines))
-        groups = range(self.admitted, self.admitted + (room if most is None else min(room, most)))
-        self.admitted = groups.stop
+        room = room if most is None else min(room, most)
+        groups, self._again = self._again[:room], self._again[room:]
+        new = range(self.admitted, self.admitted + room - len(groups))
+        groups, self.admitted = [*groups, *new], new.stop
         self._deadlines.update(dict.fromkeys(groups, version + self._max_staleness))
         return groups
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.taken, self.admitted, tuple(sorted([*self._deadlines, *self._again])))
 
     def finish(self, group: int) -> None:
         """The group can be trained on."""

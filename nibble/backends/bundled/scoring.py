@@ -1,6 +1,6 @@
 """Cuts examples into micro-batches, and scores a micro-batch's answer tokens under a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -15,13 +15,13 @@ from nibble.backends.bundled.messages import Answer, Ints
 from nibble.backends.bundled.packing import Pack, Tree
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Item:
     """One answer as the learner sees it."""
 
     prompt: Ints
     answer: Answer
-    advantage: float
+    advantage: float  # under PPO, the reward
     weight: float  # of each of its tokens in the loss
 
 
@@ -67,22 +67,38 @@ def score(
     """The log-probability of every token that the model sampled, answer after answer: [tokens]."""
     if slow_path_reason(model.config):
         return torch.cat([_score_alone(model, item, temperature) for item in items])
+    hidden = hidden_for(model, items, share_prompts=share_prompts, recompute=recompute)
+    own = np.concatenate([item.answer.tokens[item.answer.own] for item in items])
+    kept = list(chain.from_iterable(item.answer.kept or () for item in items)) or None
+    return head_logprobs(
+        hidden, model.lm_head.weight, torch.from_numpy(own).long().to(model.device), temperature, kept
+    )
+
+
+def hidden_for(
+    model: Any, items: Sequence[Item], *, share_prompts: bool = True, recompute: bool = False
+) -> Tensor:
+    """The last hidden state before each token that the model sampled: [tokens, width]."""
+    if slow_path_reason(model.config):
+        return torch.cat(
+            [_alone(model.base_model, item, lambda output: output.last_hidden_state) for item in items]
+        )
     # An answer's last token predicts nothing, so it is not fed.
     trees = [Tree(g[0].prompt, [i.answer.tokens[:-1] for i in g]) for g in _by_prompt(items, share_prompts)]
     pack = Pack(trees, model.device)
     own = np.concatenate([item.answer.own for item in items])
     rows = torch.from_numpy(np.concatenate(pack.predicting_rows())[own]).to(model.device)
-    hidden = hidden_states(model, pack.tokens, pack.positions, pack.attend, rows, recompute)
-    targets = (
-        torch.from_numpy(np.concatenate([item.answer.tokens for item in items])[own]).long().to(model.device)
-    )
-    kept = list(chain.from_iterable(item.answer.kept or () for item in items)) or None
-    return head_logprobs(hidden, model.lm_head.weight, targets, temperature, kept)
+    return hidden_states(model, pack.tokens, pack.positions, pack.attend, rows, recompute)
 
 
 def _score_alone(model: Any, item: Item, temperature: float) -> Tensor:
-    tokens = torch.from_numpy(np.concatenate([item.prompt, item.answer.tokens])).long().to(model.device)
-    length = len(item.answer.tokens)
-    logits = model(input_ids=tokens[None, :-1], use_cache=False, logits_to_keep=length).logits[0, -length:]
-    own = torch.from_numpy(item.answer.own).to(model.device)
-    return chosen_logprobs(logits[own], tokens[-length:][own], temperature, item.answer.kept)
+    logits = _alone(model, item, lambda output: output.logits, logits_to_keep=len(item.answer.tokens))
+    targets = torch.from_numpy(item.answer.tokens[item.answer.own]).long().to(model.device)
+    return chosen_logprobs(logits, targets, temperature, item.answer.kept)
+
+
+def _alone(model: Any, item: Item, part: Callable[[Any], Tensor], **options: int) -> Tensor:
+    """A part of transformers' own output, at the places that predict the model's own tokens."""
+    tokens = torch.from_numpy(np.concatenate([item.prompt, item.answer.tokens[:-1]])).long().to(model.device)
+    output = part(model(input_ids=tokens[None], use_cache=False, **options))
+    return output[0, -len(item.answer.tokens) :][torch.from_numpy(item.answer.own).to(model.device)]

@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,18 +27,20 @@ def load_model(model: Model, dtype: torch.dtype, device: torch.device) -> Any:
 class SharedWeights:
     """One copy of a model's parameters in a file that every process has mapped. Tied parameters stand once."""
 
-    def __init__(self, descriptor: int, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(self, descriptor: int, model: Any, dtype: torch.dtype) -> None:
+        """`model` is the plain one, with no adapter."""
+        shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         offsets, size = {}, 0
-        for name in sorted(parameters):
+        for name in sorted(shapes):
             offsets[name] = size
-            size += -(-parameters[name].nbytes // _ALIGNMENT) * _ALIGNMENT
+            size += -(-shapes[name].numel() * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         os.ftruncate(descriptor, size)
         memory = mmap.mmap(descriptor, size)
         self.tensors = {
-            name: torch.frombuffer(memory, dtype=p.dtype, count=p.numel(), offset=offsets[name]).view(p.shape)
-            for name, p in parameters.items()
+            name: torch.frombuffer(memory, dtype=dtype, count=shape.numel(), offset=offsets[name]).view(shape)
+            for name, shape in shapes.items()
         }
 
-    def write(self, parameters: Mapping[str, Tensor]) -> None:
-        for name, parameter in parameters.items():
-            self.tensors[name].copy_(parameter.detach())
+    def write(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, weight in weights:
+            self.tensors[name].copy_(weight.detach())

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import shutil
+import signal
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -18,11 +19,20 @@ from nibble.backends.bundled.decoder import slow_path_reason
 from nibble.backends.bundled.engines.builtin import Engine
 from nibble.backends.bundled.engines.cache import blocks_for
 from nibble.backends.bundled.engines.runners import PagedRunner, PlainRunner, Runner, block_bytes
-from nibble.backends.bundled.hardware import Cores, compute_dtype, keep_freed_memory, return_freed_memory
+from nibble.backends.bundled.hardware import (
+    Cores,
+    compute_dtype,
+    free_memory,
+    is_out_of_memory,
+    keep_freed_memory,
+    return_freed_memory,
+)
 from nibble.backends.bundled.learner import Learner
+from nibble.backends.bundled.resume import PROGRESS, STATE
 from nibble.backends.bundled.weights import SharedWeights, load_model
 from nibble.core.children import die_with_parent, name_this_process
 from nibble.core.errors import NibbleError
+from nibble.core.ledger import disk
 
 _MAX_RUNNING = {
     "cpu": 128,
@@ -33,8 +43,9 @@ _MAX_RUNNING = {
 def engine_main(connection: Connection) -> None:
     with _worker(connection) as (setup, device, cores):
         settings = setup.settings
-        model = load_model(setup.model, compute_dtype(settings.placement.precision, device), device)
-        shared = SharedWeights(setup.weights_fd, dict(model.named_parameters()))
+        dtype = compute_dtype(settings.placement.precision, device)
+        model = load_model(setup.model, dtype, device)
+        shared = SharedWeights(setup.weights_fd, model, dtype)
         engine = Engine(
             _runner(model, setup),
             settings.sampling,
@@ -49,7 +60,7 @@ def engine_main(connection: Connection) -> None:
                 cores.rest()
             if engine.busy and not connection.poll():
                 cores.work()
-                if answers := engine.step():
+                if answers := _step(engine, connection):
                     connection.send(m.Generated(answers))
                 continue
             match connection.recv():
@@ -68,14 +79,31 @@ def engine_main(connection: Connection) -> None:
                     connection.send(m.Aborted(engine.abort()))
 
 
+def _step(engine: Engine, connection: Connection) -> list[m.Answer]:
+    try:
+        return engine.step()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error) or not (room := engine.shrink()):
+            raise
+    free_memory()
+    connection.send(m.Notice("out_of_memory", f"the engine computes its answers again, {room} at a time"))
+    return []
+
+
 def learner_main(connection: Connection) -> None:
     with _worker(connection) as (setup, device, cores):
         model = load_model(setup.model, torch.float32, device)
         if reason := slow_path_reason(model.config):
             connection.send(m.Notice("warning", f"training takes the slow path: {reason}"))
         dtype = compute_dtype(setup.settings.placement.precision, device)
+        shared = SharedWeights(setup.weights_fd, model, dtype)
         learner = Learner(model, setup.settings, dtype, connection.send)
-        shared = SharedWeights(setup.weights_fd, learner.parameters)
+        if folder := setup.checkpoint:
+            saved = replace(setup.model, source=str(folder), revision=None)
+            state = torch.load(folder / STATE, "cpu", weights_only=True)
+            learner.restore(state, lambda: load_model(saved, torch.float32, torch.device("cpu")))
+            del state
+            shared.write(learner.weights())
         if device.type == "cpu":
             _pace(model, cores)
         return_freed_memory()
@@ -86,19 +114,27 @@ def learner_main(connection: Connection) -> None:
             message = connection.recv()
             cores.work()
             match message:
-                case m.Update(examples):
-                    reply = m.Updated(learner.update(examples))
+                case m.Update(examples, number):
+                    metrics = learner.update(examples, number)
+                    found = {id(item.answer): advantage for item, advantage in learner.advantages.items()}
+                    advantages = (
+                        [[found[id(a)] for a in example.answers] for example in examples] if found else None
+                    )
+                    reply = m.Updated(metrics, advantages)
                 case m.Publish():
-                    shared.write(learner.parameters)
+                    shared.write(learner.weights())
                     reply = m.Published(learner.probe(setup.probe))
                 case m.Save(folder):
-                    _save(learner, setup, folder)
+                    _save(learner, setup, message)
                     reply = m.Saved(folder)
 
 
 @contextlib.contextmanager
 def _worker(connection: Connection) -> Iterator[tuple[m.Setup, torch.device, Cores]]:
     die_with_parent()
+    signal.signal(
+        signal.SIGTERM, signal.SIG_IGN
+    )  # a cluster sends it to every process; the driver acts on it
     keep_freed_memory()
     transformers.logging.disable_progress_bar()
     setup: m.Setup = connection.recv()
@@ -124,8 +160,10 @@ def _worker(connection: Connection) -> Iterator[tuple[m.Setup, torch.device, Cor
 def _explain(error: Exception) -> str:
     if isinstance(error, NibbleError):
         return str(error)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-        return "out of memory; lower batch.micro_tokens or cache.gigabytes, or use a smaller model"
+    if is_out_of_memory(error):
+        return (
+            "out of memory, even for one answer; lower cache.gigabytes, set lora.rank, or use a smaller model"
+        )
     return f"{type(error).__name__}: {error}"
 
 
@@ -161,18 +199,28 @@ def _pace(model: Any, cores: Cores) -> None:
     for name, module in model.named_modules():
         if name.endswith(("o_proj", "down_proj", "c_proj")):
             module.register_forward_pre_hook(lambda *_: cores.work())
-            module.weight.register_hook(lambda _: cores.work())
+            trained = next((weight for weight in module.parameters() if weight.requires_grad), None)
+            if trained is not None:
+                trained.register_hook(lambda _: cores.work())
 
 
-def _save(learner: Learner, setup: m.Setup, folder: Path) -> None:
-    """A checkpoint is whole or absent."""
-    partial = folder.with_name(f".{folder.name}")
+def _save(learner: Learner, setup: m.Setup, order: m.Save) -> None:
+    """A checkpoint is whole or absent, even after a power cut."""
+    partial = order.folder.with_name(f".{order.folder.name}")
+    shutil.rmtree(partial, ignore_errors=True)
     try:
-        learner.save(partial)
+        learner.save(partial, last=order.last)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             setup.model.source, revision=setup.model.revision
         )
-        tokenizer.save_pretrained(partial)
-        partial.rename(folder)
+        for folder in (partial, *partial.glob("merged")):
+            tokenizer.save_pretrained(folder)
+        (partial / STATE).parent.mkdir()
+        torch.save(learner.state(), partial / STATE)
+        (partial / PROGRESS).write_text(order.progress)
+        for path in [*partial.rglob("*"), partial]:
+            disk.sync_folder(path)  # which syncs a file as well
+        partial.rename(order.folder)
+        disk.sync_folder(order.folder.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

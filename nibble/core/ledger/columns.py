@@ -22,6 +22,7 @@ class Kind(StrEnum):
     CANARY = "canary"
     EVENT = "event"
     CHECKPOINT = "checkpoint"
+    REWIND = "rewind"
     REASON = "reason"
 
 

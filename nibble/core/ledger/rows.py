@@ -15,7 +15,7 @@ _REWARDED: dict[tuple[str | None, str | None], bool] = {
     (outcome, fault): has_reward(outcome, fault) for outcome in FAULTS for fault in FAULTS[outcome]
 }
 _NEED_OUTCOME = (Kind.ROLLOUT, Kind.EVAL_ROLLOUT, Kind.CANARY)
-_NEED_STEP = (*_NEED_OUTCOME, Kind.SETTLEMENT, Kind.STEP, Kind.EVAL, Kind.CHECKPOINT)
+_NEED_STEP = (*_NEED_OUTCOME, Kind.SETTLEMENT, Kind.STEP, Kind.EVAL, Kind.CHECKPOINT, Kind.REWIND)
 _TRAINING = (Kind.ROLLOUT, Kind.STEP)
 
 

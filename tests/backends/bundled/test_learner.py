@@ -19,14 +19,16 @@ from tests.tiny import FAST, VOCABULARY, tiny_model
 LENGTHS = [(7, [1, 9, 4]), (1, [6, 6]), (12, [20, 2, 11, 5])]
 
 
-def make_learner(model, dtype=torch.float32, notices=None, **sections):
+def make_learner(model, dtype=torch.float32, notices=None, algorithm="grpo", **sections):
     values = {
         "sampling": {"max_new_tokens": 20, "temperature": 0.8},
         "batch": {"micro_tokens": 1000},
         "optimizer": {"lr": 1e-3, "max_grad_norm": 1e9},
+        "critic": {"lr": 1e-3},
     }
     settings = Settings(
-        **{name: values.get(name, {}) | sections.get(name, {}) for name in {*values, *sections}}
+        algorithm=algorithm,
+        **{name: values.get(name, {}) | sections.get(name, {}) for name in {*values, *sections}},
     )
     return Learner(copy.deepcopy(model), settings, dtype, (notices if notices is not None else []).append)
 

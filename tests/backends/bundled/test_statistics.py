@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from nibble.backends.bundled.advantages import floor, group_advantages
+from nibble.backends.bundled.advantages import floor, gae, group_advantages, overlong_penalty
 from nibble.backends.bundled.agreement import Agreement
 from nibble.backends.bundled.evaluation import summarize
 
@@ -77,3 +77,32 @@ def test_an_engine_that_did_not_follow_the_learner_is_reported(engine, warning):
     )
     _, said = agreement.check(np.float32([-1, -2.2]), np.float32(engine))
     assert said is None if warning is None else warning in said
+
+
+@pytest.mark.parametrize(
+    ("estimator", "expected"),
+    [
+        ("centered", [0, 0.5, None, -0.5]),
+        ("leave_one_out", [0, 0.75, None, -0.75]),
+        (sorted, [-1.5, -1, None, -0.5]),
+    ],
+)
+def test_each_estimator_by_hand_leaves_a_failure_out(estimator, expected):
+    assert group_advantages([-1, -0.5, None, -1.5], estimator) == pytest.approx(expected, abs=1e-12)
+    assert callable(estimator) or group_advantages([None, 100.8], estimator) == [None, 0]
+
+
+def test_gae_by_hand():
+    values = np.float32([0.5, 0.2, 0.6])
+    assert gae(values, 1.0, gamma=1, lam=1) == pytest.approx([0.5, 0.8, 0.4])
+    # The errors are -0.32, 0.34 and 0.4, and each earlier token takes 0.45 of the next one's advantage.
+    assert gae(values, 1.0, gamma=0.9, lam=0.5) == pytest.approx([-0.086, 0.52, 0.4], abs=1e-6)
+
+
+def test_the_overlong_penalty_is_dapos():
+    assert [overlong_penalty(n, 20480, 0.2) for n in (16384, 18432, 20480)] == pytest.approx([0, 0.5, 1])
+
+
+def test_pass_at_k_by_hand():
+    summary = summarize([[1.0, 0.0, 0.0, 0.0], [0.0] * 4, [1.0, 1.0, None, None]], threshold=1.0)
+    assert (summary["pass_at_2"], summary["pass_at_4"]) == pytest.approx((0.5, 0.5))

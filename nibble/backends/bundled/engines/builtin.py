@@ -88,8 +88,8 @@ class Engine:
         """Starts waiting answers if there is room, else gives each running one a token. Returns those that ended."""
         if groups := self._admit():
             batch = [sequence for group in groups for sequence in group]
-            logits = self._runner.start([_tree(group) for group in groups], [s.key for s in batch])
             self._running += batch
+            logits = self._runner.start([_tree(group) for group in groups], [s.key for s in batch])
         else:
             while not self._runner.fits([]):
                 self._preempt()
@@ -105,6 +105,14 @@ class Engine:
             self._runner.release(sequence.key)
         self._running = [sequence for sequence in self._running if sequence not in ended]
         return list(ended.values())
+
+    def shrink(self) -> int:
+        """After a step ran out of memory. Gives how many answers may now run at once: 0 if not even one can."""
+        self._max_running = min(self._max_running, len(self._running)) // 2
+        self._waiting.extendleft(reversed(self._running))
+        self._running = []
+        self._runner.clear()
+        return self._max_running
 
     def _append(self, sequence: _Sequence, draw: Draw) -> Answer | None:
         if not math.isfinite(draw.logprob):

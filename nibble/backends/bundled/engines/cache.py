@@ -42,6 +42,9 @@ class PagedCache:
     def free(self) -> int:
         return self._top - self._bottom
 
+    def clear(self) -> None:
+        self._owners, self._bottom, self._top = {}, 0, self.blocks
+
     def grow(self, span: Span, tokens: int) -> list[int]:
         """Makes room for more tokens, and returns their slots."""
         start, span.length = span.length, span.length + tokens

@@ -30,6 +30,9 @@ class Runner(Protocol):
 
     def release(self, key: Key) -> None: ...
 
+    def clear(self) -> None:
+        """Releases everything, even after a call that failed halfway."""
+
     def score(self, tokens: Ints) -> Tensor:
         """The logits after each token of one sequence, which is not cached: [tokens, vocabulary]."""
 
@@ -116,6 +119,10 @@ class PagedRunner:
             del self._sharers[prompt]
             self._cache.release(prompt)
 
+    def clear(self) -> None:
+        self._spans, self._sharers = {}, {}
+        self._cache.clear()
+
     def score(self, tokens: Ints) -> Tensor:
         pack = Pack([Tree(tokens, [])], self._cache.device)
         logits: Tensor = self.model.lm_head(
@@ -170,6 +177,9 @@ class PlainRunner:
 
     def release(self, key: Key) -> None:
         del self._cohorts[key]
+
+    def clear(self) -> None:
+        self._cohorts = {}
 
     def score(self, tokens: Ints) -> Tensor:
         ids = torch.from_numpy(tokens).long().to(self.model.device)

@@ -1,0 +1,62 @@
+"""Finds where a run goes on from, after a stop or a crash."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nibble.audit.run import Run
+from nibble.backends.bundled import checkpoints
+from nibble.backends.bundled.scheduler import Progress
+from nibble.core.errors import NibbleError
+
+PROGRESS = "training/progress.json"  # in a checkpoint's folder
+STATE = "training/state.pt"
+
+
+@dataclass(frozen=True)
+class Outset:
+    """What a loop starts from."""
+
+    progress: Progress = field(default_factory=Progress)
+    checkpoint: Path | None = None
+    recorded: bool = True  # whether the ledger has that checkpoint's digests
+    evaluated: int = -1
+    group_offset: int = 0  # in the ledger, so that a prompt that is drawn again has a new `group_id`
+    again: bool = False  # the ledger holds an earlier attempt
+
+
+def find_outset(out: Path) -> Outset:
+    """The newest checkpoint, checked against the ledger. With none, the start."""
+    run = Run(out)
+    step, folder = max(checkpoints.saved(out).items(), default=(0, None))
+    progress, recorded = Progress(), True
+    if folder is not None:
+        digests = run.sql(
+            f"select path, arg_max(sha256, time) from checkpoints where step = {step} group by 1"
+        )
+        for name, digest in [(f"{folder.relative_to(out)}/{PROGRESS}", None), *digests.to_numpy().tolist()]:
+            if not (out / name).is_file() or digest not in (None, _digest(out / name)):
+                raise NibbleError(
+                    f"{out / name} is missing or has changed; remove {folder} to go on from before it"
+                )
+        saved = json.loads((folder / PROGRESS).read_text())
+        progress, recorded = (
+            Progress(saved["updates"], saved["admitted"], tuple(saved["pending"])),
+            len(digests) > 0,
+        )
+    [[evaluated, next_group]] = (
+        run.sql(
+            f"""select (select coalesce(max(step), -1) from evals where step <= {step}),
+            (select coalesce(max(group_id), -1) + 1 from rollouts)"""
+        )
+        .to_numpy()
+        .tolist()
+    )
+    offset = next_group - min(progress.pending, default=progress.admitted)
+    return Outset(progress, folder, recorded, evaluated, max(0, offset), again=True)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
