@@ -1,5 +1,6 @@
-"""Trains a model to use a tool. One this small needs to be shown a call first, so each prompt holds an example."""
+"""Trains a model to use a tool. One this small needs to be shown calls first, so each prompt holds two."""
 
+import json
 import random
 from typing import Any
 
@@ -20,15 +21,17 @@ def ask(a: int, b: int) -> dict[str, str]:
     return {"role": "user", "content": f"What is {a} times {b}?"}
 
 
-SHOWN = [
-    ask(12, 34),
-    {
-        "role": "assistant",
-        "content": '<tool_call>{"name": "multiply", "arguments": {"a": 12, "b": 34}}</tool_call>',
-    },
-    {"role": "user", "content": "<tool_response>408</tool_response>"},
-    {"role": "assistant", "content": "408"},
-]
+def worked(a: int, b: int) -> list[dict[str, str]]:
+    call = json.dumps({"name": "multiply", "arguments": {"a": a, "b": b}})
+    return [
+        ask(a, b),
+        {"role": "assistant", "content": f"<tool_call>{call}</tool_call>"},
+        {"role": "user", "content": f"<tool_response>{a * b}</tool_response>"},
+        {"role": "assistant", "content": str(a * b)},
+    ]
+
+
+SHOWN = worked(12, 34) + worked(56, 7)
 pairs = [random.Random(n).sample(range(11, 99), 2) for n in range(50)]
 
 run = nibble.train(
@@ -37,7 +40,7 @@ run = nibble.train(
     dataset=[{"prompt": [*SHOWN, ask(a, b)], "reference": str(a * b)} for a, b in pairs],
     tools=[multiply],
     turns={"limit": 2},
-    sampling={"max_new_tokens": 48, "temperature": 0.7},
+    sampling={"max_new_tokens": 48},
     batch={"prompts": 2, "answers_per_prompt": 4},
     schedule={"updates": 2},
 )

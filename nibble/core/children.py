@@ -135,7 +135,8 @@ class _Forked:
         try:
             os.setsid()
             wire.send(b".")
-            for held in (other_end, *_connections):  # else their other ends would never see them close
+            other_end.close()
+            for held in _connections:  # else their other ends would never see them close
                 held.close()
             _run(target, wire.detach())
             os._exit(0)

@@ -49,7 +49,7 @@ class Adapter:
                 yield name, parameter.detach()
 
     def save(self, folder: Path, *, merged: bool) -> None:
-        self._peft.save_pretrained(folder, save_embedding_layers=False)
+        self._peft.save_pretrained(str(folder), save_embedding_layers=False)
         if merged:
             weights = {name: tensor.float().cpu() for name, tensor in self.merged()}
             self._model.save_pretrained(folder / "merged", state_dict=weights)

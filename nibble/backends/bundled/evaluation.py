@@ -31,7 +31,7 @@ def summarize(rewards: Sequence[Sequence[float | None]], threshold: float) -> di
 
 def _pass_at(groups: Sequence[Sequence[float]], threshold: float, samples: int) -> dict[str, float]:
     """The chance that one of k answers is right (arXiv 2107.03374, equation 1), over the prompts that have k."""
-    figures = {}
+    figures: dict[str, float] = {}
     for k in sorted({samples, *(2**power for power in range(1, samples.bit_length()))} - {1}):
         wrong = [
             (sum(reward < threshold for reward in group), len(group)) for group in groups if len(group) >= k

@@ -156,7 +156,7 @@ class Learner:
                 old = values if start is None or start.values is None else start.values[here]
                 advantages, returns = targets(batch, old, self._settings.critic)
                 errors = (values - returns).square() / 2
-                (errors * weights).sum().backward()  # type: ignore[no-untyped-call]
+                (errors * weights).sum().backward()
                 totals["value_loss"] += errors.detach().sum()
                 self.advantages |= {
                     i: a.mean().item() for i, a in zip(batch, advantages.split(lengths), strict=True)
@@ -176,7 +176,7 @@ class Learner:
                 settings=self._settings.loss,
                 lengths=lengths,
             )
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             for name, value in {"loss": loss.detach(), **sums}.items():
                 totals[name] += value
         return {name: total.item() for name, total in totals.items()}
