@@ -31,11 +31,14 @@ lint: install
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-slow: install
+.venv/peers: .venv/installed
+	$(PIP) install --constraint constraints.txt --editable '.[bench]'
+	touch $@
+
+test-slow: .venv/peers
 	$(BIN)/pytest -m slow
 
-bench: install
-	$(PIP) install --constraint constraints.txt --editable '.[bench]'
+bench: .venv/peers
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.grading

@@ -1,7 +1,6 @@
 """The verdict on a run: whether it is intact and sealed, who signed it, and what it holds."""
 
 import dataclasses
-import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 from nibble.audit.archive import is_archive_name
 from nibble.audit.location import Location
 from nibble.audit.summary import summarize
-from nibble.core.ledger import layout, trust
+from nibble.core.ledger import disk, layout, trust
 from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.inspection import Progress, inspect
 from nibble.core.ledger.layout import CHECKPOINT, DamageError
@@ -168,7 +167,7 @@ def _check_checkpoints(
                 problems.append(DamageError(name, "is recorded with a path that leaves the run's folder"))
             elif folder is None or not (folder / path).is_file():
                 absent.append(name)
-            elif _digest(folder / path) != digest:
+            elif disk.digest(folder / path) != digest:
                 problems.append(
                     DamageError(name, "was changed: its SHA-256 is not the one that was recorded")
                 )
@@ -179,11 +178,6 @@ def _check_checkpoints(
     if absent:
         notes.append(f"checkpoint files that are recorded but not here: {_some(absent)}")
     return matched
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _some(names: list[str]) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nibble.core.errors import NibbleError
+from nibble.core.ledger import disk
 
 SHORT_NAMES = {
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -53,10 +54,7 @@ class Model:
         digest = hashlib.sha256()
         for path in sorted(Path(self.source).iterdir()):
             if path.is_file() and path.suffix in (*_WEIGHTS, *_DESCRIPTIONS):
-                with path.open("rb") as file:
-                    digest.update(
-                        f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n".encode()
-                    )
+                digest.update(f"{disk.digest(path)}  {path.name}\n".encode())
         return {"sha256": digest.hexdigest()}
 
 

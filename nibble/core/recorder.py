@@ -1,6 +1,5 @@
 """Records a training loop into a signed ledger. The bundled trainer writes through this too."""
 
-import hashlib
 import math
 import os
 import time
@@ -11,6 +10,7 @@ from typing import Any, Self, get_args
 
 from nibble.core import endings, records
 from nibble.core.endings import Missing, RecordError
+from nibble.core.ledger import disk
 from nibble.core.ledger.batches import Record
 from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.layout import LedgerError
@@ -156,9 +156,8 @@ class Recorder:
         for path in files:
             record = records.new_record(Kind.CHECKPOINT, step)
             records.set_label(record, "name", path.relative_to(out).as_posix())
-            with path.open("rb") as file:
-                record["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
-                self._put(record, {"bytes": file.tell()}, commit=path == files[-1])
+            record["sha256"] = disk.digest(path)
+            self._put(record, {"bytes": path.stat().st_size}, commit=path == files[-1])
 
     def rewind(self, step: int) -> None:
         """Says that training goes on from the end of `step`, so that the later steps logged so far are undone."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,6 +76,6 @@ def _fetch(name: str, source: str, config: str | None) -> Any:
             return datasets.load_from_disk(source)
         return datasets.load_dataset(source, config)
     except Exception as error:  # noqa: BLE001 - the library, its parsers and its HTTP client share no base class
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+        cause = textwrap.shorten(str(error.__cause__ or error), 160, placeholder=" ...")
         fix = "name a file in it" if Path(source).is_dir() else "check the name, the network and your login"
         raise DatasetError(f"cannot load {name} ({cause}); {fix}, or download it and give the file") from None

@@ -73,6 +73,7 @@ def problems(arguments):
         ({"loss": {"objective": "clipped"}}, "loss.objective: got 'clipped'; it must be 'clip',"),
         ({"loss": {"advantage": "absent.py:f"}}, "loss.advantage: no file"),
         ({"optimizer": {"warmup": 4}}, "optimizer.warmup: the run has only 4"),
+        ({"placement": {"engine": "vllm"}}, "placement.engine: vLLM is not available"),
         ({"allow_changes": True}, "allow_changes: has no effect"),
         ({"tools": [lambda x: x]}, "tools: <function <lambda>"),
         ({"turns": {"limit": 3}}, "turns.limit: every rollout has one turn"),

@@ -257,6 +257,9 @@ def test_a_long_gap_is_a_silence_both_live_and_in_replay(out, monkeypatch):
         replay.catch_up()
         assert replay.alarms(clock[0].timestamp() + 1000) == []
         [live] = replay.alarms(clock[0].timestamp() + 3000)
+        patient = Replay(replay.reader, instead={"silence": 4000})
+        patient.catch_up()
+        assert patient.alarms(clock[0].timestamp() + 3000) == []
         clock[0] += timedelta(hours=1)
     replay.reader.advance()
     replay.catch_up()

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.detection import CASES, GRADERS, run_case, run_grader, run_scopes
 
 
-@pytest.fixture(params=[12, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.fixture(params=[12, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])])
 def runs(request):
     return request.param
 

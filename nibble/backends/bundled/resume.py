@@ -1,6 +1,5 @@
 """Finds where a run goes on from, after a stop or a crash."""
 
-import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +8,7 @@ from nibble.audit.run import Run
 from nibble.backends.bundled import checkpoints
 from nibble.backends.bundled.scheduler import Progress
 from nibble.core.errors import NibbleError
+from nibble.core.ledger import disk
 
 PROGRESS = "training/progress.json"  # in a checkpoint's folder
 STATE = "training/state.pt"
@@ -36,7 +36,7 @@ def find_outset(out: Path) -> Outset:
             f"select path, arg_max(sha256, time) from checkpoints where step = {step} group by 1"
         )
         for name, digest in [(f"{folder.relative_to(out)}/{PROGRESS}", None), *digests.to_numpy().tolist()]:
-            if not (out / name).is_file() or digest not in (None, _digest(out / name)):
+            if not (out / name).is_file() or digest not in (None, disk.digest(out / name)):
                 raise NibbleError(
                     f"{out / name} is missing or has changed; remove {folder} to go on from before it"
                 )
@@ -55,8 +55,3 @@ def find_outset(out: Path) -> Outset:
     )
     offset = next_group - min(progress.pending, default=progress.admitted)
     return Outset(progress, folder, recorded, evaluated, max(0, offset), again=True)
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
