@@ -12,6 +12,7 @@ from nibble.env.tasks import Checked, CheckServices, Grading, Reset
 
 _JUNK = "xq zzv blorp"
 _ROWS = 3
+_NOTICEABLE = 0.1  # seconds
 _SERVICE_SECONDS = 300.0
 _FIRST_SECONDS = (15.0, 60.0)  # the least and the most for a first answer, which may have imports to make
 
@@ -52,7 +53,7 @@ async def try_game(graders: Graders, env: str | None, row: Row) -> Findings:
 
 async def try_reward(graders: Graders, env: str | None, rows: Sequence[Row], grouped: bool) -> Findings:
     seconds = min(max(graders.allowance.grading_seconds, _FIRST_SECONDS[0]), _FIRST_SECONDS[1])
-    times: list[float] = []
+    times: list[tuple[float, Grading]] = []
     tried: list[dict[str, Grade]] = []
     for row in rows[:_ROWS]:
         answers = ({} if row.reference is None else {"reference": str(row.reference)}) | {
@@ -70,11 +71,17 @@ async def try_reward(graders: Graders, env: str | None, rows: Sequence[Row], gro
                 return Findings([], [f"the reward gave no result in a trial on {row.place}: {reply.cause}"])
             if broken := next((grade for grade in reply if grade.setup), None):
                 return Findings([str(broken.error)])
-            if all(grade.reward is not None for grade in reply):
+            if (
+                all(grade.reward is not None for grade in reply)
+                and taken < graders.allowance.grading_seconds / 2
+            ):
                 graders.known_good[env] = task
-            times.append(taken)
+            times.append((taken, task))
             tried[-1] |= zip(names, reply, strict=True)
-    graders.grading.warm_up = max(graders.grading.warm_up, 2 * (max(times) - min(times)))
+    slowest, task = max(times, key=lambda pair: pair[0])
+    if slowest > _NOTICEABLE:  # what it saves the second time went on imports and the like
+        saved = slowest - (await graders.grading.run(task, seconds))[1]
+        graders.grading.warm_up = max(graders.grading.warm_up, 2 * saved)
     return Findings([], _doubts(tried))
 
 

@@ -16,12 +16,13 @@ import psutil
 import pytest
 
 import nibble
+from nibble.core.fingerprint import env_fingerprint
 from nibble.env import Rubric, math_reward
-from nibble.env.environments import Environment
+from nibble.env.environments import Environment, Game, roots
 from nibble.env.preflight import check_services, try_reward
 from nibble.env.rewards import RewardError, load_reward
 from nibble.env.shipping import pack
-from tests.env.grading import ROW, endings, grade_all, grade_group, graders_for
+from tests.env.grading import ROW, endings, grade_all, grade_group, graders_for, task
 from tests.waiting import until
 
 
@@ -273,3 +274,40 @@ def test_the_trial_before_launch_warns_of_a_doubtful_reward(reward, warning, tmp
     with graders_for(reward, tmp_path) as graders:
         found = graders.wait(try_reward(graders, None, [ROW], grouped=False))
     assert ([warning in told for told in found.warnings], found.problems) == ([True] if warning else [], [])
+
+
+@pytest.mark.slow
+def test_a_slow_start_is_not_charged_to_an_answer_and_a_slow_answer_is(tmp_path):
+    started = []
+
+    def reward(answer):
+        time.sleep(2 * (not started) + 60 * (answer == "slow"))
+        started.append(True)
+        return 1
+
+    with graders_for(reward, tmp_path, timeout=1) as trial:
+        trial.wait(try_reward(trial, None, [ROW], grouped=False))
+    with graders_for(reward, tmp_path, timeout=1) as graders:
+        graders.learn_from(trial)
+        [first], [slow] = (graders.wait(graders.grade(task(answer))) for answer in ("a", "slow"))
+    assert (first.reward, first.incident, slow.outcome, slow.fault) == (1, None, "timeout", "model")
+
+
+def test_the_fingerprint_covers_a_rubrics_parts_and_weights_and_a_games_code():
+    class Guess:
+        def reset(self):
+            return "marked opening"
+
+        def step(self, answer):
+            return "", 0, True
+
+    def manifest(weight):
+        rubric = Rubric(right=math_reward, short=(lambda answer: len(answer) < 4321, weight))
+        return env_fingerprint(
+            **roots({"a": Environment(load_reward(rubric), game=Game.load(Guess))})
+        ).manifest
+
+    assert all(
+        part in manifest(0.5) for part in (b"4321", b"math-verify", b"marked opening", b'"uncaptured":[]')
+    )
+    assert manifest(0.5) == manifest(0.5) != manifest(0.25)

@@ -27,5 +27,6 @@ def clean_up(out: Path, keep: int, monitor: Posted | None, *, live: bool) -> Non
     if monitor is not None and live:
         clean = max((step for step in folders if step <= monitor.clean_step), default=0)
         kept |= set([path for step, path in folders.items() if step >= clean][:_SPARE])
-    for path in set(folders.values()) - kept:
+    unfinished = (out / "checkpoints").glob(".step-*")  # from a learner that was killed while it saved
+    for path in {*folders.values(), *unfinished} - kept:
         shutil.rmtree(path)

@@ -1,7 +1,6 @@
 """The training loop. One thread hears from every process, and after each message starts whatever can start."""
 
 import json
-import math
 import queue
 import time
 from collections.abc import Callable, Coroutine
@@ -10,28 +9,24 @@ from typing import Any
 
 from nibble.backends.bundled import checkpoints
 from nibble.backends.bundled import messages as m
-from nibble.backends.bundled.advantages import is_tie
 from nibble.backends.bundled.batches import Batch
 from nibble.backends.bundled.crew import LEARNER, Crew, role
 from nibble.backends.bundled.groups import Group, Rollout
 from nibble.backends.bundled.guard import Guard
 from nibble.backends.bundled.handover import Handover
 from nibble.backends.bundled.inputs import Inputs
+from nibble.backends.bundled.intake import Intake
 from nibble.backends.bundled.journal import Journal
-from nibble.backends.bundled.prompts import Draws, interleaved
 from nibble.backends.bundled.resume import Outset
 from nibble.backends.bundled.rollouts import Pipeline
-from nibble.backends.bundled.scheduler import Scheduler
 from nibble.backends.bundled.stopwatch import Stopwatch
 from nibble.backends.job import Job
 from nibble.backends.protocol import Ended, Said
 from nibble.core.children import Exited
-from nibble.core.endings import last_line
 from nibble.core.errors import RunError
 
 Inbox = queue.SimpleQueue[tuple[int, Any]]  # (sender, message)
 
-_FAILED_UPDATES = 4  # give up when this many updates' worth of groups in a row have no reward at all
 _REPLACEMENTS = 3  # of engines in a row that die before they have answered
 _ABORT_SECONDS = 10.0  # how long an engine gets to hand over its unfinished answers
 
@@ -62,28 +57,17 @@ class Loop:
         self._out, self._held_out = job.out, inputs.held_out
         self._crew, self._journal, self._inbox = crew, journal, inbox
         self._updates = settings.schedule.updates
-        weights = {name: source.weight for name, source in job.sources.items()}
         self._progress = outset.progress  # as of the last update
-        self._draw = Draws(interleaved(inputs.prompts, weights, settings.seed), outset.progress)
-        self._scheduler = Scheduler(
-            prompts=settings.batch.prompts,
-            updates=self._updates,
-            max_staleness=settings.schedule.max_staleness,
-            progress=outset.progress,
-        )
+        self._intake = Intake(job, inputs.prompts, journal, outset.progress)
         self._pipeline = Pipeline(job, crew, inputs.tokenizer, self._later, self._record, self._group_graded)
         self._handover = Handover(crew, journal, outset.progress.updates)
         self._guard = Guard(job, crew.graders, journal, self._later)
-        self._ready: dict[int, Group] = {}  # graded, and waiting for an update
-        self._trusted_from: float = 0  # a group with a lower id was under way during an alarm
         self._batch: Batch | None = None  # in the learner now
         self._learner_busy = True
         self._learned = self._saved = outset.progress.updates
         self._evaluated = outset.evaluated
         self._evaluation: list[Group] | None = None  # the finished groups of the one under way
-        self._failed_groups = self._tied_updates = 0  # in a row
-        self._tied_groups = self._engine_deaths = 0  # in a row
-        self._dropped = 0  # groups, since the last update
+        self._engine_deaths = 0  # in a row
         self._stopwatch = Stopwatch()
         self._ending: Ended | None = None
         self._last_evaluation = self._asked_to_stop = self._hurry = False
@@ -104,10 +88,6 @@ class Loop:
             ended = Ended("failed", str(error))
         self._wind_down(ended)
         return ended
-
-    @property
-    def _due(self) -> int:
-        return min(self._scheduler.taken + 1, self._updates)
 
     def _later(self, work: Coroutine[Any, Any, Any], then: Callable[[Any], None]) -> None:
         self._crew.graders.submit(work, lambda value: self._inbox.put((LEARNER, _Result(then, value))))
@@ -148,9 +128,9 @@ class Loop:
                     self._out, self._settings.schedule.keep_checkpoints, self._guard.posted, live=True
                 )
             case m.Notice("warning", text):
-                self._journal.tell("warning", self._due, text)
+                self._journal.tell("warning", self._intake.due, text)
             case m.Notice(kind, text):
-                self._journal.recorder.event(kind, step=self._due, message=text)
+                self._journal.recorder.event(kind, step=self._intake.due, message=text)
             case Said():
                 self._heed_alarms()
             case Stop(reason, asked):
@@ -183,15 +163,11 @@ class Loop:
             return
         if not self._guard.paused:
             if self._pipeline.idle or not synchronous:
-                self._admit(version, None)
-        elif self._pipeline.idle and self._guard.probe_due(self._due):
+                self._pipeline.start(self._intake.admit(version))
+        elif self._pipeline.idle and self._guard.probe_due(self._intake.due):
             if any(alarm.kind == "failures" for alarm in self._guard.alarms):
-                self._admit(version, self._settings.batch.prompts)
+                self._pipeline.start(self._intake.admit(version, self._settings.batch.prompts))
             self._inbox.put((LEARNER, None))  # in case the probe is over already
-
-    def _admit(self, version: int, most: int | None) -> None:
-        size = self._settings.batch.answers_per_prompt
-        self._pipeline.start([Group(n, self._draw(n), size) for n in self._scheduler.admit(version, most)])
 
     def _learner_command(self) -> m.Update | m.Publish | m.Save | None:
         learned, published = self._learned, self._handover.published
@@ -203,8 +179,8 @@ class Loop:
         if self._saved < learned and (last or learned % self._settings.schedule.checkpoint_every == 0):
             self._journal.recorder.flush()  # no checkpoint may be ahead of the ledger
             return m.Save(checkpoints.folder(self._out, learned), json.dumps(asdict(self._progress)), last)
-        if published == learned and not last and (taken := self._scheduler.take()):
-            self._batch = Batch.of([self._ready.pop(group) for group in taken], self._settings)
+        if published == learned and not last and (batch := self._intake.take()):
+            self._batch = batch
             return self._batch.update(learned + 1, self._settings.schedule.max_staleness)
         return None
 
@@ -215,7 +191,7 @@ class Loop:
         return version in (0, self._updates) or final or (every is not None and version % every == 0)
 
     def _record(self, rollout: Rollout) -> None:
-        self._journal.rollout(self._due, rollout)
+        self._journal.rollout(self._intake.due, rollout)
         self._guard.graded(rollout)
 
     def _group_graded(self, group: Group) -> None:
@@ -225,84 +201,53 @@ class Loop:
             if len(self._evaluation) == len(self._held_out):
                 self._journal.evaluation(group.eval_step, self._evaluation, self._settings.eval.threshold)
                 self._evaluated, self._evaluation = group.eval_step, None
-        elif group.id < self._trusted_from:
-            self._drop(group, "paused")
-        elif any(rollout.reward is not None for rollout in group.rollouts):
-            self._failed_groups = 0
-            tied = self._settings.batch.drop_ties and is_tie([rollout.reward for rollout in group.rollouts])
-            self._tied_groups = self._tied_groups + 1 if tied else 0
-            if tied:
-                self._drop(group, "tied")
-                self._stop_if_tied(self._tied_groups // self._settings.batch.prompts)
-            else:
-                self._ready[group.id] = group
-                self._scheduler.finish(group.id)
         else:
-            self._drop(group, "failed")
-            self._failed_groups += 1
-            if (
-                self._failed_groups >= max(_FAILED_UPDATES * self._settings.batch.prompts, 32)
-                and not self._ending
-            ):
-                self._give_up(group)
+            self._intake.graded(group)
+            self._end_if_hopeless()
 
-    def _drop(self, group: Group, reason: str) -> None:
-        self._dropped += 1
-        self._scheduler.drop(group.id)
-        self._journal.untrained(self._due, group, reason)
-
-    def _give_up(self, last: Group) -> None:
-        if self._settings.monitor.on_alarm != "warn":  # the user has said what is to happen in an outage
-            self._guard.catch_up(self._due)
+    def _end_if_hopeless(self) -> None:
+        if self._intake.outage and not self._ending and self._settings.monitor.on_alarm != "warn":
+            self._guard.catch_up(self._intake.due)  # the user has said what is to happen in an outage
             self._heed_alarms()
-        if not self._ending and not self._guard.paused:
-            grade = last.rollouts[0].grade
-            assert grade is not None
-            cause = f"{grade.outcome}: {last_line(grade.error or '')}"
-            self._end(
-                Ended("failed", f"every rollout of {self._failed_groups} groups in a row failed ({cause})")
-            )
+        if self._ending:
+            return
+        if outage := self._intake.outage:
+            self._end(Ended("failed", outage))
+        elif stalemate := self._intake.stalemate:
+            self._end(Ended("stopped", stalemate, early=True), evaluate=True)
 
     def _heed_alarms(self) -> None:
         alarms, action = self._guard.alarms, self._settings.monitor.on_alarm
-        if self._ending or self._scheduler.taken == self._updates:
+        if self._ending or self._intake.scheduler.taken == self._updates:
             return
         if alarms and action == "stop":
             reason = (
                 f"an alarm in {alarms[0].scope}, bad since step {alarms[0].since_step}: {alarms[0].cause}"
             )
-            self._journal.recorder.event("alarm_stop", step=self._due, message=reason)
+            self._journal.recorder.event("alarm_stop", step=self._intake.due, message=reason)
             self._end(Ended("stopped", reason, early=True))
         elif alarms and action == "pause" and not self._guard.paused:
-            self._guard.pause(self._due, alarms[0])
-            self._trusted_from = math.inf
-            while self._ready:
-                self._drop(self._ready.popitem()[1], "paused")
+            self._guard.pause(self._intake.due, alarms[0])
+            self._intake.distrust()
         elif not alarms and self._guard.paused:
-            self._guard.unpause(self._due)
-            self._trusted_from, self._failed_groups, self._tied_updates = self._scheduler.admitted, 0, 0
+            self._guard.unpause(self._intake.due)
+            self._intake.trust()
 
     def _updated(self, reply: m.Updated) -> None:
         batch, self._batch, self._learner_busy = self._batch, None, False
         assert batch is not None
-        self._learned, self._progress = self._learned + 1, self._scheduler.progress
-        more = self._stopwatch.lap() | {"dropped_groups": self._dropped, "logprob_gap": self._handover.gap}
-        self._dropped = 0
+        self._learned, self._progress = self._learned + 1, self._intake.scheduler.progress
+        more = self._stopwatch.lap() | {
+            "dropped_groups": self._intake.dropped,
+            "logprob_gap": self._handover.gap,
+        }
+        self._intake.dropped = 0
         self._journal.update(
             self._learned, batch.groups, batch.final_advantages(reply.advantages), reply.metrics | more
         )
         if self._learned < self._updates:
             self._guard.send_canaries(self._learned)
-        self._tied_updates = 0 if batch.teaches else self._tied_updates + 1
-        self._stop_if_tied(self._tied_updates)
-
-    def _stop_if_tied(self, updates: int) -> None:
-        if updates >= self._settings.schedule.patience and not self._ending and not self._guard.paused:
-            reason = (
-                f"in {updates} updates in a row every group's rewards tied, so there is nothing to learn from; "
-                "check the reward, change the prompts' difficulty, or raise schedule.patience"
-            )
-            self._end(Ended("stopped", reason, early=True), evaluate=True)
+        self._end_if_hopeless()
 
     def _lost(self, sender: int, message: m.Failed | Exited) -> None:
         what = f"failed: {message.reason}" if isinstance(message, m.Failed) else message.how
@@ -314,7 +259,9 @@ class Loop:
             self._crew.replace_engine(sender)
             self._handover.was_replaced(sender)
             count = self._pipeline.generation.requeue(sender)
-            self._journal.tell("replaced", self._due, f"{reason}; a new one starts its {count} answers again")
+            self._journal.tell(
+                "replaced", self._intake.due, f"{reason}; a new one starts its {count} answers again"
+            )
             return
         # The learner is alive, so what it has learned is saved first.
         self._engine_error = self._engine_error or reason
@@ -323,7 +270,7 @@ class Loop:
     def _wind_down(self, ended: Ended) -> None:
         if not self._pipeline.idle and not self._engine_error:
             self._collect_unfinished()
-        groups = [*self._pipeline.abandon(self._engine_error), *self._ready.values()]
+        groups = [*self._pipeline.abandon(self._engine_error), *self._intake.ready.values()]
         step = min(self._learned + 1, self._updates)
         for group in groups + (self._batch.groups if self._batch else []):
             if group.eval_step is None:
