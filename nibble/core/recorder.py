@@ -111,9 +111,9 @@ class Recorder:
 
     def _log_canaries(self, step: int, regrades: Sequence[tuple[int, dict[str, Any]]]) -> None:
         """One round: the id of each rollout that was graded again, and fields as for `log`."""
-        for rollout, fields in regrades:
-            self._log_fields(records.new_record(Kind.CANARY, step) | {"rollout": rollout}, fields)
-        self._writer.commit_soon()
+        with self._writer.together():
+            for rollout, fields in regrades:
+                self._log_fields(records.new_record(Kind.CANARY, step) | {"rollout": rollout}, fields)
 
     def _log_fields(self, record: Record, fields: dict[str, Any]) -> int:
         group, prompt, completion, outcome, fault, error = (

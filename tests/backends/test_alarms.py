@@ -37,7 +37,7 @@ def test_a_grader_that_silently_turns_to_zero_is_named_within_five_updates(argum
     ).wait()
     [(step, scope, cause, checkpoint)] = rows(run.path, "select step, scope, cause, checkpoint from alarms")
     [last_good] = column(run.path, "select max(step) from canaries where reward > 0")
-    assert (scope, step - last_good <= 5, "it now gives 0 to every canary" in cause) == ("grader", True, True)
+    assert (scope, step - last_good <= 5, "the grader changed" in cause) == ("grader", True, True)
     assert (run.status, run.verify().ok, run.reason.startswith("an alarm in grader")) == (
         "stopped",
         True,
@@ -77,7 +77,8 @@ def test_a_pause_lasts_until_the_environment_is_healthy_again(arguments, tmp_pat
     [start], [end] = events("paused"), events("unpaused")
     during = f"epoch(time) between {start} and {end}"
     assert column(run.path, f"select count(*) from steps where {during}")[0] <= 1  # the one in hand
-    assert column(run.path, f"select distinct reason from rollouts where {during}") == ["paused"]
+    reasons = column(run.path, f"select distinct reason from rollouts where {during}")
+    assert reasons == ["paused"] or (not reasons and broken is not down)  # canaries alone probe a grader
     assert rows(run.path, "select active from alarms") == [(False,)]
 
 

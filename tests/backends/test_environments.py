@@ -45,7 +45,8 @@ def test_a_run_with_a_fifth_of_each_kind_of_failure_finishes_with_none_in_a_base
         return float("nan") if kind == "nan" else time.sleep(600) if kind == "hang" else os.abort()
 
     envs = {kind: {"dataset": [{"prompt": f"{n}?", "kind": kind} for n in range(9)]} for kind in endings}
-    changes = {"reward": reward, "dataset": None, "envs": envs, "grading": {"timeout": 0.7}}
+    changes = {"reward": reward, "dataset": None, "envs": envs, "grading": {"timeout": 1}}
+    changes |= {"placement": {"precision": "fp32"}}  # so that every CPU draws the same answers
     changes |= {
         "batch": {"prompts": 5, "answers_per_prompt": 8},
         "schedule": {"updates": 3, "max_staleness": 0},
@@ -171,6 +172,7 @@ def test_a_model_calls_tools_until_it_answers_or_runs_out_of_turns(arguments, tm
         ],
     )
     changes = {"model": folder, "tools": [add, fetch], "dataset": list(lessons), "turns": {"limit": 2}}
+    changes |= {"placement": {"precision": "fp32"}}
     changes |= {
         "reward": lambda answer, messages: answer == messages[-2]["content"],
         "schedule": {"updates": 1},

@@ -58,6 +58,7 @@ def test_an_alarm_names_the_step_the_error_the_damage_and_the_checkpoint(out, ca
             (folder := out / f"checkpoints/{step}").mkdir(parents=True)
             (folder / "weights").write_text("w")
             rec.checkpoint(step, folder)
+            rec.flush()  # or a commit may take part of the next step, and the alarm come in mid-step
             assert step >= 10 or not rec.alarmed
         until(lambda: rec.alarmed)
         log_steps(rec, range(12, 30))

@@ -2,10 +2,11 @@
 
 import atexit
 import concurrent.futures.thread  # noqa: F401 - pyarrow imports it on first use, which fails during exit
+import contextlib
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nibble.core.ledger import batches
@@ -67,8 +68,11 @@ class Writer:
     def done(self) -> bool:
         return self._done
 
-    def commit_soon(self) -> None:
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """What is put in this block is committed at its end, and not in parts, unless it fills the queue."""
         with self._mutex:
+            yield
             self._wake()
 
     def flush(self) -> None:
