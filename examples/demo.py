@@ -1,4 +1,4 @@
-"""Trains a small model on sums for a couple of minutes, then reports on the run, verifies it and queries it.
+"""Trains a small model on sums for a few minutes, then reports on the run, verifies it and queries it.
 
 The model can mostly add already, but it talks until its 16 tokens are gone. What it learns here is to give
 the answer within that limit.
