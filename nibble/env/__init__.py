@@ -29,6 +29,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'nibble.env' has no attribute {name!r}")
+    if name == "Judge":
+        import_module("nibble.env.services").require_http()
     value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     return value
 

@@ -231,6 +231,17 @@ def test_a_bad_file_says_where(name, text, message, tmp_path):
         read_arguments([str(tmp_path / name)])
 
 
+def test_each_environments_inputs_are_looked_for_beside_the_file(tmp_path):
+    (tmp_path / "run.yaml").write_text(
+        "envs:\n  a: {dataset: a.csv, reward: math, tools: ['t.py:f'], env: 't.py:G'}"
+    )
+    (tmp_path / "a.csv").touch()
+    (tmp_path / "t.py").touch()
+    beside = {"dataset": f"{tmp_path}/a.csv", "tools": [f"{tmp_path}/t.py:f"], "env": f"{tmp_path}/t.py:G"}
+    found = read_arguments([str(tmp_path / "run.yaml"), "envs.a.weight=2"])
+    assert found == {"envs": {"a": beside | {"reward": "math", "weight": 2}}}
+
+
 def test_the_settings_page_says_what_the_code_does():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
     for name, field in fields():
