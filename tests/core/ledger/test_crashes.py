@@ -196,7 +196,9 @@ for line in sys.stdin:
 """
 
 
-@pytest.mark.parametrize("rounds", [15, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "rounds", [15, pytest.param(150, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
+)
 def test_sigkill_at_random_moments(tmp_path, rounds):
     keys.signing_key()
     rng, flushed, longest = random.Random(0), set(), 0.2
