@@ -113,9 +113,8 @@ class Graders:
             return [replace(reply, outcome=Outcome.GRADER_ERROR) if reply.setup else reply] * len(
                 task.answers
             )
-        if (
-            _scored(reply) and seconds < self.allowance.grading_seconds / 2
-        ):  # a slow one would be a poor control
+        # A slow answer would be a poor control.
+        if _scored(reply) and seconds < self.allowance.grading_seconds / 2:
             self.known_good[task.env] = task
         return [replace(grade, seconds=seconds, incident=incident) for grade in reply]
 
@@ -169,9 +168,8 @@ async def _attempt(
     pool: Pool, seconds: float, task: Task, after: Lost | None = None
 ) -> tuple[Any, float, str | None]:
     """Runs a task until it has a reply or is lost through no other task's doing. Also gives why it ran again."""
-    crowd = (
-        None if after is None else 1 if after.crowd else pool.concurrency
-    )  # what kills a worker runs alone
+    # What has killed a worker runs alone.
+    crowd = None if after is None else 1 if after.crowd else pool.concurrency
     incident = None
     while True:
         reply, taken = await _run(pool, task, seconds, crowd)

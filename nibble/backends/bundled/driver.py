@@ -108,9 +108,8 @@ def _train(job: Job, inputs: Inputs, crew: Crew, journal: Journal, inbox: Inbox,
             if deaths[outset.progress.updates] > _RESTARTS:
                 raise lost
             told = f"{lost}; a new one goes on after update {outset.progress.updates}"
-            if (
-                deaths[outset.progress.updates] > 1
-            ):  # the usual killer that strikes twice is the kernel, for memory
+            # The usual killer that strikes twice is the kernel, for memory.
+            if deaths[outset.progress.updates] > 1:
                 batch = job.settings.batch.model_copy(
                     update={"micro_tokens": max(1, job.settings.batch.micro_tokens // 2)}
                 )
