@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP = 720, 170, 44, 110, 28
+_WIDTH, _LEFT, _RIGHT, _TOP = 720, 44, 110, 28
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,10 @@ class Panel:
     lines: Mapping[str, Sequence[float]]  # from 0 up, one value for each place on the x axis
 
 
-def write_svg(path: Path, x_label: str, panels: Sequence[Panel]) -> None:
-    parts, span, rise = [], _WIDTH - _LEFT - _RIGHT, _HEIGHT - _TOP - 22
+def write_svg(path: Path, x_label: str, panels: Sequence[Panel], height: int = 170) -> None:
+    parts, span, rise = [], _WIDTH - _LEFT - _RIGHT, height - _TOP - 22
     for number, panel in enumerate(panels):
-        top = number * _HEIGHT + _TOP
+        top = number * height + _TOP
         highest = max(max(values) for values in panel.lines.values()) or 1
         last = max(map(len, panel.lines.values())) - 1
         parts += [
@@ -40,7 +40,7 @@ def write_svg(path: Path, x_label: str, panels: Sequence[Panel]) -> None:
             colour = _COLOURS[place] if name else "#444"
             parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
             parts.append(_text(_LEFT + span + 10, top + 12 + 14 * place, name, colour=colour))
-    size = f'viewBox="0 0 {_WIDTH} {_HEIGHT * len(panels)}" font-family="sans-serif" font-size="12"'
+    size = f'viewBox="0 0 {_WIDTH} {height * len(panels)}" font-family="sans-serif" font-size="12"'
     body = "\n".join(['<rect width="100%" height="100%" fill="#fff"/>', *parts])
     path.write_text(f'<svg xmlns="http://www.w3.org/2000/svg" {size}>\n{body}\n</svg>\n')
 

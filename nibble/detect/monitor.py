@@ -7,6 +7,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from nibble.core.children import name_this_process
 from nibble.core.ledger import disk
 from nibble.core.ledger.layout import LEDGER
 from nibble.core.ledger.reader import Reader
@@ -65,6 +66,7 @@ def watch_own_run(
 
 def main(connection: Connection) -> None:
     """Sends its parent lines to show, and None as a sign of life. It outlives the parent to catch up."""
+    name_this_process("nibble-monitor")
     out, webhook = connection.recv()
     mutex, last_beat = threading.Lock(), 0.0
 
