@@ -23,8 +23,11 @@ CASES: dict[str, dict[str, Any]] = {
     **{name: {"algorithm": name} for name in ("grpo", "ppo", "rloo", "dr_grpo", "gspo", "cispo")},
     # A right answer here takes nine or ten of the ten tokens, so a length penalty would cancel its reward.
     "dapo": {"algorithm": "dapo", "loss": {"overlong": 0.0}},
-    "grpo, LoRA 1": {"lora": {"rank": 1}, "optimizer": {"lr": 10 * sums.LEARNING_RATE}},
+    "grpo, LoRA 1": {"lora": {"rank": 1}, "optimizer": {"lr": 2e-4}},
 }
+QUICK: dict[str, Any] = {
+    "optimizer": {"lr": 2e-5}
+}  # twice the default, so that 16 updates show the whole rise
 
 _SEEDS = (1, 2, 3)
 _PLOT = Path(__file__).parent.parent / "docs" / "learning.svg"
@@ -43,7 +46,6 @@ def learn(seed: int = 1, *, evaluate: bool = False, **changes: Any) -> Curve:
         "sampling": {"max_new_tokens": sums.NEW_TOKENS},
         "batch": {"prompts": sums.PROMPTS, "answers_per_prompt": sums.ANSWERS},
         "schedule": {"updates": sums.UPDATES},
-        "optimizer": {"lr": sums.LEARNING_RATE},
         "eval": {"dataset": held_out if evaluate else None},
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -61,7 +63,7 @@ def learn(seed: int = 1, *, evaluate: bool = False, **changes: Any) -> Curve:
 
 
 def curves() -> None:
-    found = {name: learn(**changes).rewards for name, changes in CASES.items()}
+    found = {name: learn(**QUICK | changes).rewards for name, changes in CASES.items()}
     smooth = {
         name: [statistics.fmean(rewards[max(0, end - 2) : end + 1]) for end in range(len(rewards))]
         for name, rewards in found.items()

@@ -10,10 +10,9 @@ import time
 from dataclasses import dataclass
 
 import psutil
-import torch
 
 from benchmarks.contenders import Work
-from nibble.backends.bundled.hardware import compute_dtype
+from nibble.backends.machine import this_machine
 
 _SAMPLE_SECONDS = 1.0
 _KEEPERS = ("nibble-driver", "nibble-monitor")  # they record and monitor; the driver also schedules
@@ -31,7 +30,7 @@ class Result:
 
 
 def has_bf16() -> bool:
-    return compute_dtype("auto", torch.device("cpu")) == torch.bfloat16
+    return this_machine().bf16
 
 
 def measure(name: str, *arguments: object) -> Result:

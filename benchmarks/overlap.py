@@ -65,7 +65,7 @@ def _train(
 ) -> tuple[float, float]:
     """The run's seconds, and its trained tokens a second. The learning rate is too low to change the lengths."""
     prompts = ["".join(random.Random(n).choices("bcdefgh", k=32)) for n in range(200)]
-    settings = {
+    settings: dict[str, Any] = {
         "sampling": {"max_new_tokens": 512},
         "schedule": {"updates": _UPDATES, "max_staleness": staleness},
         "optimizer": {"lr": 1e-6},

@@ -12,7 +12,7 @@ _LEARNER_ROWS = 1136  # two groups: larger products are no faster a row
 
 
 def seconds_an_update(dtype: torch.dtype) -> float:
-    """Each shape is timed once on all cores, by the faster of torch's two kernels, and counted as often as it occurs."""
+    """Each shape is timed on all cores, by the faster of torch's two kernels, and counted as often as it occurs."""
     config = AutoConfig.from_pretrained(w.MODEL)
     width, inner = config.hidden_size, config.intermediate_size
     keys = width // config.num_attention_heads * config.num_key_value_heads

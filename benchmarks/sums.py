@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 PROMPTS, ANSWERS, NEW_TOKENS, UPDATES = 4, 8, 10, 16
-LEARNING_RATE = 2e-5
+LEARNING_RATE = 1e-5  # nibble's default for this model
 
 MARK, WINDOW = 0.5, 3  # the accuracy to reach, as the mean over this many updates
 

@@ -1,8 +1,8 @@
 import time
 
 
-def until(condition):
-    deadline = time.monotonic() + 180
+def until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)

@@ -26,18 +26,19 @@ def with_defaults(settings: Settings, model: Model | None, rows: int, machine: M
     usual_answer = (8192 if model and model.thinks else 1024) if gpus else 256
     answer = settings.sampling.max_new_tokens or max(1, min(usual_answer, context // 2))
     prompts = settings.batch.prompts or (64 if gpus else 8)
-    lr = settings.optimizer.lr or default_lr(model.parameters if model else 0) * (
+    lr = settings.optimizer.lr or default_lr(model.shape.parameters if model else 0) * (
         10 if settings.lora.rank else 1
     )
     automatic: dict[str, dict[str, Any]] = {
         "sampling": {"max_new_tokens": answer, "max_prompt_tokens": context - answer},
-        "batch": {"prompts": prompts, "micro_tokens": 8192 if gpus else 768},
+        "batch": {"prompts": prompts},
         "schedule": {"updates": max(_MIN_UPDATES, math.ceil(rows / prompts))},
         "optimizer": {"lr": lr},
         "critic": {"lr": lr if settings.algorithm == "ppo" else None},
-        "placement": {"engines": max(1, gpus - 1)},
         "turns": {"max_tokens": min(context, 2048 + 4 * answer)},
-        "grading": {"workers": min(max(machine.cores, 2), 16)},
+        "grading": {
+            "workers": min(max(machine.cores // (4 if settings.placement.cluster else 1), 2), max(16, gpus))
+        },
     }
     filled: dict[str, Any] = {"gpus": gpus}
     for name, values in automatic.items():
@@ -53,13 +54,12 @@ def clashes(settings: Settings, model: Model | None, machine: Machine) -> Iterat
     s = settings
     if s.gpus > machine.gpus:
         fix = f"set gpus={machine.gpus} or leave it out" if machine.gpus else "set gpus=0 to train on the CPU"
-        yield "gpus", f"asks for {s.gpus}, but torch sees {machine.gpus} on this machine; {fix}"
-    elif s.gpus and s.placement.engines != max(1, s.gpus - 1):
-        yield (
-            "placement.engines",
-            f"the learner takes one GPU and each engine another, so gpus={s.gpus} runs {max(1, s.gpus - 1)}; "
-            "leave it out",
+        has = (
+            f"the cluster has {machine.gpus}"
+            if s.placement.cluster
+            else f"torch sees {machine.gpus} on this machine"
         )
+        yield "gpus", f"asks for {s.gpus}, but {has}; {fix}"
     yield from algorithm_clashes(s)
     if s.optimizer.warmup >= s.schedule.updates:
         yield "optimizer.warmup", f"the run has only {s.schedule.updates} updates; lower it"
@@ -80,5 +80,3 @@ def clashes(settings: Settings, model: Model | None, machine: Machine) -> Iterat
             )
         if s.turns.max_tokens > model.context:
             yield "turns.max_tokens", f"passes the model's context; set it to {model.context} or less"
-    if s.placement.engine == "vllm":
-        yield "placement.engine", "vLLM is not available in this version; use 'torch'"

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nibble.backends.algorithms import Shipped
+from nibble.backends.bundled.placement.plan import Plan
 from nibble.backends.defaults import clashes, with_defaults
-from nibble.backends.machine import this_machine
 from nibble.backends.models import Model, find_model
+from nibble.backends.planning import find_hardware, find_software, following, place
 from nibble.backends.settings import Settings
 from nibble.backends.sources import Problems, Source, Sources, load_sources
 from nibble.backends.validation import ARGUMENTS, read_settings
@@ -36,6 +37,7 @@ _TRAINING_STACK = ("torch", "transformers", "cloudpickle", "psutil")
 @dataclass(frozen=True)
 class Job:
     settings: Settings  # with every default filled in
+    plan: Plan
     model: Model
     sources: Sources
     code: "Parcel"
@@ -95,7 +97,7 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
     code = problems.load("envs" if arguments.get("envs") else "reward", pack, environments)
     out = problems.load("out", partial(_folder, resume=resume), arguments.get("out"))
 
-    machine = this_machine()
+    machine = find_hardware(given, problems)
     settings = with_defaults(
         given, model, sum(len(source.dataset.rows) for source in sources.values()), machine
     )
@@ -103,17 +105,18 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
     for field, problem in [*clashes(settings, model, machine), *(_idle(given, sources) if whole else ())]:
         if not any(name in problem for name in mistyped):  # else it clashes with a stand-in
             problems.setdefault(field, problem)
-    if problems or not (model and code):
+    turns = any(source.has_turns for source in sources.values())
+    plan = place(settings, model, machine, find_software(given), turns, problems)
+    if problems or not (model and code and plan):
         raise ConfigError(f"{field}: {problem}" for field, problem in problems.items())
 
-    settings = settings.model_copy(update={"eval": settings.eval.model_copy(update={"dataset": None})})
+    settings = following(settings, plan).changed({"eval.dataset": None})
     monitored = arguments.get("monitor") is not False
     config: dict[str, Any] = settings.model_dump(exclude={"loss": set(own)}) | (
         {} if monitored else {"monitor": False}
     )
     config["loss"] |= dict.fromkeys(own, "own")
     config["model"] = model.identity()
-    config["placement"]["engine"] = "torch"
     if None in sources:
         config["dataset"], config["eval"]["dataset"] = (
             sources[None].identity()[key] for key in ("dataset", "eval")
@@ -122,6 +125,7 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
         config["envs"] = {name: source.identity() for name, source in sources.items()}
     return Job(
         settings=settings,
+        plan=plan,
         model=model,
         sources=sources,
         code=code,

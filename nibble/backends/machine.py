@@ -1,28 +1,84 @@
-"""What this machine has, found without importing torch into the user's process."""
+"""The hardware that a run has, found without importing torch into the user's process."""
 
 import ctypes
+import json
 import os
+import re
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+_ASK_TORCH = """import json, torch
+found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+print(json.dumps([[gpu.name, gpu.total_memory, gpu.major >= 8] for gpu in found]))"""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory: float  # bytes
+    flops: float  # dense bf16, at the maker's peak
+    bandwidth: float  # bytes a second
+    bf16: bool = True
+
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("a100", 85e9, 312e12, 2.0e12),
+        Gpu("h100", 85e9, 989e12, 3.35e12),
+        Gpu("h200", 150e9, 989e12, 4.8e12),
+        Gpu("b200", 191e9, 2250e12, 8e12),
+        Gpu("l40s", 48e9, 362e12, 0.86e12),
+        Gpu("l4", 24e9, 121e12, 0.3e12),
+        Gpu("4090", 25e9, 165e12, 1.0e12),
+    )
+}
 
 
 @dataclass(frozen=True)
 class Machine:
+    """One machine, or a cluster of them."""
+
     cores: int
     gpus: int
+    memory: float = float("inf")  # bytes, of one machine
+    gpu: Gpu = GPUS["a100"]  # the smallest
+    gpus_per_node: int = 8
+    bf16: bool = False  # whether the CPU has instructions for it
 
 
 def this_machine() -> Machine:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Machine(cores, _count_gpus())
+    bf16 = re.search(r"\b(avx512|amx)_bf16\b", _read("/proc/cpuinfo")) is not None
+    limit = _read("/sys/fs/cgroup/memory.max").strip()  # a container's, or "max"
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    machine = Machine(cores, 0, min(memory, int(limit)) if limit.isdigit() else memory, bf16=bf16)
+    if not (found := _gpus()):
+        return machine
+    return replace(machine, gpus=len(found), gpus_per_node=len(found), gpu=min(found, key=lambda g: g.memory))
 
 
-def _count_gpus() -> int:
-    """The GPUs that torch can use, which a CPU build or CUDA_VISIBLE_DEVICES makes fewer than are plugged in."""
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def _gpus() -> list[Gpu]:
+    """Those that torch can use, which a CPU build or CUDA_VISIBLE_DEVICES makes fewer than are plugged in."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return 0
-    ask = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    return int(subprocess.run(ask, capture_output=True, text=True, check=True).stdout.split()[-1])
+        return []
+    output = subprocess.run(
+        [sys.executable, "-P", "-c", _ASK_TORCH], capture_output=True, text=True, check=True
+    )
+    found = []
+    for name, memory, bf16 in json.loads(output.stdout.splitlines()[-1]):
+        # Speeds only steer the split, so an unknown card may borrow an A100's.
+        like = next((gpu for gpu in GPUS.values() if gpu.name in name.lower()), GPUS["a100"])
+        found.append(replace(like, name=name, memory=memory, bf16=bf16))
+    return found

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nibble.backends.shape import Shape
 from nibble.core.errors import NibbleError
 from nibble.core.ledger import disk
 
@@ -43,7 +44,7 @@ class ModelError(NibbleError):
 class Model:
     source: str  # a hub id or an absolute folder: what transformers loads
     revision: str | None  # the hub's commit; None for a folder
-    parameters: int  # estimated from the shape
+    shape: Shape
     context: int | None  # the most tokens in prompt and answer together, where the model has a limit
     thinks: bool  # it writes a long thinking section before it answers
 
@@ -123,12 +124,5 @@ def _describe(source: str, revision: str | None, path: Path, thinks: bool) -> Mo
         raise ModelError(
             f"{source} is quantized, so its weights cannot be trained; use the unquantized model"
         )
-    width = config.get("hidden_size") or config.get("n_embd") or 0
-    layers = config.get("num_hidden_layers") or config.get("n_layer") or 0
-    heads = config.get("num_attention_heads") or 1
-    head = config.get("head_dim") or width // heads
-    attention = 2 * width * head * (heads + (config.get("num_key_value_heads") or heads))
-    feed_forward = 3 * width * (config.get("intermediate_size") or 8 * width // 3)
-    embeddings = width * config.get("vocab_size", 0) * (1 if config.get("tie_word_embeddings", True) else 2)
     context = config.get("max_position_embeddings") or config.get("n_positions")
-    return Model(source, revision, layers * (attention + feed_forward) + embeddings, context, thinks)
+    return Model(source, revision, Shape.of(config), context, thinks)

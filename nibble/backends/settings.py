@@ -1,8 +1,10 @@
 """Every setting of a training run. The descriptions here are the reference in docs/settings.md."""
 
+import functools
 import numbers
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
@@ -71,7 +73,7 @@ class Batch(Section):
         default=_AUTO,
         ge=1,
         description="Tokens in one forward and backward pass. It changes memory and speed, not the gradient. "
-        "Default: 768 on the CPU, 8,192 on GPUs.",
+        "Default: 768 on the CPU, 8,192 on GPUs, or less where that does not fit.",
     )
 
 
@@ -189,20 +191,59 @@ class Cache(Section):
     gigabytes: Float | None = Field(
         default=None,
         gt=0,
-        description="Each engine's KV cache. Default: an eighth of the machine's memory on the CPU, a quarter of "
-        "a shared GPU, or most of an engine's own GPU.",
+        description="Each engine's KV cache. Default: an eighth of the machine's memory on the CPU, and on "
+        "GPUs what the rest leaves.",
     )
+
+
+def _web_address(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]+\S*", text):
+        raise PydanticCustomError("secret", "it must be an address that starts with http:// or https://")
+    return text
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class Placement(Section):
     engine: Literal["auto", "torch", "vllm"] = Field(
         default="auto",
-        description="What generates. `auto` is `torch`; `vllm` is not available in this version.",
+        description="What generates. `auto` is `vllm` on GPUs where it is found, and else `torch`.",
     )
-    engines: Int = Field(
+    engines: Int = Field(default=_AUTO, ge=1, description="Engine replicas. Default: the planner's choice.")
+    learners: Int = Field(
         default=_AUTO,
         ge=1,
-        description="Engine processes. Default: one for each GPU but the learner's, and at least 1.",
+        description="The learner's GPUs, or processes on the CPU. Default: the planner's choice.",
+    )
+    tensor_parallel: Int = Field(
+        default=_AUTO, ge=1, description="The GPUs of each vLLM engine. Default: the planner's choice."
+    )
+    transfer: Literal["auto", "direct", "files"] = Field(
+        default="auto",
+        description="How weights reach the engines: by NCCL or CUDA IPC (`direct`), or through `files` in `out`. "
+        "`auto` is the fastest that can work.",
+    )
+    # Where things are is no part of the config fingerprint, and an address may hold a password.
+    vllm: Annotated[str, BeforeValidator(_path_as_text)] | None = Field(
+        default=None, exclude=True, description="The `vllm` command, if it is not the one on PATH."
+    )
+    servers: list[Annotated[str, AfterValidator(_web_address)]] | None = Field(
+        default=None,
+        min_length=1,
+        exclude=True,
+        repr=False,
+        description="Addresses of running vLLM servers to use. All `gpus` then go to the learner.",
+    )
+    cluster: str | None = Field(
+        default=None,
+        min_length=1,
+        exclude=True,
+        description="The address of a running Ray cluster, or `auto`.",
+    )
+    vllm_args: list[str] | None = Field(
+        default=None, min_length=1, description="More arguments for `vllm serve`, such as `--enforce-eager`."
     )
     precision: Literal["auto", "bf16", "fp32"] = Field(
         default="auto",
@@ -224,18 +265,15 @@ class Turns(Section):
 class Grading(Section):
     timeout: Float = Field(default=60.0, gt=0, description="Seconds that the reward may take for one answer.")
     workers: Int = Field(
-        default=_AUTO, ge=1, description="Grader processes. Default: one a core, from 2 to 16."
+        default=_AUTO,
+        ge=1,
+        description="Grader processes. Default: one a core, from 2 to 16; on a cluster, one for four "
+        "cores, and up to one a GPU.",
     )
     gigabytes: Float = Field(
         default=4.0, gt=0, description="A grader process that holds more memory is killed."
     )
     concurrency: Int = Field(default=256, ge=1, description="The most async rewards, or tool calls, at once.")
-
-
-def _web_address(text: str) -> str:
-    if not re.fullmatch(r"https?://[^\s/]+\S*", text):
-        raise PydanticCustomError("secret", "it must be an address that starts with http:// or https://")
-    return text
 
 
 class Monitor(Section):
@@ -315,3 +353,17 @@ class Settings(Section):
     monitor: Monitor = Monitor()
     eval: Eval = Eval()
     cost: Cost = Cost()
+
+    def value(self, name: str) -> Any:
+        """By its dotted name."""
+        return functools.reduce(getattr, name.split("."), self)
+
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        """A copy with these values, by their dotted names, unchecked."""
+        update: dict[str, Any] = {}
+        for name, value in changes.items():
+            section, _, key = name.partition(".")
+            update[section] = (
+                update.get(section, getattr(self, section)).model_copy(update={key: value}) if key else value
+            )
+        return self.model_copy(update=update)

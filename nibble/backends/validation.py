@@ -66,10 +66,10 @@ def read_settings(given: Mapping[str, Any]) -> tuple[Settings, dict[str, str]]:
         errors = invalid.errors()
     problems = {}
     for error in errors:
-        *section, key = map(str, error["loc"])
+        *section, key = map(str, error["loc"][:2])  # any further part is a place in a list
         name = ".".join([*section, key])
         problems[name] = _describe(name, error)
-        del (values[section[0]] if section else values)[key]
+        (values[section[0]] if section else values).pop(key, None)
     return Settings.model_validate(values), problems
 
 

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 _ROLE = "NIBBLE_CHILD"
 _BOOT = (
@@ -36,6 +36,14 @@ class Exited:
     """The last thing that a listener hears of a child."""
 
     how: str
+
+
+class Worker(Protocol):
+    """A `Child`, or one on another machine."""
+
+    def send(self, message: object) -> None: ...
+    def listen(self, deliver: Callable[[Any], None]) -> None: ...
+    def kill(self) -> object: ...
 
 
 class Child:

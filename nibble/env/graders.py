@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from nibble.core.outcomes import Fault, Outcome
 from nibble.env.grades import Grade, Lost, attribute, unattributed
-from nibble.env.pool import Pool, Reply
+from nibble.env.pool import Pool, Reply, Workers
 from nibble.env.rewards import RewardError
 from nibble.env.shipping import Parcel
 from nibble.env.tasks import Close, Grading, Observation, Reset, Step, Task, ToolCall, ToolReply
@@ -31,11 +31,23 @@ class Allowance:
     gigabytes: float = 4.0
     concurrency: int = 256
 
+    def pool(self, parcel: Parcel, log: Path) -> Pool:
+        return Pool(
+            parcel, workers=self.workers, gigabytes=self.gigabytes, concurrency=self.concurrency, log=log
+        )
+
 
 class Graders:
     """Its coroutines run on a thread of its own, to which `submit` hands them."""
 
-    def __init__(self, parcel: Parcel, allowance: Allowance, log: Path) -> None:
+    def __init__(
+        self,
+        parcel: Parcel,
+        allowance: Allowance,
+        log: Path,
+        pools: Callable[[], Sequence[Workers]] | None = None,
+    ) -> None:
+        """`pools` makes two that are somewhere other than this machine."""
         self.allowance = allowance
         self.known_good: dict[Hashable, Task] = {}  # by environment, or by environment and tool
         self._loop = asyncio.new_event_loop()
@@ -43,12 +55,11 @@ class Graders:
         self._thread = threading.Thread(target=self._loop.run_forever, name="nibble-graders", daemon=True)
         self._thread.start()
 
-        async def make() -> Pool:
-            a = allowance
-            return Pool(parcel, workers=a.workers, gigabytes=a.gigabytes, concurrency=a.concurrency, log=log)
+        async def make() -> Sequence[Workers]:
+            return pools() if pools else [allowance.pool(parcel, log) for _ in range(2)]
 
         # Apart, so that a reward that blocks cannot hold up a turn, and one that crashes cannot end a game.
-        self.grading, self._turns = self.wait(make()), self.wait(make())
+        self.grading, self._turns = self.wait(make())
 
     def learn_from(self, trial: "Graders") -> None:
         """Takes over what the trial before launch found out, and starts the workers."""
@@ -156,7 +167,7 @@ class Graders:
 
 
 async def _run(
-    pool: Pool, task: Task, seconds: float, crowd: int | None = None, pin: Hashable = None
+    pool: Workers, task: Task, seconds: float, crowd: int | None = None, pin: Hashable = None
 ) -> Reply:
     try:
         return await pool.run(task, seconds, crowd=crowd, pin=pin)
@@ -165,7 +176,7 @@ async def _run(
 
 
 async def _attempt(
-    pool: Pool, seconds: float, task: Task, after: Lost | None = None
+    pool: Workers, seconds: float, task: Task, after: Lost | None = None
 ) -> tuple[Any, float, str | None]:
     """Runs a task until it has a reply or is lost through no other task's doing. Also gives why it ran again."""
     # What has killed a worker runs alone.

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from nibble.core.children import Child
 from nibble.env.grades import Lost
@@ -33,6 +33,20 @@ _LOOK_SECONDS = 0.05
 _ENV = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 Reply = tuple[Any, float]  # what the task's `finish` gave, or `Lost`; and the seconds that it took
+
+
+class Workers(Protocol):
+    """A `Pool`, or the pools of a cluster as one."""
+
+    concurrency: int
+    warm_up: float
+
+    async def run(
+        self, task: Task, seconds: float, *, crowd: int | None = None, pin: Hashable = None
+    ) -> Reply: ...
+    def unpin(self, pin: Hashable) -> None: ...
+    def fill(self) -> None: ...
+    def close(self) -> None: ...
 
 
 @dataclass(eq=False)

@@ -1,8 +1,10 @@
+import os
 import uuid
 
 import psutil
 import pytest
 
+from nibble.backends.bundled.engines.vllm.command import find_command
 from tests.tiny import save_tiny
 
 
@@ -41,3 +43,18 @@ def family(monkeypatch):
     yield members
     for process in members():
         process.kill()
+
+
+@pytest.fixture(scope="session")
+def vllm():
+    """The command: NIBBLE_TEST_VLLM, or the one on PATH."""
+    if command := find_command(os.environ.get("NIBBLE_TEST_VLLM")):
+        return command
+    pytest.skip("needs vLLM: put its command on PATH, or name it in NIBBLE_TEST_VLLM")
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    """A tiny model whose heads are of a size that vLLM has kernels for."""
+    shape = {"hidden_size": 128, "num_attention_heads": 2, "initializer_range": 0.05}
+    return save_tiny(tmp_path_factory.mktemp("wide"), "qwen2", **shape)

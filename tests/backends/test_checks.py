@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nibble
-from nibble.backends import job
+from nibble.backends import planning
 from nibble.backends.config_file import read_arguments
 from nibble.backends.defaults import default_lr
 from nibble.backends.job import prepare
@@ -18,7 +18,7 @@ from tests.tiny import tiny_model
 
 @pytest.fixture(autouse=True)
 def no_gpus(monkeypatch):
-    monkeypatch.setattr(job, "this_machine", lambda: Machine(cores=2, gpus=0))
+    monkeypatch.setattr(planning, "this_machine", lambda: Machine(cores=2, gpus=0))
 
 
 def problems(arguments):
@@ -73,7 +73,8 @@ def problems(arguments):
         ({"loss": {"objective": "clipped"}}, "loss.objective: got 'clipped'; it must be 'clip',"),
         ({"loss": {"advantage": "absent.py:f"}}, "loss.advantage: no file"),
         ({"optimizer": {"warmup": 4}}, "optimizer.warmup: the run has only 4"),
-        ({"placement": {"engine": "vllm"}}, "placement.engine: vLLM is not available"),
+        ({"placement": {"vllm": "no-such-command"}}, "placement.vllm: 'no-such-command' is not a command"),
+        ({"placement": {"servers": ["localhost:8000", 7]}}, "placement.servers: "),
         ({"allow_changes": True}, "allow_changes: has no effect"),
         ({"tools": [lambda x: x]}, "tools: <function <lambda>"),
         ({"turns": {"limit": 3}}, "turns.limit: every rollout has one turn"),
@@ -152,17 +153,14 @@ def test_the_config_fingerprint_follows_content_not_spelling_or_place(arguments,
 
 
 def test_five_fields_are_a_complete_run_on_gpus_too(arguments, monkeypatch):
-    monkeypatch.setattr(job, "this_machine", lambda: Machine(cores=64, gpus=8))
+    monkeypatch.setattr(planning, "this_machine", lambda: Machine(cores=64, gpus=8))
     five = {name: arguments[name] for name in ("model", "reward", "dataset")} | {
         "algorithm": "grpo",
         "gpus": 4,
     }
     settings = prepare(five).settings
-    assert (settings.batch.prompts, settings.placement.engines, settings.sampling.max_new_tokens) == (
-        64,
-        3,
-        256,
-    )
+    assert (settings.batch.prompts, settings.sampling.max_new_tokens) == (64, 256)
+    assert settings.placement.engines + settings.placement.learners == 4
 
 
 def test_larger_models_get_smaller_learning_rates():

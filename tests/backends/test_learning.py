@@ -1,9 +1,10 @@
-"""Every algorithm raises the reward of a tiny model, in a whole run."""
+"""Every algorithm raises the reward of a tiny model and of the real one, in a whole run."""
 
 import numpy as np
 import pytest
 
 import nibble
+from benchmarks import learning
 from tests.core.ledger.samples import column, rows
 from tests.tiny import save_tiny
 
@@ -45,3 +46,10 @@ def test_32_768_new_tokens_is_a_working_setting(arguments, tmp_path):
     }
     run = nibble.train(**arguments | changes | {"batch": {"prompts": 1, "answers_per_prompt": 2}}).wait()
     assert rows(run.path, "select backward_tokens, logprob_drift < 0.05 from steps") == [(65_536, True)]
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("name", learning.CASES)
+def test_the_real_models_reward_rises(name):
+    rewards = learning.learn(**learning.QUICK | learning.CASES[name]).rewards
+    assert np.mean(rewards[-8:]) > np.mean(rewards[:3]) + 0.3

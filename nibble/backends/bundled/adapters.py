@@ -1,4 +1,4 @@
-"""LoRA, through peft. The engines are sent merged weights, so they generate at full speed and know nothing of it."""
+"""LoRA, through peft. The torch engine is sent merged weights, and vLLM the adapter."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nibble.backends.bundled.ranks import Ranks
+from nibble.backends.bundled.weights import save_model
 from nibble.backends.settings import Lora
 from nibble.core.errors import NibbleError
 
@@ -38,20 +40,24 @@ class Adapter:
         context: contextlib.AbstractContextManager[Any] = self._peft.disable_adapter()
         return context
 
-    def merged(self) -> Iterator[tuple[str, Tensor]]:
+    def merged(self, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
         """The plain model's parameters, one at a time. Call it with the exact weights in place."""
         for name, parameter in self._model.named_parameters():
             path, adapted, kind = name.partition(".base_layer.")
-            if adapted:
-                change = self._layers[path].get_delta_weight(_NAME).detach() if kind == "weight" else 0
-                yield f"{path}.{kind}", parameter.detach().float() + change
+            if adapted and kind == "weight":
+                layer = self._layers[path]
+                up, down = (ranks.whole(part[_NAME].weight) for part in (layer.lora_B, layer.lora_A))
+                change = up @ down * layer.scaling[_NAME]
+                yield (
+                    f"{path}.weight",
+                    ranks.whole(parameter).float() + (change.T if layer.fan_in_fan_out else change),
+                )
             elif ".lora_" not in name:
-                yield name, parameter.detach()
+                yield name.replace(".base_layer.", "."), ranks.whole(parameter)
 
-    def save(self, folder: Path, *, merged: bool) -> None:
-        self._peft.save_pretrained(str(folder), save_embedding_layers=False)
+    def save(self, folder: Path, ranks: Ranks, *, merged: bool) -> None:
+        own = {name: ranks.whole(p).cpu() for name, p in self._peft.named_parameters() if ".lora_" in name}
+        if ranks.leader:
+            self._peft.save_pretrained(str(folder), state_dict=own, save_embedding_layers=False)
         if merged:
-            weights = {name: tensor.float().cpu() for name, tensor in self.merged()}
-            self._model.save_pretrained(folder / "merged", state_dict=weights)
-            self._model.config.dtype = torch.float32
-            self._model.config.save_pretrained(folder / "merged")
+            save_model(self._model, folder / "merged", self.merged(ranks), ranks.leader)

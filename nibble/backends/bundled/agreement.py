@@ -8,6 +8,7 @@ import numpy as np
 from nibble.backends.bundled.messages import Floats
 
 _GROWTH = 3.0  # times the gap at the start, which is rounding alone
+_OTHER_MODEL = 0.5  # mean log-probability, far beyond any rounding
 _NOISE = 0.05  # mean log-probability; bf16 rounding stays under this
 
 
@@ -24,7 +25,8 @@ class Agreement:
         last, self._last = self._last, (learner, engine)
         if self._first_gap is None or last is None:
             self._first_gap = gap
-            return gap, None
+            other = f"the engine's log-probabilities are {gap:.2f} a token from the learner's; is it the same model?"
+            return gap, None if gap <= _OTHER_MODEL else other
         if np.array_equal(engine, last[1]) and np.abs(learner - last[0]).max() > 1e-3:
             return gap, "the engine acknowledged new weights, but still scores exactly as it did with the old"
         if not gap <= max(_NOISE, _GROWTH * self._first_gap):

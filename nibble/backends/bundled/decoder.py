@@ -4,6 +4,7 @@ The engine and the learner both run it, each with its own attention.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,9 +54,16 @@ def hidden_states(
     sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
     rotary = cos, sin
     for index, layer in enumerate(body.layers):
-        arguments = (layer, index, residual, rotary, attend, dtype)
-        residual = checkpoint(_layer, *arguments, use_reentrant=False) if recompute else _layer(*arguments)
+        run = getattr(layer, "packed", None) or partial(packed_layer, layer)  # a sharded layer has its own
+        residual = run(recompute, index, residual, rotary, attend, dtype)
     return _norm(body.norm, residual if rows is None else residual[rows], dtype)
+
+
+def packed_layer(layer: Any, recompute: bool, *arguments: Any) -> Tensor:
+    result: Tensor = (
+        checkpoint(_layer, layer, *arguments, use_reentrant=False) if recompute else _layer(layer, *arguments)
+    )
+    return result
 
 
 def _layer(

@@ -34,7 +34,7 @@ _RESTARTS = 3  # from one checkpoint
 def main(connection: Connection) -> None:
     job: Job = connection.recv()
     tried = try_code(job, meanwhile=lambda: preload(job))
-    with contextlib.closing(Crew(job)) as crew:
+    with contextlib.closing(Crew(job, fork=True)) as crew:
         _drive(connection, job, tried, crew)
     os._exit(0)  # all is sealed and said, and taking torch apart would keep the user waiting
 
@@ -53,6 +53,7 @@ def _drive(connection: Connection, job: Job, tried: tuple[Graders, Findings], cr
 
     try:
         inputs = check_inputs(job, *tried)
+        crew.reserve()
         # Until here SIGTERM kills this process, which has created nothing.
         signal.signal(signal.SIGTERM, lambda *_: inbox.put((LEARNER, Stop("asked to stop"))))
         outset = find_outset(job.out) if job.resume and (job.out / LEDGER).exists() else Outset()
@@ -89,6 +90,7 @@ def _train(job: Job, inputs: Inputs, crew: Crew, journal: Journal, inbox: Inbox,
     try:
         for warning in inputs.warnings:
             journal.recorder.event("warning", message=warning)
+        journal.recorder.event("placement", message=str(job.plan), vllm=inputs.vllm)
         deaths: Counter[int] = Counter()  # of the learner, by the checkpoint that it started from
         while True:
             with contextlib.closing(crew):
@@ -109,14 +111,12 @@ def _train(job: Job, inputs: Inputs, crew: Crew, journal: Journal, inbox: Inbox,
                 raise lost
             told = f"{lost}; a new one goes on after update {outset.progress.updates}"
             # The usual killer that strikes twice is the kernel, for memory.
-            if deaths[outset.progress.updates] > 1:
-                batch = job.settings.batch.model_copy(
-                    update={"micro_tokens": max(1, job.settings.batch.micro_tokens // 2)}
-                )
-                job = replace(job, settings=job.settings.model_copy(update={"batch": batch}))
-                told += f", with micro-batches of {batch.micro_tokens} tokens"
+            if deaths[outset.progress.updates] > 1 or lost.out_of_memory:
+                smaller = max(1, job.settings.batch.micro_tokens // 2)
+                job = replace(job, settings=job.settings.changed({"batch.micro_tokens": smaller}))
+                told += f", with micro-batches of {smaller} tokens"
             journal.tell("replaced", outset.progress.updates, told)
-            crew = Crew(job, first=False)
+            crew = Crew(job, cluster=crew.cluster)
     except NibbleError as error:
         return Ended("failed", str(error))
     except Exception as error:  # noqa: BLE001 - whatever went wrong, the ledger is sealed with it

@@ -1,6 +1,6 @@
 """Sends rollouts to the engines for a turn, and knows which are there."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,30 +24,42 @@ class Generation:
         self._crew, self._tokenizer, self._seed = crew, tokenizer, seed
         self._tickets: dict[int, _Ticket] = {}
         self._issued = 0
-        self._loads = Counter(dict.fromkeys(range(len(crew.engines)), 0))  # unfinished answers on each engine
+        self._loads: dict[int, int] = {}  # unfinished answers on each engine that serves
         self._unsent: defaultdict[int, list[Request]] = defaultdict(list)
+        self._parked: list[tuple[Sequence[Rollout], int | None]] = []  # while no engine serves
 
     def ask(self, rollouts: Sequence[Rollout], limit: int | None = None) -> None:
-        """They go together to the least busy engine, so that their context is computed once."""
-        engine = min(self._loads, key=self._loads.__getitem__)
+        """They go together to the least busy engine, so that their context is computed once.
+
+        A later turn goes where the last one did, since that engine may still hold the conversation.
+        """
+        for rollout in rollouts:
+            rollout.generating = True
+        if not self._loads:
+            self._parked.append((rollouts, limit))
+            return
+        last = rollouts[0].engine
+        engine = last if last in self._loads else min(self._loads, key=self._loads.__getitem__)
         self._loads[engine] += len(rollouts)
         number, self._issued = self._issued, self._issued + 1
         self._tickets[number] = _Ticket(engine, limit, dict(enumerate(rollouts)))
         self._unsent[engine].append(
             Request(number, rollouts[0].context, tuple(map(self._seeds, rollouts)), limit)
         )
-        for rollout in rollouts:
-            rollout.generating = True
 
-    def requeue(self, engine: int) -> int:
-        """The turns that a dead engine held start again. Gives their number."""
+    def join(self, engine: int) -> None:
+        # In order, so that the choice among idle engines does not depend on which loaded first.
+        self._loads = dict(sorted((self._loads | {engine: 0}).items()))
+        parked, self._parked = self._parked, []
+        for rollouts, limit in parked:
+            self.ask(rollouts, limit)
+
+    def leave(self, engine: int) -> int:
+        """The turns that a dead engine held start again elsewhere. Gives their number."""
         self._unsent.pop(engine, None)
-        lost = [
-            self._tickets.pop(number)
-            for number, ticket in list(self._tickets.items())
-            if ticket.engine == engine
-        ]
-        self._loads[engine] = 0
+        self._loads.pop(engine, None)
+        numbers = [number for number, ticket in self._tickets.items() if ticket.engine == engine]
+        lost = [self._tickets.pop(number) for number in numbers]
         for ticket in lost:
             self.ask(list(ticket.rollouts.values()), ticket.limit)
         return sum(len(ticket.rollouts) for ticket in lost)
@@ -66,6 +78,7 @@ class Generation:
             del self._tickets[answer.group]
         self._loads[ticket.engine] -= 1
         rollout.generating, rollout.truncated = False, not answer.complete
+        rollout.engine = ticket.engine
         rollout.pieces.append(answer)
         rollout.messages.append({"role": "assistant", "content": self._tokenizer.decode(answer.tokens)})
         return rollout

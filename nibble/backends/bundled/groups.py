@@ -26,6 +26,7 @@ class Rollout:
     parts: dict[str, Any] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)  # of tool calls
     incidents: list[str] = field(default_factory=list)
+    engine: int = -1  # that wrote its last turn
     generating: bool = False
     truncated: bool = False
     spoken: bool = False  # the model has had its last turn

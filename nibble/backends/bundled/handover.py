@@ -1,58 +1,117 @@
-"""Follows new weights from the learner, through the shared buffer, to the engines, and checks that they arrived."""
+"""Follows new weights from the learner to the engines, checks that they arrived, and knows which engines serve.
+
+An engine serves from when it first holds the published version. Most engines fetch a version, when they are told
+of it. With NCCL the learner pushes it to all at once, so a new engine has to wait for the learner.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
 
 from nibble.backends.bundled import messages as m
 from nibble.backends.bundled.agreement import Agreement
 from nibble.backends.bundled.crew import Crew
+from nibble.backends.bundled.generation import Generation
 from nibble.backends.bundled.journal import Journal
-
-_LOADING = -1
+from nibble.backends.job import Job
 
 
 class Handover:
-    def __init__(self, crew: Crew, journal: Journal, first: int) -> None:
-        """`first` is the version that the learner starts with."""
+    def __init__(self, job: Job, crew: Crew, journal: Journal, generation: Generation) -> None:
         self.gap = 0.0  # between engine and learner, at the last check
-        self._oldest = [first] * len(crew.engines)
-        self._probe: m.Floats | None = None  # the learner's
-        self.published = _LOADING  # the version in the buffer
-        self._crew, self._journal = crew, journal
-        self._loaded = [_LOADING] * len(crew.engines)
+        self.published = m.UNKNOWN
+        self.pushes = job.plan.transfer == "nccl"
+        self.started = False  # every engine has come up
+        self.serving: set[int] = set()
+        self._crew, self._journal, self._generation = crew, journal, generation
+        self._width, self._attached = job.plan.tensor_parallel, bool(job.settings.placement.servers)
+        self._newest: m.Published | None = None
+        self._coming: int | None = None  # the version that the learner is publishing
+        self._holds: dict[int, int] = {}  # by the engines that are up
+        self._holders: defaultdict[int, set[int]] = defaultdict(set)  # the reverse, for those that serve
+        self._loading: set[int] = set()
+        self._group: list[int] = []  # the engines in the NCCL group, in order
         self._probes: dict[int, m.Floats] = {}
-        self._agreements = [Agreement() for _ in crew.engines]
+        self._agreements: defaultdict[int, Agreement] = defaultdict(Agreement)
 
     @property
     def version(self) -> int:
-        """The oldest that an engine holds. Negative until everything has loaded."""
-        return min(self.published, *self._loaded)
+        """The oldest that a serving engine holds."""
+        return min(self.published, min(self._holders, default=m.UNKNOWN)) if self.started else m.UNKNOWN
 
     @property
-    def buffer_free(self) -> bool:
-        return self.version == self.published
+    def free(self) -> bool:
+        """Whether another version may be published."""
+        enough = len(self._holds) >= (1 if self.started else len(self._crew.engines))
+        return not self._loading and (enough or not self.pushes)
 
-    def was_published(self, version: int, probe: m.Floats) -> None:
-        self.published, self._probe = version, probe
-        for engine in range(len(self._loaded)):
-            self._load(engine)
-            self._compare(engine)
+    @property
+    def owed(self) -> bool:
+        """Whether a new engine waits for the learner to push the same version again."""
+        return self.pushes and len(self.serving) < len(self._holds)
+
+    def is_receiving(self, engine: int) -> bool:
+        """Whether the learner would wait for it for ever."""
+        return self.pushes and self._coming is not None and engine in self._loading
+
+    def publish(self, version: int) -> m.Publish:
+        self._coming = version
+        if version == 0 and not self._attached:
+            return m.Publish(version, needed=False)
+        if not self.pushes:
+            return m.Publish(version)
+        same, self._group = self._group == sorted(self._holds), sorted(self._holds)
+        self._loading = set(self._group)
+        return m.Publish(version, new_group=0 if same else len(self._group))
+
+    def relay(self, broadcast: m.Broadcast) -> None:
+        assert self._coming is not None
+        for place, engine in enumerate(self._group):
+            own = broadcast.rendezvous and replace(broadcast.rendezvous, rank_offset=1 + place * self._width)
+            self._crew.engines[engine].send(m.Load(self._coming, replace(broadcast, rendezvous=own)))
+
+    def was_published(self, newest: m.Published) -> None:
+        assert self._coming is not None
+        self.published, self._newest, self._coming = self._coming, newest, None
+        for engine in self._holds:
+            self._settle(engine)
 
     def was_loaded(self, engine: int, version: int, probe: m.Floats) -> None:
-        if version >= self._oldest[engine]:  # an engine starts with version 0, wherever the run stands
-            self._loaded[engine], self._probes[engine] = version, probe
-            self._compare(engine)
+        self._forget(engine)
+        self._holds[engine], self._probes[engine] = version, probe
+        if engine in self.serving:
+            self._holders[version].add(engine)
+        self._settle(engine)
 
-    def was_replaced(self, engine: int) -> None:
-        self._loaded[engine], self._oldest[engine] = _LOADING, max(self._oldest[engine], self.published)
-        self._probes.pop(engine, None)
-        self._load(engine)
+    def was_lost(self, engine: int) -> int:
+        """Gives how many answers it held."""
+        self._forget(engine)
+        self.serving.discard(engine)
+        if engine in self._group:
+            self._group = []
+        return self._generation.leave(engine)
 
-    def _load(self, engine: int) -> None:
-        if self.published > 0:
-            self._crew.engines[engine].send(m.Load(self.published))
+    def _forget(self, engine: int) -> None:
+        self._loading.discard(engine)
+        if (version := self._holds.pop(engine, m.UNKNOWN)) in self._holders:
+            self._holders[version].discard(engine)
+            if not self._holders[version]:
+                del self._holders[version]
 
-    def _compare(self, engine: int) -> None:
-        if self._probe is None or self._loaded[engine] != self.published or engine not in self._probes:
+    def _settle(self, engine: int) -> None:
+        if self._newest is None or self._coming is not None or engine in self._loading:
             return
-        self.gap, warning = self._agreements[engine].check(self._probe, self._probes.pop(engine))
-        self._journal.recorder.event("weights", step=self.published, engine=engine, logprob_gap=self.gap)
-        if warning:
-            self._journal.tell("warning", self.published, warning)
+        if self._holds[engine] != self.published:
+            if not self.pushes:
+                self._loading.add(engine)
+                self._crew.engines[engine].send(m.Load(self.published, self._newest.weights))
+            return
+        if engine not in self.serving:
+            self.serving.add(engine)
+            self._holders[self.published].add(engine)
+            self.started |= len(self.serving) == len(self._crew.engines)
+            self._generation.join(engine)
+        if engine in self._probes:
+            self.gap, warning = self._agreements[engine].check(self._newest.probe, self._probes.pop(engine))
+            self._journal.recorder.event("weights", step=self.published, engine=engine, logprob_gap=self.gap)
+            if warning:
+                self._journal.tell("warning", self.published, warning)

@@ -1,4 +1,4 @@
-"""Sets a process up to compute fast: precision, the allocator, and its share of the cores."""
+"""Sets a process up to compute fast: the allocator, and its share of the cores."""
 
 import ctypes
 import gc
@@ -8,16 +8,6 @@ import platform
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
-
-
-def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "auto":
-        if device.type == "cuda":
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-        return torch.bfloat16 if native else torch.float32
-    return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 def keep_freed_memory() -> None:

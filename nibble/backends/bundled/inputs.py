@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nibble.backends.bundled.engines.vllm.checks import supported_version
 from nibble.backends.bundled.prompts import Prompt, Tokenizer, encode_dataset
 from nibble.backends.job import Job
 from nibble.core.errors import ConfigError, NibbleError
@@ -21,6 +22,7 @@ class Inputs:
     prompts: list[Prompt] = field(default_factory=list)
     held_out: list[Prompt] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    vllm: str | None = None  # its version
     longest: int = 0  # the most tokens that an engine is asked to go on from
 
 
@@ -44,7 +46,10 @@ def check_inputs(job: Job, trial: Graders, found: Findings) -> Inputs:
         _encode(job, inputs, problems)
     if problems or found.problems:
         raise ConfigError(problems + found.problems)
-    inputs.warnings += found.warnings
+    inputs.vllm = (
+        supported_version(job.settings, job.plan, job.model.shape.tied) if job.plan.engine == "vllm" else None
+    )
+    inputs.warnings += [*job.plan.warnings, *found.warnings]
     trained = {_plain(prompt) for prompt in inputs.prompts}
     if seen := [
         prompt

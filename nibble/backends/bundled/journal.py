@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from nibble.backends.bundled.advantages import is_tie
@@ -82,10 +82,12 @@ class Journal:
         groups: Sequence[Group],
         advantages: Sequence[Sequence[float | None]],
         metrics: Mapping[str, float],
+        skipped: Container[int] = (),
     ) -> None:
+        """`skipped` has the places of the groups whose gradient step was not taken."""
         rewards: defaultdict[str, list[float]] = defaultdict(list)
-        lengths, stalenesses, surprise = [], [], 0.0
-        for group, values in zip(groups, advantages, strict=True):
+        lengths, stalenesses, surprise, trained = [], [], 0.0, []
+        for place, (group, values) in enumerate(zip(groups, advantages, strict=True)):
             for rollout, advantage in zip(group.rollouts, values, strict=True):
                 answer = rollout.answer
                 if advantage is None or answer is None or rollout.reward is None:
@@ -96,16 +98,20 @@ class Journal:
                 lengths.append(answer.length)
                 stalenesses.append(rollout.staleness(step))
                 surprise -= float(answer.logprobs.sum())
+                if place in skipped:
+                    self.recorder.settle(rollout.ledger_id, step=step, trained=False, reason="skipped")
+                    continue
+                trained.append(answer.length)
                 self.recorder.settle(
                     rollout.ledger_id, step=step, trained=True, advantage=advantage, staleness=stalenesses[-1]
                 )
         self.recorder.end_step(
             step,
             **{name: statistics.mean(rewards[name]) for name in sorted(rewards)},
-            trained_rollouts=len(lengths),
+            trained_rollouts=len(trained),
             failed_rollouts=sum(group.size for group in groups) - len(lengths),
             tied_groups=sum(is_tie([rollout.reward for rollout in group.rollouts]) for group in groups),
-            trained_tokens=sum(lengths),
+            trained_tokens=sum(trained),
             answer_tokens=statistics.fmean(lengths),
             staleness=statistics.fmean(stalenesses),
             entropy=surprise / sum(lengths),  # the mean surprise of sampled tokens estimates it without bias

@@ -3,24 +3,29 @@
 import contextlib
 import copy
 import math
-import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 
 from nibble.backends.bundled.adapters import Adapter
 from nibble.backends.bundled.critic import Critic, targets
+from nibble.backends.bundled.decoder import slow_path_reason
 from nibble.backends.bundled.hardware import free_memory, is_out_of_memory
-from nibble.backends.bundled.loss import policy_loss, token_weights
+from nibble.backends.bundled.loss import policy_loss
 from nibble.backends.bundled.messages import Answer, Example, Floats, Ints, Notice
+from nibble.backends.bundled.ranks import Ranks
 from nibble.backends.bundled.scoring import Item, micro_batches, score
-from nibble.backends.bundled.trainable import Trainable, lr_share
+from nibble.backends.bundled.shares import Step, shares
+from nibble.backends.bundled.trainable import ShardedTrainable, Trainable, lr_share
+from nibble.backends.bundled.weights import save_model
 from nibble.backends.settings import Settings
 
 T = TypeVar("T")
@@ -35,100 +40,127 @@ class _Start:
 
 
 class Learner:
+    """One rank of it. Where there are several, each makes the same calls, and the leader's results count."""
+
     def __init__(
-        self, model: Any, settings: Settings, dtype: torch.dtype, notify: Callable[[Notice], None]
+        self,
+        model: Any,
+        settings: Settings,
+        dtype: torch.dtype,
+        notify: Callable[[Notice], None],
+        ranks: Ranks | None = None,
+        again: Callable[[], Any] | None = None,
+        recompute: bool = False,
     ) -> None:
-        """Takes over `model`, whose parameters are fp32."""
+        """Takes over `model`, whose parameters are fp32. `again` gives another like it."""
         self.model, self._settings, self._notify = model, settings, notify
-        self.advantages: dict[
-            Item, float
-        ] = {}  # from the critic, in the last update: the mean over each answer
-        self._micro_tokens = settings.batch.micro_tokens
-        self._critic = None
+        # Of the last update: the critic's mean advantage by `Item.place`, and the examples of skipped steps.
+        self.advantages: dict[tuple[int, int], float] = {}
+        self.skipped: set[int] = set()
+        self._recompute = recompute
+        self._ranks = ranks = ranks or Ranks(model.device)
+        # The slow path gathers sharded weights once for each answer, and all ranks must do so equally often.
+        one_by_one = ranks.size > 1 and slow_path_reason(model.config)
+        self._micro_tokens = 1 if one_by_one else settings.batch.micro_tokens
+        again = again or partial(copy.deepcopy, model)
+        self._critic, self._reference = None, None
         if settings.algorithm == "ppo":
-            body = copy.deepcopy(model)
+            body = again()
             if settings.lora.rank:
                 Adapter(body, settings.lora, settings.seed + 1)
             self._critic = Critic(body)
+            ranks.place(self._critic, dtype)
+        if settings.loss.kl and not settings.lora.rank:
+            self._reference = again().requires_grad_(False)
+            ranks.place(self._reference, dtype)
         self._adapter = Adapter(model, settings.lora, settings.seed) if settings.lora.rank else None
-        wants_copy = settings.loss.kl and not self._adapter
-        self._reference = copy.deepcopy(model).requires_grad_(False) if wants_copy else None
-        for parameter in self._reference.parameters() if self._reference else ():
-            parameter.data = parameter.data.to(dtype)
-        self._parts = {"policy": Trainable(model, settings.optimizer, settings.optimizer.lr, dtype)}
+        ranks.place(model, dtype)
+        kind = Trainable if ranks.size == 1 else ShardedTrainable
+        self._parts = {"policy": kind(model, settings.optimizer, settings.optimizer.lr, dtype)}
         if self._critic:
-            self._parts["critic"] = Trainable(self._critic, settings.optimizer, settings.critic.lr, dtype)
+            self._parts["critic"] = kind(self._critic, settings.optimizer, settings.critic.lr, dtype)
         self.masters = self._parts["policy"].masters
 
     def update(self, examples: Sequence[Example], number: int = 1) -> dict[str, float]:
-        count, settings = self._settings.batch.minibatches, self._settings
-        answers = [answer for example in examples for answer in example.answers]
-        self._mean_reward = statistics.fmean(value for example in examples for value in example.advantages)
-        self._mean_logprob = sum(float(a.logprobs.sum()) for a in answers) / sum(a.length for a in answers)
-        self.advantages = {}
-        steps = [items for first in range(count) if (items := self._items(examples[first::count]))]
+        """Only the leader is given the examples."""
+        count, settings, ranks = self._settings.batch.minibatches, self._settings, self._ranks
+        share = self._share = ranks.scatter(
+            shares(examples, settings, ranks.size, self._micro_tokens) if ranks.leader else []
+        )
+        self.advantages, self.skipped = {}, set()
         # The first gradient step starts from the proximal policy itself, so it needs no pass of its own.
-        starts = [None, *(self._surviving(self._look, items) for items in steps[1:])]
-        share = lr_share(settings.optimizer, number, settings.schedule.updates)
-        sums: defaultdict[str, float] = defaultdict(float)
-        means = dict.fromkeys(("loss", "grad_norm", "skipped_steps"), 0.0)
-        for items, start in zip(steps, starts, strict=False):
-            totals = self._surviving(self._backward, items, start)
-            means["loss"] += totals.pop("loss") / count
-            for name, total in totals.items():
-                sums[name] += total
+        starts = [None, *(self._surviving(self._look, step) for step in share.steps[1:])]
+        rate = lr_share(settings.optimizer, number, settings.schedule.updates)
+        sums: Counter[str] = Counter()
+        means = dict.fromkeys(("grad_norm", "skipped_steps"), 0.0)
+        for step, start in zip(share.steps, starts, strict=False):
+            sums.update(self._surviving(self._backward, step, start))
             norms = [part.clip() for part in self._parts.values()]
             means["grad_norm"] += norms[0] / count
             if not all(map(math.isfinite, norms)):
                 means["skipped_steps"] += 1
+                self.skipped.update(step.examples)
                 self._notify(
                     Notice("warning", f"the gradient's norm was {sum(norms)}, so the step was skipped")
                 )
                 continue
             for part in self._parts.values():
-                part.step(share)
-        tokens = sum(item.answer.length for items in steps for item in items)
-        metrics = {name: total / tokens for name, total in sums.items()}
-        return metrics | means | {"backward_tokens": tokens, "lr": settings.optimizer.lr * share}
+                part.step(rate)
+        for more, advantages in ranks.gather((sums, self.advantages))[1:]:
+            sums.update(more)
+            self.advantages |= advantages
+        means["loss"] = sums.pop("loss", 0.0) / count
+        metrics = {name: total / share.tokens for name, total in sums.items()}
+        return metrics | means | {"backward_tokens": share.tokens, "lr": settings.optimizer.lr * rate}
 
     @torch.no_grad()
     def probe(self, tokens: Ints) -> Floats:
         """The log-probabilities of a fixed sequence after its first token."""
         rest = tokens[1:]
         answer = Answer(0, 0, rest, np.zeros(len(rest), np.float32), np.zeros_like(rest), complete=True)
-        return score(self.model, [Item(tokens[:1], answer, 0.0, 0.0)], temperature=1.0).cpu().numpy()
+        work = partial(score, self.model, [Item(tokens[:1], answer, 0.0, 0.0)], temperature=1.0)
+        return self._ranks.run(self.model, work).cpu().numpy()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """What an engine needs, under the plain model's names."""
+        """What an engine needs, whole and under the plain model's names."""
         if self._adapter is None:
-            yield from self.model.named_parameters()
+            yield from ((name, self._ranks.whole(weight)) for name, weight in self.model.named_parameters())
             return
         with self._parts["policy"].exact():
-            yield from self._adapter.merged()
+            yield from self._adapter.merged(self._ranks)
 
     def save(self, folder: Path, *, last: bool = False) -> None:
         with self._parts["policy"].exact():
             if self._adapter:
-                self._adapter.save(folder, merged=last)
+                self._adapter.save(folder, self._ranks, merged=last)
             else:
-                self.model.save_pretrained(folder)
+                save_model(self.model, folder, self.weights(), self._ranks.leader)
 
-    def state(self) -> dict[str, Any]:
-        """What a resume needs beside the saved model."""
+    def save_state(self, folder: Path) -> None:
+        """What a resume needs beside the saved model. Each rank writes its shards, and any number can read them."""
+        state_dict_saver.save(self._state(), checkpoint_id=folder, no_dist=self._ranks.size == 1)
+
+    def restore(self, folder: Path, saved_model: Callable[[], Any]) -> None:
+        state_dict_loader.load(self._state(), checkpoint_id=folder, no_dist=self._ranks.size == 1)
+        if self._adapter is None:
+            self._ranks.assign(self.masters, dict(saved_model().named_parameters()))
+        for part in self._parts.values():
+            part.round()
+
+    def _state(self) -> dict[str, Any]:
         whole = self._adapter is None
         return {name: part.state(weights=name != "policy" or not whole) for name, part in self._parts.items()}
 
-    def restore(self, state: dict[str, Any], saved_model: Callable[[], Any]) -> None:
-        if state["policy"]["weights"] is None:
-            state["policy"]["weights"] = dict(saved_model().named_parameters())
-        for name, part in self._parts.items():
-            part.restore(state[name])
-
-    def _surviving(self, work: Callable[..., T], items: Sequence[Item], *more: Any) -> T:
+    def _surviving(self, work: Callable[..., T], step: Step, *more: Any) -> T:
         """Does the work again in smaller micro-batches until it fits. Their size does not change the gradient."""
+        if self._ranks.size > 1:  # the others are waiting inside this pass, so all must start anew
+            return work(step.batches, *more)
+        [items] = step.batches
         while True:
             try:
-                return work(items, *more)
+                return work(
+                    list(micro_batches(items, self._micro_tokens, self._settings.cache.share_prompts)), *more
+                )
             except (RuntimeError, MemoryError) as error:
                 shortest = min(_fed(item) for item in items)
                 if not is_out_of_memory(error) or self._micro_tokens < shortest:
@@ -140,33 +172,33 @@ class Learner:
             told = f"the learner goes on with micro-batches of {self._micro_tokens} tokens{saving}"
             self._notify(Notice("out_of_memory", told))
 
-    def _backward(self, items: Sequence[Item], start: _Start | None) -> dict[str, float]:
+    def _backward(self, batches: list[list[Item]], start: _Start | None) -> dict[str, float]:
         """Leaves one gradient step's gradient on the master weights. Returns the loss and the metrics' sums."""
         for part in self._parts.values():
             part.begin()
         totals: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.model.device))
         done = 0
-        for batch in self._micro_batches(items):
+        for batch in batches:
             lengths = [item.answer.length for item in batch]
             here, done = slice(done, done + sum(lengths)), done + sum(lengths)
             weights = self._per_token(batch, lambda item: item.weight)
             advantages = self._per_token(batch, lambda item: item.advantage)
+            sums = {}
             if self._critic:
                 values = self._values(batch)
                 old = values if start is None or start.values is None else start.values[here]
                 advantages, returns = targets(batch, old, self._settings.critic)
                 errors = (values - returns).square() / 2
                 (errors * weights).sum().backward()
-                totals["value_loss"] += errors.detach().sum()
-                self.advantages |= {
-                    i: a.mean().item() for i, a in zip(batch, advantages.split(lengths), strict=True)
-                }
+                sums["value_loss"] = errors.detach().sum()
+                means = (piece.mean().item() for piece in advantages.split(lengths))
+                self.advantages |= {i.place: mean for i, mean in zip(batch, means, strict=True) if i.weight}
             reference = self._starting_logprobs(batch) if self._settings.loss.kl else None
             logprobs = self._score(self.model, batch)
             proximal = logprobs.detach() if start is None else start.logprobs[here]
             if self._settings.loss.entropy:  # the mean of surprise times score is the entropy's gradient
-                advantages = advantages + self._settings.loss.entropy * (self._mean_logprob - proximal)
-            loss, sums = policy_loss(
+                advantages = advantages + self._settings.loss.entropy * (self._share.mean_logprob - proximal)
+            loss, more = policy_loss(
                 logprobs=logprobs,
                 proximal=proximal,
                 sampled=self._per_token(batch, lambda item: item.answer.logprobs[item.answer.own]),
@@ -177,13 +209,13 @@ class Learner:
                 lengths=lengths,
             )
             loss.backward()
-            for name, value in {"loss": loss.detach(), **sums}.items():
-                totals[name] += value
+            if batch[0].weight:  # else it is a filler
+                for name, value in {"loss": loss.detach(), **sums, **more}.items():
+                    totals[name] += value
         return {name: total.item() for name, total in totals.items()}
 
     @torch.no_grad()
-    def _look(self, items: Sequence[Item]) -> _Start:
-        batches = self._micro_batches(items)
+    def _look(self, batches: list[list[Item]]) -> _Start:
         logprobs = torch.cat([self._score(self.model, batch) for batch in batches])
         return _Start(
             logprobs, torch.cat([self._values(batch) for batch in batches]) if self._critic else None
@@ -194,36 +226,19 @@ class Learner:
         with self._adapter.off() if self._adapter else contextlib.nullcontext():
             return self._score(self._reference or self.model, batch)
 
-    def _items(self, examples: Sequence[Example]) -> list[Item]:
-        """The answers of one gradient step that need a backward pass. The others count in its denominators."""
-        rows = [
-            row
-            for e in examples
-            for row in zip(e.openings or [e.prompt] * len(e.answers), e.answers, e.advantages, strict=True)
-        ]
-        if not rows:
-            return []
-        loss, lengths = self._settings.loss, [answer.length for _, answer, _ in rows]
-        weights = token_weights(lengths, loss.normalize, self._settings.sampling.max_new_tokens)
-        always = loss.kl or loss.entropy or self._critic or callable(loss.objective)
-        items = (Item(*row, weight) for row, weight in zip(rows, weights, strict=True))
-        return [item for item in items if item.advantage or always]
-
-    def _micro_batches(self, items: Sequence[Item]) -> list[list[Item]]:
-        return list(micro_batches(items, self._micro_tokens, self._settings.cache.share_prompts))
-
     def _options(self, batch: Sequence[Item]) -> dict[str, bool]:
         # One answer that is over the budget cannot be cut, so it keeps only each layer's input.
-        recompute = _fed(batch[0]) > self._micro_tokens and torch.is_grad_enabled()
+        recompute = (self._recompute or _fed(batch[0]) > self._micro_tokens) and torch.is_grad_enabled()
         return {"share_prompts": self._settings.cache.share_prompts, "recompute": recompute}
 
     def _score(self, model: Any, batch: Sequence[Item]) -> Tensor:
-        return score(model, batch, self._settings.sampling.temperature, **self._options(batch))
+        temperature = self._settings.sampling.temperature
+        return self._ranks.run(model, partial(score, model, batch, temperature, **self._options(batch)))
 
     def _values(self, batch: Sequence[Item]) -> Tensor:
         assert self._critic is not None
-        values: Tensor = self._critic(batch, **self._options(batch)) + self._mean_reward
-        return values
+        values = self._ranks.run(self._critic, partial(self._critic, batch, **self._options(batch)))
+        return values + self._share.mean_reward
 
     def _per_token(self, batch: Sequence[Item], value: Callable[[Item], Any]) -> Tensor:
         parts = [np.broadcast_to(value(item), item.answer.length) for item in batch]

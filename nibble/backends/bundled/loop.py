@@ -27,7 +27,6 @@ from nibble.core.errors import RunError
 
 Inbox = queue.SimpleQueue[tuple[int, Any]]  # (sender, message)
 
-_REPLACEMENTS = 3  # of engines in a row that die before they have answered
 _ABORT_SECONDS = 10.0  # how long an engine gets to hand over its unfinished answers
 
 
@@ -46,7 +45,9 @@ class _Result:
 
 
 class LearnerLostError(RunError):
-    """Its process died with nothing to say, so another may do better."""
+    """It died, or was left waiting for a process that did, so another may do better."""
+
+    out_of_memory = False
 
 
 class Loop:
@@ -60,14 +61,13 @@ class Loop:
         self._progress = outset.progress  # as of the last update
         self._intake = Intake(job, inputs.prompts, journal, outset.progress)
         self._pipeline = Pipeline(job, crew, inputs.tokenizer, self._later, self._record, self._group_graded)
-        self._handover = Handover(crew, journal, outset.progress.updates)
+        self._handover = Handover(job, crew, journal, self._pipeline.generation)
         self._guard = Guard(job, crew.graders, journal, self._later)
         self._batch: Batch | None = None  # in the learner now
         self._learner_busy = True
         self._learned = self._saved = outset.progress.updates
         self._evaluated = outset.evaluated
         self._evaluation: list[Group] | None = None  # the finished groups of the one under way
-        self._engine_deaths = 0  # in a row
         self._stopwatch = Stopwatch()
         self._ending: Ended | None = None
         self._last_evaluation = self._asked_to_stop = self._hurry = False
@@ -106,7 +106,7 @@ class Loop:
     def _hear(self, sender: int, message: object) -> None:
         match message:
             case m.Generated(answers):
-                self._engine_deaths = 0
+                self._crew.answered(sender)
                 self._pipeline.generated(answers)
             case _Result(then, value):
                 if isinstance(value, Exception):
@@ -114,10 +114,14 @@ class Loop:
                 then(value)
             case m.Updated():
                 self._updated(message)
-            case m.Published(probe):
+            case m.Ready():
+                self._learner_busy = False
+            case m.Broadcast():
+                self._handover.relay(message)
+            case m.Published():
                 self._learner_busy = False
                 self._stopwatch.switch("wait")
-                self._handover.was_published(self._learned, probe)
+                self._handover.was_published(message)
             case m.Loaded(version, probe):
                 self._handover.was_loaded(sender, version, probe)
             case m.Saved(folder):
@@ -143,14 +147,16 @@ class Loop:
         self._ending, self._last_evaluation = ending, evaluate
 
     def _advance(self) -> None:
-        version = self._handover.version
-        if self._handover.published < 0 or (version < 0 and not self._ending) or self._hurry:
+        if self._hurry:
             return
-        self._stopwatch.start()
+        if self._handover.started:
+            self._stopwatch.start()
         if not self._learner_busy and (command := self._learner_command()):
             self._learner_busy = True
             self._stopwatch.switch({m.Update: "learn", m.Publish: "publish", m.Save: "save"}[type(command)])
-            self._crew.learner.send(command)
+            self._crew.command(command)
+        if (version := self._handover.version) == m.UNKNOWN:
+            return
         # A synchronous run starts work only on idle engines, so that timing cannot change what shares a batch.
         synchronous = self._settings.schedule.max_staleness == 0
         evaluate = self._evaluation is None and self._evaluation_due(version) and not self._guard.paused
@@ -170,16 +176,18 @@ class Loop:
             self._inbox.put((LEARNER, None))  # in case the probe is over already
 
     def _learner_command(self) -> m.Update | m.Publish | m.Save | None:
-        learned, published = self._learned, self._handover.published
+        learned, handover = self._learned, self._handover
         last = learned == self._updates or self._ending is not None
-        # An evaluation keeps its weights to the end.
-        can_publish = self._handover.buffer_free and not self._evaluation_due(published)
-        if published < learned and can_publish and (not last or self._evaluation_due(learned)):
-            return m.Publish()
+        evaluating = self._evaluation_due(handover.published)  # an evaluation keeps its weights to the end
+        wanted = not evaluating if handover.published < learned else handover.owed
+        if wanted and handover.free and (not last or self._evaluation_due(learned)):
+            return handover.publish(learned)
         if self._saved < learned and (last or learned % self._settings.schedule.checkpoint_every == 0):
             self._journal.recorder.flush()  # no checkpoint may be ahead of the ledger
             return m.Save(checkpoints.folder(self._out, learned), json.dumps(asdict(self._progress)), last)
-        if published == learned and not last and (batch := self._intake.take()):
+        # A new engine can be sent only the weights that the learner has now, and the evaluation may need one.
+        held = last or (evaluating and handover.pushes)
+        if handover.published == learned and not held and (batch := self._intake.take()):
             self._batch = batch
             return self._batch.update(learned + 1, self._settings.schedule.max_staleness)
         return None
@@ -242,30 +250,38 @@ class Loop:
             "logprob_gap": self._handover.gap,
         }
         self._intake.dropped = 0
-        self._journal.update(
-            self._learned, batch.groups, batch.final_advantages(reply.advantages), reply.metrics | more
-        )
+        advantages = batch.final_advantages(reply.advantages)
+        self._journal.update(self._learned, batch.groups, advantages, reply.metrics | more, reply.skipped)
         if self._learned < self._updates:
             self._guard.send_canaries(self._learned)
         self._end_if_hopeless()
 
     def _lost(self, sender: int, message: m.Failed | Exited) -> None:
-        what = f"failed: {message.reason}" if isinstance(message, m.Failed) else message.how
+        failed = message if isinstance(message, m.Failed) else None
+        what = message.how if isinstance(message, Exited) else f"failed: {message.reason}"
         reason = f"the {role(sender).removesuffix('-0')} {what} (see logs/{role(sender)}.log)"
-        if sender == LEARNER:
-            raise (LearnerLostError if isinstance(message, Exited) else RunError)(reason)
-        self._engine_deaths += 1
-        if isinstance(message, Exited) and self._engine_deaths <= _REPLACEMENTS and not self._ending:
-            self._crew.replace_engine(sender)
-            self._handover.was_replaced(sender)
-            count = self._pipeline.generation.requeue(sender)
-            self._journal.tell(
-                "replaced", self._intake.due, f"{reason}; a new one starts its {count} answers again"
-            )
+        if sender <= LEARNER and failed and not failed.again:
+            raise RunError(reason)
+        if sender <= LEARNER or self._handover.is_receiving(sender):
+            error = LearnerLostError(reason)
+            error.out_of_memory = failed is not None and failed.out_of_memory
+            raise error
+        replacing = self._handover.started and sender not in self._handover.serving
+        count = self._handover.was_lost(sender)
+        # The signal that stops a run reaches vLLM too.
+        needless = self._ending is not None and not self._last_evaluation
+        if not needless and (replacing or not failed) and self._crew.replace_engine(sender):
+            told = f"{reason}; it is replaced, and its {count} answers start again"
+            self._journal.tell("replaced", self._intake.due, told)
             return
-        # The learner is alive, so what it has learned is saved first.
-        self._engine_error = self._engine_error or reason
-        self._end(Ended("failed", self._engine_error))
+        self._crew.retire_engine(sender)
+        if needless:
+            return
+        if self._crew.engines and self._handover.started and (replacing or not failed):
+            self._journal.tell("warning", self._intake.due, f"{reason}; the run goes on without it")
+        else:  # the learner is alive, so what it has learned is saved first
+            self._engine_error = reason
+            self._end(Ended("failed", reason))
 
     def _wind_down(self, ended: Ended) -> None:
         if not self._pipeline.idle and not self._engine_error:
@@ -277,19 +293,19 @@ class Loop:
                 self._journal.untrained(step, group, "run_failed" if ended.status == "failed" else "stopped")
 
     def _collect_unfinished(self) -> None:
-        waiting = set(range(len(self._crew.engines)))
-        for engine in self._crew.engines:
-            engine.send(m.Abort())
+        waiting = set(self._handover.serving)
+        for engine in waiting:
+            self._crew.engines[engine].send(m.Abort())
         deadline = time.monotonic() + _ABORT_SECONDS
         while waiting:
             try:
                 sender, message = self._inbox.get(timeout=max(0.0, deadline - time.monotonic()))
             except queue.Empty:
                 return
-            if isinstance(message, m.Generated | m.Aborted):
+            if isinstance(message, m.Generated | m.Aborted) and sender in waiting:
                 for answer in message.answers:
                     self._pipeline.generation.take(answer)
-            if isinstance(message, m.Aborted | Exited):
+            if isinstance(message, m.Aborted | m.Failed | Exited):
                 waiting.discard(sender)
             if isinstance(message, Stop):
                 self.stop_heard = message

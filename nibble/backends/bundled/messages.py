@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from nibble.backends.bundled.placement.plan import Plan
 from nibble.backends.models import Model
 from nibble.backends.settings import Settings
 
@@ -13,6 +14,7 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
 NOT_SAMPLED = -1
+UNKNOWN = -1  # in place of a version of the weights
 
 
 @dataclass(frozen=True)
@@ -21,15 +23,17 @@ class Setup:
 
     settings: Settings
     model: Model
+    plan: Plan
     role: str
+    number: int  # an engine's, or a learner's rank
     out: Path
+    transit: Path  # a folder for weights on their way, and for the learner's ranks to meet in
     checkpoint: Path | None  # to go on from
-    device: str
-    shares_device: bool
+    gpus: tuple[int, ...]  # among those that the process sees
     stop_tokens: frozenset[int]
     probe: Ints  # a fixed sequence that both sides score after each weight update
     longest_prompt: int
-    weights_fd: int
+    weights_fd: int | None
     cores_fd: int | None
     cores: int
     seat: int  # this process's place among those that share the cores
@@ -100,16 +104,60 @@ class Aborted:
 
 
 @dataclass(frozen=True)
-class Load:
-    """Tells an engine that the shared buffer holds this version."""
+class Layout:
+    """Of weights that vLLM is given directly, under the names that it uses."""
 
+    names: list[str]
+    dtype_names: list[str]
+    shapes: list[list[int]]
+
+
+@dataclass(frozen=True)
+class Handles:
+    """Weights on the GPU that the learner shares with its engine."""
+
+    layout: Layout
+    pickled: str
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Of a new NCCL group, in which the learner is rank 0. The names are vLLM's."""
+
+    master_address: str
+    master_port: int
+    world_size: int
+    rank_offset: int = 1  # of this engine's first GPU
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """The learner is sending weights by NCCL now, and waits until every engine receives."""
+
+    layout: Layout
+    rendezvous: Rendezvous | None  # None where the last group still holds
+
+
+Weights = Path | Handles | Broadcast | None  # where a version is; None is the shared buffer
+
+
+@dataclass(frozen=True)
+class Load:
     version: int
+    weights: Weights = None
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """Also an engine's first word, with the version that it starts with."""
+
     version: int
     probe: Floats
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The learner's first word."""
 
 
 @dataclass(frozen=True)
@@ -122,16 +170,22 @@ class Update:
 class Updated:
     metrics: dict[str, float]
     advantages: list[list[float]] | None  # where a critic decided them
+    skipped: frozenset[int] = frozenset()  # examples whose gradient step was not taken
 
 
 @dataclass(frozen=True)
 class Publish:
-    """Asks the learner to write its weights to the shared buffer."""
+    """Asks the learner to put its weights where the engines can have them."""
+
+    version: int
+    needed: bool = True  # else they hold them already, and only the probe is wanted
+    new_group: int = 0  # the engines in a new NCCL group
 
 
 @dataclass(frozen=True)
 class Published:
     probe: Floats
+    weights: Weights = None
 
 
 @dataclass(frozen=True)
@@ -157,3 +211,5 @@ class Notice:
 @dataclass(frozen=True)
 class Failed:
     reason: str
+    again: bool = False  # new processes may do better
+    out_of_memory: bool = False

@@ -11,7 +11,7 @@ from nibble.core.errors import NibbleError
 from nibble.core.ledger import disk
 
 PROGRESS = "training/progress.json"  # in a checkpoint's folder
-STATE = "training/state.pt"
+STATE = "training"  # a distributed checkpoint of torch's
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Item:
     answer: Answer
     advantage: float  # under PPO, the reward
     weight: float  # of each of its tokens in the loss
+    place: tuple[int, int] = (0, 0)  # its example in the update, and its answer in that
 
 
 def micro_batches(items: Sequence[Item], budget: int, share_prompts: bool) -> Iterator[list[Item]]:

@@ -17,20 +17,23 @@ from nibble.backends.settings import Optimizer
 
 class Trainable:
     def __init__(self, module: nn.Module, tuning: Optimizer, lr: float, dtype: torch.dtype) -> None:
-        """Takes over `module`, whose parameters are fp32."""
+        """Takes over `module`, whose trainable parameters are fp32."""
         self.parameters: dict[str, Tensor] = {n: p for n, p in module.named_parameters() if p.requires_grad}
-        self.masters = {name: parameter.detach() for name, parameter in self.parameters.items()}
-        for parameter in module.parameters():
-            parameter.data = parameter.data.to(dtype)
         self._fresh: set[str] = set()  # masters whose gradient is left from an earlier step
-        for name, weight in self.parameters.items():
-            self.masters[name].grad = torch.zeros_like(self.masters[name])
-            weight.register_post_accumulate_grad_hook(partial(self._accumulate, name))
+        self.masters = self._make_masters(dtype)
         self._tuning, self._lr = tuning, lr
         betas = (tuning.beta1, tuning.beta2)
         self._optimizer = torch.optim.AdamW(
             self.masters.values(), lr=lr, betas=betas, weight_decay=tuning.weight_decay, fused=True
         )
+
+    def _make_masters(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        masters = {name: parameter.detach() for name, parameter in self.parameters.items()}
+        for name, parameter in self.parameters.items():
+            parameter.data = parameter.data.to(dtype)
+            parameter.register_post_accumulate_grad_hook(partial(self._accumulate, name))
+            masters[name].grad = torch.zeros_like(masters[name])
+        return masters
 
     def begin(self) -> None:
         """Before a gradient step's backward passes. It forgets any that were cut short."""
@@ -51,7 +54,7 @@ class Trainable:
     def step(self, lr_share: float) -> None:
         self._optimizer.param_groups[0]["lr"] = self._lr * lr_share
         self._optimizer.step()
-        self._round()
+        self.round()
 
     @contextlib.contextmanager
     def exact(self) -> Iterator[None]:
@@ -66,17 +69,23 @@ class Trainable:
                 parameter.data = rounded[name]
 
     def state(self, *, weights: bool) -> dict[str, Any]:
-        return {"adam": self._optimizer.state_dict()["state"], "weights": self.masters if weights else None}
+        """The tensors themselves, to be saved or loaded into. The optimiser's settings stay those of this run."""
+        adam: Any = self._optimizer.state
+        for master in self.masters.values():
+            if not adam[master]:
+                step = torch.zeros((), dtype=torch.float32, device=master.device)
+                adam[master] = {
+                    "step": step,
+                    "exp_avg": torch.zeros_like(master),
+                    "exp_avg_sq": torch.zeros_like(master),
+                }
+        return {
+            name: adam[master] | ({"weight": master.detach()} if weights else {})
+            for name, master in self.masters.items()
+        }
 
-    @torch.no_grad()
-    def restore(self, state: dict[str, Any]) -> None:
-        """The optimiser's settings stay those of this run, which a resume may have changed."""
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["adam"]})
-        for name, master in self.masters.items():
-            master.copy_(state["weights"][name])
-        self._round()
-
-    def _round(self) -> None:
+    def round(self) -> None:
+        """After the masters have changed."""
         for name, parameter in self.parameters.items():
             if parameter.dtype != torch.float32:  # else it is the master itself
                 parameter.data.copy_(self.masters[name])
@@ -95,6 +104,23 @@ class Trainable:
         else:
             self._gradient(name).add_(parameter.grad)
         parameter.grad = None
+
+
+class ShardedTrainable(Trainable):
+    """FSDP's shards are the masters. It rounds them as it gathers them, and sums their gradients in fp32."""
+
+    def _make_masters(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        return self.parameters
+
+    @torch.no_grad()
+    def clip(self) -> float:
+        norm: Any = torch.nn.utils.clip_grad_norm_(
+            self.masters.values(), self._tuning.max_grad_norm, foreach=True
+        )
+        return float(norm.full_tensor())
+
+    def exact(self) -> Any:
+        return contextlib.nullcontext()
 
 
 def lr_share(tuning: Optimizer, update: int, updates: int) -> float:

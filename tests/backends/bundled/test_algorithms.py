@@ -135,10 +135,8 @@ def test_a_restored_learner_goes_on_exactly_as_the_first(settings, dtype, tmp_pa
     first, second = (make_learner(model, dtype, **settings) for _ in range(2))
     first.update(examples)
     first.save(tmp_path)
-    torch.save(first.state(), tmp_path / "state")
-    second.restore(
-        torch.load(tmp_path / "state"), lambda: transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    )
+    first.save_state(tmp_path / "state")
+    second.restore(tmp_path / "state", lambda: transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
     assert first.update(examples) == second.update(examples)
     assert all(torch.equal(master, second.masters[name]) for name, master in first.masters.items())
     assert second.model.lm_head.weight is second.model.model.embed_tokens.weight

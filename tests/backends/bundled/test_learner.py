@@ -19,17 +19,21 @@ from tests.tiny import FAST, VOCABULARY, tiny_model
 LENGTHS = [(7, [1, 9, 4]), (1, [6, 6]), (12, [20, 2, 11, 5])]
 
 
-def make_learner(model, dtype=torch.float32, notices=None, algorithm="grpo", **sections):
+def make_settings(algorithm="grpo", **sections):
     values = {
         "sampling": {"max_new_tokens": 20, "temperature": 0.8},
         "batch": {"micro_tokens": 1000},
         "optimizer": {"lr": 1e-3, "max_grad_norm": 1e9},
         "critic": {"lr": 1e-3},
     }
-    settings = Settings(
+    return Settings(
         algorithm=algorithm,
         **{name: values.get(name, {}) | sections.get(name, {}) for name in {*values, *sections}},
     )
+
+
+def make_learner(model, dtype=torch.float32, notices=None, **sections):
+    settings = make_settings(**sections)
     return Learner(copy.deepcopy(model), settings, dtype, (notices if notices is not None else []).append)
 
 
@@ -255,7 +259,7 @@ def test_a_gradient_that_is_not_finite_is_reported_and_not_applied():
     model, notices = tiny_model("llama"), []
     learner, examples = make_learner(model, notices=notices), make_examples(model)
     learner.update([replace(examples[1], advantages=(math.inf, 1.0))])
-    assert "skipped" in notices[0].message
+    assert ("skipped" in notices[0].message, learner.skipped) == (True, {0})
     assert distance(gradient(learner, examples), plain_gradient(model, examples)) < 1e-4
 
 

@@ -1,0 +1,132 @@
+"""Can one driver keep up with 8,000 GPUs? Its real loop, scheduler, tokenizer and ledger, fed as fast as they go.
+
+Engines, graders and learner answer at once, with pickled messages, so only the driver is timed. Ray is left out.
+
+    python -m benchmarks.keeping_up [--gpus 8000] [--repeats 3]
+"""
+
+import argparse
+import pickle
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from benchmarks import workload as w
+from benchmarks.figures import spread, table
+from benchmarks.simulator import Case, Simulation, lengths
+from nibble.backends.bundled import messages as m
+from nibble.backends.bundled.crew import LEARNER
+from nibble.backends.bundled.inputs import check_inputs
+from nibble.backends.bundled.journal import Journal
+from nibble.backends.bundled.loop import Inbox, Loop
+from nibble.backends.bundled.resume import Outset
+from nibble.backends.job import prepare
+from nibble.core.opening import Request
+from nibble.core.outcomes import Fault, Outcome
+from nibble.core.recorder import Recorder
+from nibble.env.grades import Grade
+from nibble.env.preflight import Findings
+
+_LIMIT = 8192
+_PROBE = np.zeros(4, np.float32)
+
+
+class _InstantCrew:
+    def __init__(self, inbox: Inbox, engines: int) -> None:
+        self._inbox, self._random, self.own_seconds = inbox, np.random.default_rng(0), 0.0
+        # Word frequencies follow Zipf's law, and the ledger's compression depends on that.
+        self._tokens = (self._random.zipf(1.2, 1 << 22) % 49_000 + 17).astype(np.int32)
+        self._logprobs = -self._random.exponential(size=1 << 22).astype(np.float32)
+        self.engines = {n: SimpleNamespace(send=partial(self._to_engine, n)) for n in range(engines)}
+        self.graders = self
+        inbox.put((LEARNER, m.Ready()))
+        for number in self.engines:
+            inbox.put((number, m.Loaded(0, _PROBE)))
+
+    def grade(self, *_: object, **__: object) -> list[Grade]:
+        return [Grade(Outcome.COMPLETED, Fault.NONE, self._random.random())]
+
+    def submit(self, result: object, deliver: Callable[[object], None]) -> None:
+        deliver(result)
+
+    def answered(self, engine: int) -> None:
+        """No engine dies here."""
+
+    def command(self, message: object) -> None:
+        pickle.dumps(message)
+        if isinstance(message, m.Save):
+            message.folder.mkdir(parents=True)
+            (message.folder / "weights").touch()
+            self._inbox.put((LEARNER, m.Saved(message.folder)))
+        else:
+            self._inbox.put(
+                (LEARNER, m.Updated({}, None) if isinstance(message, m.Update) else m.Published(_PROBE))
+            )
+
+    def _to_engine(self, number: int, message: m.Generate) -> None:
+        for request in pickle.loads(pickle.dumps(message)).requests:
+            for index, length in enumerate(lengths(self._random, len(request.seeds), _LIMIT)):
+                began = time.perf_counter()
+                part = slice(start := self._random.integers(len(self._tokens) - length), start + length)
+                arrays = self._tokens[part], self._logprobs[part], np.zeros(length, np.int32)
+                sent = pickle.dumps(m.Generated([m.Answer(request.group, index, *arrays, complete=True)]))
+                self.own_seconds += time.perf_counter() - began
+                self._inbox.put((number, pickle.loads(sent)))
+
+
+def rollouts_a_second(case: Case) -> float:
+    """Over one update of the case, with as many engines as its plan has, until the ledger is sealed."""
+    batch, plan = case.arguments(2)["batch"], case.plan(2)
+    with tempfile.TemporaryDirectory() as folder:
+        job = prepare(
+            {"model": w.MODEL, "reward": w.reward, "dataset": w.questions(1600), "gpus": 0, "monitor": False}
+            | {"batch": batch, "schedule": {"updates": 1}, "out": Path(folder, "run")}
+        )
+        job = replace(job, plan=replace(job.plan, engines=plan.engines))
+        untried: Any = None
+        inputs, inbox = check_inputs(job, untried, Findings()), Inbox()
+        crew: Any = _InstantCrew(inbox, plan.engines)
+        recorder = Recorder(Request(job.out, job.config, job.env, job.settings.monitor.rule, False, False))
+        began = time.perf_counter()
+        ended = Loop(job, inputs, crew, Journal(recorder, job.sources, print), inbox, Outset()).run()
+        recorder.close(ended.status, ended.reason)
+        assert ended.status == "finished", ended
+        seconds: float = time.perf_counter() - began - crew.own_seconds
+    return job.settings.batch.prompts * job.settings.batch.answers_per_prompt / seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--gpus", type=int, default=8000)
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    cases = [Case(parameters, arguments.gpus, _LIMIT) for parameters in (7e9, 70e9)]
+    rates = [rollouts_a_second(cases[0]) for _ in range(arguments.repeats)]  # which has the most engines
+    rows = []
+    for case in cases:
+        outcome = Simulation(case, 2).run()
+        needed = outcome.rollouts / outcome.seconds
+        reach = case.gpus * statistics.median(rates) / needed
+        ratios = spread([rate / needed for rate in rates], unit="x")
+        rows.append([f"{case.parameters / 1e9:g}B", f"{needed:,.0f}", ratios, f"{round(reach, -2):,.0f}"])
+    print(f"The driver takes {spread(rates, '{:,.0f}')} rollouts a second.\n")
+    print(
+        table(
+            ["model", "simulated rollouts a second", "the driver, against that", "GPUs that it can feed"],
+            rows,
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""The driver's side of a weight update, with no process. NCCL itself needs GPUs."""
+
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+
+from nibble.backends.bundled import messages as m
+from nibble.backends.bundled.handover import Handover
+from nibble.backends.settings import Settings
+
+PROBE = np.zeros(3, np.float32)
+
+
+def started(transfer):
+    job = SimpleNamespace(plan=SimpleNamespace(transfer=transfer, tensor_parallel=2), settings=Settings())
+    sent = {0: [], 1: []}
+    crew = SimpleNamespace(engines={number: SimpleNamespace(send=sent[number].append) for number in sent})
+    handover = Handover(job, crew, Mock(), Mock())
+    handover.was_loaded(0, 0, PROBE)
+    assert handover.free == (transfer != "nccl")
+    handover.was_loaded(1, 0, PROBE)
+    assert not handover.publish(0).needed
+    handover.was_published(m.Published(PROBE))
+    assert (handover.version, sent) == (0, {0: [], 1: []})
+    return handover, sent
+
+
+def test_the_run_goes_on_while_an_engine_is_replaced_and_its_weights_are_not_overwritten():
+    handover, sent = started("memory")
+    handover.was_lost(1)
+    handover.publish(1)
+    handover.was_loaded(1, 0, PROBE)
+    assert sent[1] == []  # the learner is writing them
+    handover.was_published(m.Published(PROBE))
+    handover.was_loaded(0, 1, PROBE)
+    assert (handover.version, handover.serving, handover.free, sent[1]) == (1, {0}, False, [m.Load(1)])
+    handover.was_loaded(1, 1, PROBE)
+    assert (handover.serving, handover.free) == ({0, 1}, True)
+
+
+def test_a_pushed_version_gives_each_engine_its_ranks_and_a_new_engine_a_new_group():
+    handover, sent = started("nccl")
+    assert handover.publish(1).new_group == 2
+    handover.relay(m.Broadcast(m.Layout([], [], []), m.Rendezvous("host", 1, 5)))
+    assert [sent[number][0].weights.rendezvous.rank_offset for number in sent] == [1, 3]
+    handover.was_loaded(0, 1, PROBE)
+    assert (handover.is_receiving(0), handover.is_receiving(1)) == (False, True)
+    handover.was_published(m.Published(PROBE))
+    handover.was_loaded(1, 1, PROBE)
+    assert (handover.version, handover.owed) == (1, False)
+    handover.was_lost(1)
+    handover.was_loaded(1, 0, PROBE)
+    assert (handover.version, handover.owed, len(sent[1])) == (1, True, 1)
+    assert handover.publish(1).new_group == 2
+    handover.was_published(m.Published(PROBE))
+    for number in sent:
+        handover.was_loaded(number, 1, PROBE)
+    assert (handover.serving, handover.owed, handover.publish(2).new_group) == ({0, 1}, False, 0)
