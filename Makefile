@@ -32,14 +32,31 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .venv/peers: .venv/installed
-	$(PIP) install --constraint constraints.txt --editable '.[bench]'
+	$(PIP) install --constraint constraints.txt --editable '.[bench,cluster]'
 	touch $@
 
-test-slow: .venv/peers
+# These pin other versions of shared packages, so each gets an environment that lies over the main one.
+PIN_verl := verl==0.9.1
+PIN_art := openpipe-art==0.5.18
+PIN_verifiers := verifiers==0.4.0
+SITE = -c 'import site; print(site.getsitepackages()[0])'
+
+.venv/with-%/installed: .venv/peers
+	$(PYTHON) -m venv --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/main.pth"
+	$(@D)/bin/python -m pip --quiet --disable-pip-version-check install $(PIN_$*) $(TORCH)
+	touch $@
+
+test-slow: .venv/peers .venv/with-verl/installed .venv/with-art/installed .venv/with-verifiers/installed
 	$(BIN)/pytest -m slow
 
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.overlap
+	$(BIN)/python -m benchmarks.learning curves
+	$(BIN)/python -m benchmarks.learning staleness
+	$(BIN)/python -m benchmarks.simulator
+	$(BIN)/python -m benchmarks.keeping_up
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.grading
 	$(BIN)/python -m benchmarks.detection

@@ -59,7 +59,9 @@ def serve_arguments(setup: Setup, socket: Path) -> list[str]:
         # With the cache's size given, this is only what must be free at the start.
         "gpu-memory-utilization": round(min(0.9, total(plan.engine_memory) / plan.capacity), 3) or 0.001,
     }
-    flags = ["--tokens-only", "--disable-uvicorn-access-log", *([] if setup.gpus else ["--enforce-eager"])]
+    flags = ["--tokens-only", "--disable-uvicorn-access-log"]
+    if not setup.gpus:  # where vLLM dies of a seeded request whose prompt it computes in chunks
+        flags += ["--enforce-eager", "--no-enable-chunked-prefill"]
     if plan.transfer in ("ipc", "nccl"):
         options["weight-transfer-config"] = json.dumps({"backend": plan.transfer})
     if needs_plugin(setup):

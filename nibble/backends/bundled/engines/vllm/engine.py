@@ -46,7 +46,10 @@ class Engine:
             "top_k": 0,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
-            "seed": int(np.random.default_rng(request.seeds[index]).integers(2**63)),
+            # Another's server may be one that a seed kills; see `serve_arguments`.
+            "seed": int(np.random.default_rng(request.seeds[index]).integers(2**63))
+            if self._server.own
+            else None,
             "logprobs": 0,
             "ignore_eos": True,  # the tokenizer's whole list stands in for it
             "stop_token_ids": [] if sampling.ignore_eos else sorted(stops),
