@@ -32,13 +32,14 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .venv/peers: .venv/installed
-	$(PIP) install --constraint constraints.txt --editable '.[bench,cluster]'
+	$(PIP) install --constraint constraints.txt --editable '.[trl,cluster]'
 	touch $@
 
 # These pin other versions of shared packages, so each gets an environment that lies over the main one.
 PIN_verl := verl==0.9.1
 PIN_art := openpipe-art==0.5.18
 PIN_verifiers := verifiers==0.4.0
+PIN_trackers := wandb trackio
 SITE = -c 'import site; print(site.getsitepackages()[0])'
 
 .venv/with-%/installed: .venv/peers
@@ -47,7 +48,7 @@ SITE = -c 'import site; print(site.getsitepackages()[0])'
 	$(@D)/bin/python -m pip --quiet --disable-pip-version-check install $(PIN_$*) $(TORCH)
 	touch $@
 
-test-slow: .venv/peers .venv/with-verl/installed .venv/with-art/installed .venv/with-verifiers/installed
+test-slow: $(foreach peer,verl art verifiers trackers,.venv/with-$(peer)/installed)
 	$(BIN)/pytest -m slow
 
 bench: .venv/peers
@@ -58,5 +59,6 @@ bench: .venv/peers
 	$(BIN)/python -m benchmarks.simulator
 	$(BIN)/python -m benchmarks.keeping_up
 	$(BIN)/python -m benchmarks.recording
+	$(BIN)/python -m benchmarks.reporting
 	$(BIN)/python -m benchmarks.grading
 	$(BIN)/python -m benchmarks.detection

@@ -45,7 +45,7 @@ def _train(
 ) -> dict[str, float]:
     """Speed is taken from a run with no evaluation, since TRL has none and it would share the engines."""
     schedule = {"updates": updates, "max_staleness": staleness}
-    quiet = settings | {"eval": {"dataset": False} if settings["gpus"] else None}
+    quiet: dict[str, Any] = settings | {"eval": {"dataset": False} if settings["gpus"] else None}
     run = nibble.train(algorithm=algorithm, schedule=schedule, out=out, **quiet).wait()
     [[seconds, tokens]] = run.sql("select sum(seconds), sum(trained_tokens) from steps").to_numpy().tolist()
     return {"seconds": seconds, "tokens": tokens}
@@ -53,9 +53,8 @@ def _train(
 
 def _accuracy(model: Path | str, out: Path, settings: dict[str, Any]) -> str:
     """From the shortest run there is, which evaluates its model before it trains."""
-    run = nibble.train(
-        **settings | {"model": model, "batch": {"prompts": 1}}, schedule={"updates": 1}, out=out
-    )
+    changed: dict[str, Any] = settings | {"model": model, "batch": {"prompts": 1}}
+    run = nibble.train(**changed, schedule={"updates": 1}, out=out)
     found = run.wait().report().evals[0]
     return f"{found.accuracy:.1%} ({found.accuracy_low:.1%} to {found.accuracy_high:.1%})"
 

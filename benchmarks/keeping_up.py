@@ -90,7 +90,7 @@ def rollouts_a_second(case: Case) -> float:
             {"model": w.MODEL, "reward": w.reward, "dataset": w.questions(1600), "gpus": 0, "monitor": False}
             | {"batch": batch, "schedule": {"updates": 1}, "out": Path(folder, "run")}
         )
-        job = replace(job, plan=replace(job.plan, engines=plan.engines))
+        job = replace(job, placed=replace(job.plan, engines=plan.engines))
         untried: Any = None
         inputs, inbox = check_inputs(job, untried, Findings()), Inbox()
         crew: Any = _InstantCrew(inbox, plan.engines)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nibble.audit.run import Run, open, sql
+    from nibble.backends.client import Client
     from nibble.backends.launch import train
     from nibble.backends.own_loop import Recorder, record
     from nibble.core.errors import (
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Client",
     "ConfigError",
     "LedgerError",
     "ModelCrashError",
@@ -39,6 +41,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Client": "nibble.backends.client",
     "ConfigError": "nibble.core.errors",
     "LedgerError": "nibble.core.ledger.layout",
     "ModelCrashError": "nibble.core.errors",

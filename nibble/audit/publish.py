@@ -38,13 +38,17 @@ class Published:
 def publish(
     reader: Reader,
     destination: Path,
+    finish: Callable[[Path], None],
     *,
     withhold_text: bool,
     keep: Collection[int],
     key: keys.KeyFile | None,
     warn: Callable[[str], None],
 ) -> Published:
-    """`reader` is of a run that has been verified. The copy appears whole or not at all."""
+    """`reader` is of a run that has been verified. The copy appears whole or not at all.
+
+    `finish` adds to its folder what stands beside the ledger.
+    """
     _check_destination(reader, destination)
     signer = None
     if withhold_text and (keep or reader.disclosure is None or reader.disclosure.excerpts):
@@ -53,19 +57,21 @@ def publish(
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".nibble-", dir=destination.parent) as scratch:
-            draft = Path(scratch, destination.name)
-            files = ((f"{LEDGER}/{name}", data) for name, data in copy.files())
+            draft = folder = Path(scratch, "copy")
+            for name, data in copy.files():
+                (folder / LEDGER / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / LEDGER / name).write_bytes(data)
+            finish(folder)
             if archive.is_archive_name(destination):
-                archive.pack(files, draft, destination.name)
-            else:
-                for name, data in files:
-                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                    (draft / name).write_bytes(data)
+                paths = sorted(path for path in folder.rglob("*") if path.is_file())
+                files = ((path.relative_to(folder).as_posix(), path.read_bytes()) for path in paths)
+                archive.pack(files, draft := Path(scratch, "archive"), destination.name)
             warnings = copy.secrets.warnings(withheld=withhold_text)
             for warning in warnings:
                 warn(warning)
             if destination.is_dir():
-                (draft / LEDGER).rename(destination / LEDGER)
+                for path in sorted(draft.iterdir(), key=Path.is_dir):  # the ledger last
+                    path.rename(destination / path.name)
             else:
                 draft.rename(destination)
     except OSError as error:

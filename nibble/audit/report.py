@@ -1,17 +1,22 @@
 """A run's summary: hours, cost and accuracy, read from its ledger."""
 
 import dataclasses
+import html
 import json
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from nibble.core.terminal import plain
+from nibble.core.ledger.manifests import Entry, Opening
+from nibble.core.ledger.readback import seal_reason
+from nibble.core.terminal import one_line, plain
 from nibble.detect import Alarm, savings
-from nibble.detect.replay import Replay
 
 if TYPE_CHECKING:
-    from nibble.audit.run import Run
+    from nibble.audit.survey import Survey
 
 _GPU_HOUR = 2.50  # dollars, for a run whose settings give no price
 
@@ -53,11 +58,12 @@ class Report:
     """Print it, or take its fields, `to_dict()` or `to_json()`."""
 
     path: str
+    imported: bool
     status: str
     reason: str | None
     model: str | None
     updates: int
-    hours: float
+    hours: float | None  # None for an imported run
     gpu_hours: float | None  # None when the settings do not say how many GPUs ran
     cost: float | None  # dollars
     gpu_hour: float  # the price assumed
@@ -83,15 +89,28 @@ class Report:
         return json.dumps(self.to_dict(), indent=2)
 
     def __repr__(self) -> str:
-        status = self.status + (f": {self.reason}" if self.reason else "")
+        return "\n".join(
+            f"{name:<9} {text.replace(chr(10), chr(10) + ' ' * 8)}" for name, text in self._lines()
+        )
+
+    def _repr_html_(self) -> str:
+        cell = 'style="text-align: left; vertical-align: top; white-space: pre-wrap"'
+        rows = (
+            f"<tr><th {cell}>{name}</th><td {cell}>{html.escape(text)}</td></tr>"
+            for name, text in self._lines()
+        )
+        return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
+
+    def _lines(self) -> list[tuple[str, str]]:
+        status = self.status + (f": {one_line(self.reason)}" if self.reason else "")
+        status += ", imported from another tool's log" if self.imported else ""
         outcomes = ", ".join(f"{count:,} {name}" for name, count in self.outcomes.items())
         lines = [
             ("run", self.path),
             ("status", status),
-            *([("model", self.model)] if self.model else []),
+            *([("model", one_line(self.model))] if self.model else []),
             ("updates", f"{self.updates:,}"),
-            ("time", f"{duration(self.hours * 3600)} ({self.hours:.2f} hours)"),
-            ("cost", self._cost()),
+            *(self._spending(self.hours) if self.hours is not None else []),
             ("rollouts", f"{self.rollouts:,}" + (f": {outcomes}" if outcomes else "")),
         ]
         if self.first_reward is not None:
@@ -100,68 +119,89 @@ class Report:
             )
         ends = self.evals[:1] + self.evals[1:][-1:]
         lines += [("accuracy", str(evaluation)) for evaluation in ends] or [("accuracy", "not evaluated")]
-        lines += [("alarm", str(alarm).replace("\n", "\n" + " " * 8)) for alarm in self.alarms]
+        lines += [("alarm", str(alarm)) for alarm in self.alarms]
         if self.spend_avoided:
             assumed = (
                 f"{self.hours_without_alarm:g} hours to notice unaided, {self.recovery_hours:g} to recover"
             )
             lines.append(("avoided", f"${self.spend_avoided:,.2f}, assuming {assumed}, and that price"))
-        return "\n".join(f"{name:<9} {plain(text)}" for name, text in lines)
+        return [(name, plain(text)) for name, text in lines]
 
-    def _cost(self) -> str:
-        if self.gpu_hours is None:
-            return "unknown: the run's settings have no `gpus`"
-        return f"${self.cost:,.2f} ({self.gpu_hours:,.2f} GPU-hours at ${self.gpu_hour:.2f})"
+    def _spending(self, hours: float) -> list[tuple[str, str]]:
+        cost = "unknown: the run's settings have no `gpus`"
+        if self.gpu_hours is not None:
+            cost = f"${self.cost:,.2f} ({self.gpu_hours:,.2f} GPU-hours at ${self.gpu_hour:.2f})"
+        return [("time", f"{duration(hours * 3600)} ({hours:.2f} hours)"), ("cost", cost)]
 
 
-def build_report(
-    run: "Run", gpu_hour: float | None, hours_without_alarm: float, recovery_hours: float
-) -> Report:
-    config = run.config
-    hours = (run.last_commit - run.started).total_seconds() / 3600
-    gpus, price = number(setting(config, "gpus")), number(setting(config, "cost", "gpu_hour"))
-    price = next(given for given in (gpu_hour, price, _GPU_HOUR) if given is not None)
-    replay = Replay(run._verified("reported on"), text=False)
-    replay.catch_up()
-    to_alarm = _hours_to_first_alarm(run) if replay.alarms() else None
-    avoided = savings(gpus or 0, price, hours_without_alarm, to_alarm or 0, recovery_hours)
-    model = setting(config, "model", "id") or setting(config, "model")
-    counts = run.sql("select outcome, count(*) as n from rollouts group by 1 order by 2 desc, 1")
-    outcomes = {str(name): int(n) for name, n in zip(counts["outcome"], counts["n"], strict=True)}
-    means = list(
-        run.sql("select avg(reward) as m from rollouts where reward is not null group by step order by step")[
-            "m"
-        ]
+@dataclass(frozen=True)
+class Assumptions:
+    gpu_hour: float | None = None
+    hours_without_alarm: float = 8.0
+    recovery_hours: float = 0.5
+
+
+def build_report(found: "Survey", assumed: Assumptions) -> Report:
+    run, config, imported = found.run, found.run.config, found.verdict.imported
+    hours = None if imported else _hours(found.reader.history.entries)
+    gpus, price = (
+        number(setting(config, "gpus")),
+        gpu_price(config) if assumed.gpu_hour is None else assumed.gpu_hour,
     )
-    evals = run.sql("select * from evals order by step").to_dict("records")
+    gpu_hours, to_alarm = None if gpus is None or hours is None else gpus * hours, hours_to_first_alarm(found)
+    avoided = savings(
+        max(gpus or 0, 0), price, assumed.hours_without_alarm, to_alarm or 0, assumed.recovery_hours
+    )
+    model = setting(config, "model", "id") or setting(config, "model")
+    means = found.rows(
+        """select avg(reward) as mean from facts where reward is not null and reason is distinct from 'superseded'
+        and (trained or not (select coalesce(bool_or(trained), false) from facts)) group by step order by step"""
+    )
     return Report(
         path=str(run.path),
-        status=run.status,
-        reason=run.reason,
+        imported=imported,
+        status=found.verdict.status or "open",
+        reason=seal_reason(found.reader),
         model=model if isinstance(model, str) else None,
-        updates=int(run.sql("select count(*) as n from steps")["n"][0]),
+        updates=found.rows("select count(*) as n from steps")[0]["n"],
         hours=hours,
-        gpu_hours=None if gpus is None else gpus * hours,
-        cost=None if gpus is None else gpus * hours * price,
+        gpu_hours=gpu_hours,
+        cost=None if gpu_hours is None else gpu_hours * price,
         gpu_hour=price,
-        rollouts=sum(outcomes.values()),
-        outcomes=outcomes,
-        first_reward=number(means[0]) if means else None,
-        last_reward=number(means[-1]) if means else None,
-        evals=[Evaluation.from_row({str(name): value for name, value in row.items()}) for row in evals],
-        alarms=replay.alarms(),
+        rollouts=found.verdict.rollouts,
+        outcomes=dict(sorted(found.verdict.outcomes.items(), key=lambda pair: (-pair[1], pair[0]))),
+        first_reward=means[0]["mean"] if means else None,
+        last_reward=means[-1]["mean"] if means else None,
+        evals=list(map(Evaluation.from_row, found.rows("from evals order by step"))),
+        alarms=found.replay.alarms(),
         spend_avoided=None if gpus is None or to_alarm is None else avoided,
-        hours_without_alarm=hours_without_alarm,
-        recovery_hours=recovery_hours,
+        hours_without_alarm=assumed.hours_without_alarm,
+        recovery_hours=assumed.recovery_hours,
     )
 
 
-def _hours_to_first_alarm(run: "Run") -> float | None:
-    found = run.sql(
-        """select epoch(a.time - (select min(time) from rollouts where step >= a.since_step)) / 3600 as hours
-        from alarms a where posterior is not null order by time limit 1"""
+def _hours(entries: Sequence[Entry]) -> float:
+    """Without the wait before a resume, when nothing ran."""
+    gaps = (
+        datetime.fromisoformat(later.time) - datetime.fromisoformat(earlier.time)
+        for earlier, later in pairwise(entries)
+        if not isinstance(later, Opening)
     )
-    return max(0.0, number(found["hours"][0]) or 0.0) if len(found) else None
+    return sum(gap.total_seconds() for gap in gaps) / 3600
+
+
+def hours_to_first_alarm(found: "Survey") -> float | None:
+    alarm = next((alarm for alarm in found.replay.alarms() if alarm.posterior is not None), None)
+    if alarm is None or found.verdict.imported:
+        return None
+    raised = datetime.fromisoformat(found.reader.history.entries[alarm.entry].time).timestamp()
+    [row] = found.rows("select epoch(min(time)) as began from facts where step >= ?", alarm.since_step)
+    return max(0.0, float(raised - (row["began"] or raised)) / 3600)
+
+
+def gpu_price(config: Any) -> float:
+    price = number(setting(config, "cost", "gpu_hour"))
+    return _GPU_HOUR if price is None or price < 0 else price
 
 
 def setting(config: Any, *path: str) -> Any:
@@ -172,8 +212,8 @@ def setting(config: Any, *path: str) -> Any:
 
 
 def number(value: object) -> float | None:
-    """None for anything else, such as the NaN that pandas has for null."""
-    return float(value) if isinstance(value, int | float) and value == value else None
+    """None for anything but a finite number."""
+    return float(value) if isinstance(value, int | float) and abs(value) <= sys.float_info.max else None
 
 
 def duration(seconds: float) -> str:

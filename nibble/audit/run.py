@@ -3,6 +3,8 @@
 import itertools
 import json
 import os
+import subprocess
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -51,7 +53,7 @@ class Run:
         self._location = Location(self.path)
         self._mutex = threading.RLock()
         self._reader: Reader | None = None
-        self._inspection: Inspection | None = None
+        self._inspections: dict[bool, Inspection] = {}  # the last, by whether it was deep
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.path)!r})"
@@ -156,7 +158,7 @@ class Run:
         key: keys.KeyFile | None = None,
         warn: Callable[[str], None] = warnings.warn,
     ) -> "Published":
-        """Copies the ledger to a new folder, or to one archive (.zip, .tar, .tar.gz).
+        """Copies the ledger, with its report and badge, to a new folder, or to one archive (.zip, .tar, .tar.gz).
 
         Args:
             withhold_text: Leave out prompts, answers, errors and source code. Needs the run's signing key.
@@ -165,6 +167,7 @@ class Run:
             key: A file with the signing key, in place of the user's own.
             warn: Told of strings that look like secrets, before the copy appears.
         """
+        from nibble.audit.pages.site import add_pages
         from nibble.audit.publish import publish
 
         reader = self._verified("published")
@@ -177,7 +180,12 @@ class Run:
         if key is not None and not withhold_text:
             raise LedgerError("a key is only used to withhold text; add --withhold-text or leave the key out")
         target = Path(destination).expanduser().absolute()
-        return publish(reader, target, withhold_text=withhold_text, keep=chosen, key=key, warn=warn)
+        name = (self._location.run_folder or self.path).resolve().name
+
+        def finish(copy: Path) -> None:
+            add_pages(Run(copy), name)
+
+        return publish(reader, target, finish, withhold_text=withhold_text, keep=chosen, key=key, warn=warn)
 
     def report(
         self, *, gpu_hour: float | None = None, hours_without_alarm: float = 8.0, recovery_hours: float = 0.5
@@ -189,12 +197,33 @@ class Run:
             hours_without_alarm: How long a fault would have gone unnoticed, for the spend that an alarm avoided.
             recovery_hours: How long it takes to mend a fault and roll back, for the same.
         """
-        from nibble.audit.report import build_report
+        from nibble.audit.report import Assumptions, build_report
+        from nibble.audit.survey import survey
 
-        return build_report(self, gpu_hour, hours_without_alarm, recovery_hours)
+        with survey(self) as found:
+            return build_report(found, Assumptions(gpu_hour, hours_without_alarm, recovery_hours))
+
+    def write_report(self, out: RunPath | None = None, *, beside: "Iterable[RunPath | Run]" = ()) -> Path:
+        """Writes the report as one HTML file, by default `report.html` in the run's folder. `beside` are compared."""
+        from nibble.audit.pages.site import report_page, write_beside
+        from nibble.audit.report import Assumptions
+
+        others = [beside] if isinstance(beside, str | os.PathLike | Run) else beside
+        page, _ = report_page(open_all([self, *others]), Assumptions())
+        return write_beside(self, None if out is None else Path(out), "report.html", page)
+
+    def mirror(self, to: str, project: str | None = None) -> None:
+        """Starts a process that copies metrics to `tensorboard`, `wandb` or `trackio` until the run ends."""
+        from nibble.audit.mirror import check
+
+        check(to)
+        words = ["mirror", str(self.path), to, *(["--project", os.fspath(project)] if project else [])]
+        # In a session of its own, so that Ctrl-C in the user's terminal does not cost the last steps.
+        process = subprocess.Popen([sys.executable, "-m", "nibble", *words], start_new_session=True)
+        threading.Thread(target=process.wait, daemon=True).start()
 
     def watch(self) -> None:
-        """Shows progress until the run ends."""
+        """Shows progress until the run ends. Ctrl-C leaves the view, and not the run."""
         from nibble.audit.watch import watch
 
         watch(self, alive=self._alive)
@@ -213,15 +242,21 @@ class Run:
             return reader
 
     def _verified(self, purpose: str) -> Reader:
+        reader = self._inspected(purpose, deep=True).reader
+        assert reader is not None
+        return reader
+
+    def _inspected(self, purpose: str, *, deep: bool) -> Inspection:
         with self._mutex:
-            found = self._inspection = inspect(self._location.ledger, deep=True, earlier=self._inspection)
+            found = inspect(self._location.ledger, deep=deep, earlier=self._inspections.get(deep))
+            self._inspections[deep] = found
         if found.problems or found.reader is None:
             more = f" (and {len(found.problems) - 1:,} more)" if found.problems[1:] else ""
             raise LedgerError(
                 f"{self.path} fails verification, so it is not {purpose}: "
                 f"{one_line(str(found.problems[0]))}{more}; get a fresh copy, or see `nibble verify --deep`"
             )
-        return found.reader
+        return found
 
     def _rollout_ids(self, given: Iterable[int]) -> set[int]:
         ids = {whole_number("keep", number) for number in given}

@@ -36,6 +36,17 @@ class QueryError(NibbleError):
 @contextlib.contextmanager
 def execute(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.DuckDBPyRelation]:
     """The result, to be fetched inside the block. Named runs add a `run` column to every table."""
+    with database(runs, query) as db:
+        statements = db.extract_statements(query)
+        result = db.sql(query) if len(statements) == 1 and statements[0].type in _READING else None
+        if result is None:
+            raise QueryError("give one query that reads, such as: SELECT * FROM rollouts LIMIT 5")
+        yield result
+
+
+@contextlib.contextmanager
+def database(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.DuckDBPyConnection]:
+    """With the tables that `query` names."""
     with (
         tempfile.TemporaryDirectory(prefix="nibble-") as spill,
         duckdb.connect(config=_settings(spill)) as db,
@@ -44,11 +55,7 @@ def execute(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.
             _create_views(db, {"": runs} if isinstance(runs, Reader) else runs, query)
             db.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
             db.execute("SET enable_external_access = false; SET lock_configuration = true")
-            statements = db.extract_statements(query)
-            result = db.sql(query) if len(statements) == 1 and statements[0].type in _READING else None
-            if result is None:
-                raise QueryError("give one query that reads, such as: SELECT * FROM rollouts LIMIT 5")
-            yield result
+            yield db
         except duckdb.Error as error:
             unknown_table = isinstance(error, duckdb.CatalogException) and "Table with name" in str(error)
             hint = f"\nThe tables are {', '.join([*TABLES, *DERIVED])} and runs." if unknown_table else ""
@@ -170,6 +177,7 @@ def _describe(name: str, reader: Reader) -> dict[str, object]:
     return ({"run": name} if name else {}) | {
         "id": history.start.run,
         "status": history.seal.status if history.seal else "open",
+        "imported": history.start.imported,
         "signer": history.start.key,
         "config_fingerprint": opening.config.digest,
         "env_fingerprint": opening.env.digest,

@@ -12,7 +12,7 @@ from nibble.audit.location import Location
 from nibble.audit.summary import summarize
 from nibble.core.ledger import disk, layout, trust
 from nibble.core.ledger.columns import Kind
-from nibble.core.ledger.inspection import Progress, inspect
+from nibble.core.ledger.inspection import Inspection, Progress, inspect
 from nibble.core.ledger.layout import CHECKPOINT, DamageError
 from nibble.core.ledger.notes import PublicKey
 from nibble.core.ledger.reader import Reader, read_file
@@ -45,6 +45,7 @@ class Verdict:
     root: str | None = None
     extends: str | None = None  # the earlier copy that this one was found to go on from
     withheld: bool = False
+    imported: bool = False
     config: str | None = None
     env: str | None = None
     partial: bool = False
@@ -117,20 +118,29 @@ def verify(
         problems.append(damage)
     if checkpoints and not found.problems:
         matched = _check_checkpoints(found.reader, location.run_folder, problems, notes)
+    checks = {"signer_checked": signer_checked, "deep": deep, "extends": extends, "checkpoint_files": matched}
+    return verdict_of(
+        found, problems=_sentences(problems), notes=[one_line(note) for note in notes], **checks
+    )
+
+
+def verdict_of(found: Inspection, **checks: Any) -> Verdict:
+    """For a run whose history could be trusted. `checks` are the fields that say what else was checked."""
+    assert found.reader is not None
+    history = found.reader.history
     stretches = periods(history)
     outcomes = history.totals.outcomes
+    checks.setdefault("problems", _sentences(found.problems))
     return Verdict(
-        problems=_sentences(problems),
+        **checks,
         sealed=found.sealed,
         status=history.seal.status if history.seal and found.sealed else "open",
         run=history.start.run,
         signer=history.start.key,
-        signer_checked=signer_checked,
-        deep=deep,
         entries=history.tree.size,
         root=history.tree.root.hex(),
-        extends=extends,
         withheld=found.reader.disclosure is not None,
+        imported=history.start.imported,
         config=stretches[-1].config,
         env=stretches[-1].env,
         partial=any(period.partial for period in stretches),
@@ -138,8 +148,6 @@ def verify(
         fingerprints=stretches,
         rollouts=history.totals.records.get(Kind.ROLLOUT, 0),
         outcomes={outcome.value: outcomes[outcome] for outcome in Outcome if outcome in outcomes},
-        checkpoint_files=matched,
-        notes=[one_line(note) for note in notes],
     )
 
 

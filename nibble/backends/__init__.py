@@ -1,1 +1,5 @@
-"""What `nibble.train` runs: its settings, the checks before launch, and the trainers."""
+"""Trainers: nibble's own, others' under `nibble.train`, and recorders for those that users already run."""
+
+from nibble.backends.protocol import Backend, Session
+
+__all__ = ["Backend", "Session"]

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nibble.core.errors import ConfigError
-from nibble.env.files import read_text
-from nibble.env.rows import DatasetError
+from nibble.core.errors import ConfigError, DatasetError
+from nibble.core.texts import read_text
 
 _TEXT_FIELDS = ("model", "reward", "dataset", "eval.dataset", "out")  # `out=2024` names a folder
 _DATA, _CODE = ("model", "dataset"), ("reward", "tools", "env")

@@ -4,7 +4,7 @@ import importlib.util
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -16,6 +16,7 @@ from nibble.backends.bundled.placement.plan import Plan
 from nibble.backends.defaults import clashes, with_defaults
 from nibble.backends.models import Model, find_model
 from nibble.backends.planning import find_hardware, find_software, following, place
+from nibble.backends.registry import find_backend, ignored, in_force
 from nibble.backends.settings import Settings
 from nibble.backends.sources import Problems, Source, Sources, load_sources
 from nibble.backends.validation import ARGUMENTS, read_settings
@@ -25,6 +26,7 @@ from nibble.core.ledger.layout import LEDGER
 from nibble.core.opening import check_free
 from nibble.env.environments import roots
 from nibble.env.rewards import load_named
+from nibble.env.rows import Row
 
 if TYPE_CHECKING:
     from nibble.env.graders import Allowance
@@ -37,7 +39,7 @@ _TRAINING_STACK = ("torch", "transformers", "cloudpickle", "psutil")
 @dataclass(frozen=True)
 class Job:
     settings: Settings  # with every default filled in
-    plan: Plan
+    placed: Plan | None  # only the bundled trainer follows a plan
     model: Model
     sources: Sources
     code: "Parcel"
@@ -48,6 +50,15 @@ class Job:
     cores: int
     config: Fingerprint
     env: Fingerprint
+
+    @property
+    def plan(self) -> Plan:
+        assert self.placed is not None
+        return self.placed
+
+    @property
+    def rows(self) -> Sequence[Row]:
+        return self.sources[None].dataset.rows
 
     @property
     def allowance(self) -> "Allowance":
@@ -78,11 +89,7 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
         {name: value for name, value in arguments.items() if name not in ARGUMENTS}
     )
     problems = Problems(mistakes)
-    resume, allow_changes = (problems.load(name, _flag, arguments.get(name)) or False for name in _FLAGS)
-    if resume and arguments.get("out") is None:
-        problems["resume"] = "there is no run to go on with; give its folder as out"
-    if allow_changes and not resume:
-        problems["allow_changes"] = "has no effect on a new run; add resume=True or leave it out"
+    resume, allow_changes = read_flags(arguments, problems)
     own = {
         name: problems.load(f"loss.{name}", _own_function, value)
         for name, value in (("advantage", given.loss.advantage), ("objective", given.loss.objective))
@@ -95,22 +102,27 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
     sources, environments = load_sources(arguments, given.eval.dataset, problems)
     whole = len(problems) == before
     code = problems.load("envs" if arguments.get("envs") else "reward", pack, environments)
-    out = problems.load("out", partial(_folder, resume=resume), arguments.get("out"))
+    out = problems.load("out", partial(run_folder, resume=resume), arguments.get("out"))
 
+    backend = problems.load("backend", find_backend, given.backend) or find_backend("bundled")
+    problems |= dict(ignored(backend, f"the backend {given.backend}", given, arguments))
     machine = find_hardware(given, problems)
     settings = with_defaults(
         given, model, sum(len(source.dataset.rows) for source in sources.values()), machine
     )
+    problems |= dict(backend.problems(settings))
+    settings = settings.changed(backend.fixed)
     mistyped = [f" {name}" for name in problems if "." in name]
     for field, problem in [*clashes(settings, model, machine), *(_idle(given, sources) if whole else ())]:
         if not any(name in problem for name in mistyped):  # else it clashes with a stand-in
             problems.setdefault(field, problem)
     turns = any(source.has_turns for source in sources.values())
-    plan = place(settings, model, machine, find_software(given), turns, problems)
-    if problems or not (model and code and plan):
+    planned = given.backend == "bundled"
+    plan = place(settings, model, machine, find_software(given), turns, problems) if planned else None
+    if problems or not (model and code):
         raise ConfigError(f"{field}: {problem}" for field, problem in problems.items())
 
-    settings = following(settings, plan).changed({"eval.dataset": None})
+    settings = (following(settings, plan) if plan else settings).changed({"eval.dataset": None})
     monitored = arguments.get("monitor") is not False
     config: dict[str, Any] = settings.model_dump(exclude={"loss": set(own)}) | (
         {} if monitored else {"monitor": False}
@@ -125,16 +137,16 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
         config["envs"] = {name: source.identity() for name, source in sources.items()}
     return Job(
         settings=settings,
-        plan=plan,
+        placed=plan,
         model=model,
         sources=sources,
         code=code,
         monitored=monitored,
         resume=resume,
         allow_changes=allow_changes,
-        out=out or _new_folder(model),
+        out=out or new_folder(model),
         cores=machine.cores,
-        config=config_fingerprint(config),
+        config=config_fingerprint(in_force(backend, config)),
         env=env_fingerprint(**roots(environments), **own),
     )
 
@@ -170,6 +182,15 @@ def _idle(given: Settings, sources: Mapping[str | None, Source]) -> Iterator[tup
                 yield f"{section}.{name}", f"{why} or remove this"
 
 
+def read_flags(arguments: Mapping[str, Any], problems: Problems) -> tuple[bool, bool]:
+    resume, allow_changes = (problems.load(name, _flag, arguments.get(name)) or False for name in _FLAGS)
+    if resume and arguments.get("out") is None:
+        problems["resume"] = "there is no run to go on with; give its folder as out"
+    if allow_changes and not resume:
+        problems["allow_changes"] = "has no effect on a new run; add resume=True or leave it out"
+    return resume, allow_changes
+
+
 def _flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise NibbleError(f"got {value!r:.60}; it must be true or false")
@@ -180,7 +201,7 @@ def _own_function(value: object) -> object:
     return load_named(value) if isinstance(value, str) else value
 
 
-def _folder(out: object, resume: bool) -> Path:
+def run_folder(out: object, resume: bool) -> Path:
     if not isinstance(out, str | os.PathLike) or not str(out).strip():
         raise NibbleError(f"got {out!r:.60}; it must be a folder's path")
     path = Path(out).expanduser().absolute()
@@ -189,7 +210,7 @@ def _folder(out: object, resume: bool) -> Path:
     return path
 
 
-def _new_folder(model: Model) -> Path:
+def new_folder(model: Model) -> Path:
     name = re.sub(r"[^\w.-]+", "-", Path(model.source).name.lower())
     stem = Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}").absolute()
     candidates = (stem if n == 1 else stem.with_name(f"{stem.name}-{n}") for n in itertools.count(1))

@@ -11,13 +11,14 @@ from typing import Any, Self
 
 from nibble.audit.run import Run
 from nibble.audit.watch import watch
+from nibble.backends.host import Refused, Started
 from nibble.backends.job import Job, prepare
-from nibble.backends.protocol import Ended, Refused, Said, Started
+from nibble.backends.protocol import Ended, Said
 from nibble.core.children import Child, Exited, is_child
 from nibble.core.errors import ConfigError, NibbleError, RunError
 from nibble.core.terminal import plain, say
 
-_DRIVER = "nibble.backends.bundled.driver:main"
+_DRIVER = "nibble.backends.host:main"
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
@@ -104,10 +105,15 @@ class TrainingRun(Run):
         return self
 
     def watch(self) -> None:
-        """Shows progress until the run ends."""
+        """Shows progress until the run ends. Ctrl-C leaves the view, and not the run."""
         self._watching = True
         try:  # while the run lasts, its warnings and alarms come from the trainer itself
-            watch(self, self._alive, notices=self._done.is_set())
+            watch(
+                self,
+                self._alive,
+                notices=self._done.is_set(),
+                stopping="Ctrl-C again, or run.stop(), stops it.",
+            )
         finally:
             self._watching = False
 

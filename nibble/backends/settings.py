@@ -338,7 +338,9 @@ class Settings(Section):
     )
     gpus: Int = Field(default=_AUTO, ge=0, description="0 is the CPU. Default: all that the machine has.")
     seed: Int = Field(default=0, ge=0, lt=2**63, description="Seeds the order of prompts and the sampling.")
-    backend: Literal["bundled"] = Field(default="bundled", description="The trainer.")
+    backend: str = Field(
+        default="bundled", description="The trainer: `bundled`, `trl`, or one that a package adds."
+    )
     sampling: Sampling = Sampling()
     batch: Batch = Batch()
     schedule: Schedule = Schedule()

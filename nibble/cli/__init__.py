@@ -10,7 +10,7 @@ import typer
 from nibble.core.errors import ConfigError, NibbleError
 from nibble.core.terminal import plain
 
-_COMMANDS = ("train", "plan", "watch", "report", "sql", "verify", "monitor", "diff", "publish", "key")
+_COMMANDS = "train plan serve watch mirror report sql verify monitor diff regrade import_ publish badge key"
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -44,8 +44,8 @@ def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
-for _name in _COMMANDS:
-    app.command(_name)(_without_traceback(import_module(f"{__name__}.{_name}").command))
+for _name in _COMMANDS.split():
+    app.command(_name.rstrip("_"))(_without_traceback(import_module(f"{__name__}.{_name}").command))
 
 
 def main() -> None:

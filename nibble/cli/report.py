@@ -1,13 +1,21 @@
-"""`nibble report`: a run's summary."""
+"""`nibble report`: a run's summary, and its page."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from nibble.core.terminal import plain
+
 
 def command(
-    run: Annotated[Path, typer.Argument(help="The run's folder, or a published copy.")],
+    runs: Annotated[
+        list[Path], typer.Argument(help="The run's folder, or a published copy. Several are compared.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(help="Default: report.html in the run's folder, or comparison.html here.")
+    ] = None,
     gpu_hour: Annotated[float | None, typer.Option(min=0, help="Dollars for one GPU for an hour.")] = None,
     hours_without_alarm: Annotated[
         float, typer.Option(min=0, help="How long a fault would have gone unnoticed.")
@@ -15,13 +23,28 @@ def command(
     recovery_hours: Annotated[float, typer.Option(min=0, help="How long it takes to mend one.")] = 0.5,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Print a run's hours, cost, outcomes, accuracy and alarms.
+    """Print a run's hours, cost, outcomes, accuracy and alarms, and write its report as one HTML file.
 
     Example: nibble report runs/demo
     """
-    from nibble.audit.run import Run
+    from nibble.audit.pages.site import report_page, write_beside
+    from nibble.audit.report import Assumptions
+    from nibble.audit.run import open_all
 
-    report = Run(run).report(
-        gpu_hour=gpu_hour, hours_without_alarm=hours_without_alarm, recovery_hours=recovery_hours
+    opened = open_all(runs)
+    page, reports = report_page(opened, Assumptions(gpu_hour, hours_without_alarm, recovery_hours))
+    if as_json:
+        print(
+            json.dumps([report.to_dict() for report in reports], indent=2)
+            if reports[1:]
+            else reports[0].to_json()
+        )
+    else:
+        print("\n\n".join(map(str, reports)))
+    path = write_beside(
+        next(iter(opened.values())),
+        out or (Path("comparison.html") if runs[1:] else None),
+        "report.html",
+        page,
     )
-    print(report.to_json() if as_json else report)
+    typer.echo(f"\nWrote {plain(str(path))}", err=as_json)

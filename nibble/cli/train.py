@@ -14,7 +14,7 @@ def command(
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print only the final report, as JSON.")] = False,
 ) -> None:
-    """Train a model, show its progress and print its report. Ctrl-C stops it at a checkpoint.
+    """Train a model, show its progress and print its report. Ctrl-C twice stops it at a checkpoint.
 
     Example: nibble train model=smollm2-135m reward=math dataset=sums.jsonl schedule.updates=50
     """

@@ -38,3 +38,7 @@ class ModelTimeoutError(Exception):
 
 class ModelCrashError(Exception):
     """Raise this from a reward or tool when the model's own action killed its environment or filled its memory."""
+
+
+class DatasetError(NibbleError):
+    """A dataset, or another file of rows, that cannot be used. The message names the row, the cause and the fix."""

@@ -33,6 +33,7 @@ class Request:
     world_size: int = 1
     key: keys.KeyFile | None = None
     join_timeout: float = JOIN_TIMEOUT
+    imported: bool = False
 
     @property
     def hello(self) -> Hello:
@@ -110,7 +111,10 @@ def _check_request(request: Request) -> None:
 
 
 def _lead(request: Request) -> tuple[Leader, int]:
-    out, terms = request.out, Terms(request.world_size, request.config, request.env, request.monitor)
+    out, terms = (
+        request.out,
+        Terms(request.world_size, request.config, request.env, request.monitor, request.imported),
+    )
     if not os.path.lexists(out / LEDGER):
         committer = Committer(out, keys.signing_key(request.key), trust.History())
         committer.start(terms)

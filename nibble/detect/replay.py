@@ -1,5 +1,6 @@
 """Reads a ledger into alarms, each entry once. The run may be live, finished or a stranger's copy."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime
@@ -66,6 +67,15 @@ class Replay:
     def warnings(self) -> list[Alarm]:
         found = (warning for session in self._sessions for warning in session.warnings())
         return sorted(found, key=lambda warning: (warning.entry, warning.step))
+
+    def posteriors(self) -> list[tuple[int, float]]:
+        """The probability that the run is polluted, by step: its own, or that of an alarm in any part of it."""
+        alarms = [alarm for alarm in self.alarms() if alarm.posterior is not None]
+        found = {step: own for session in self._sessions for step, own in session.posteriors.items()}
+        for alarm, step in itertools.product(alarms, found):
+            if alarm.step <= step and (alarm.active or step <= (alarm.until_step or 0)):
+                found[step] = max(found[step], alarm.posterior or 0)
+        return sorted(found.items())
 
     def clean_step(self) -> int:
         return self._sessions[-1].clean_step()

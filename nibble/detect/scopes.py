@@ -70,6 +70,11 @@ class Scopes:
     def alarms(self) -> list[Alarm]:
         return [incident.alarm for incident in self._incidents]
 
+    @property
+    def posterior(self) -> float:
+        """Of the run as a whole."""
+        return self._detectors[RUN].posterior
+
     def suspect_step(self) -> int | None:
         """The earliest step that an alarm yet to come looks likely to name."""
         suspects = (d for s, d in self._detectors.items() if d._log_odds > _SUSPECT and s not in self._active)

@@ -56,6 +56,7 @@ class Session:
         error_text: Callable[[int, int], str | None],
     ) -> None:
         self.step = 0  # the latest
+        self.posteriors: dict[int, float] = {}  # by step, as it stood when that step was judged
         self.checkpoints: dict[int, str] = {}  # folders by step
         self.silence = Silence(float(rule.silence), start, entry)
         self._alarm, self._entry = float(rule.alarm), entry
@@ -153,6 +154,7 @@ class Session:
         for window in windows:
             self._judged = window.step
             self._scopes.observe(window, self._entry)
+            self.posteriors[window.step] = self._scopes.posterior
             for env, answers in window.answers.items():
                 watch = self._hacking.setdefault(env, Hacking(RUN if env is None else f"env:{env}"))
                 watch.observe(window.step, answers, self._entry)

@@ -10,8 +10,9 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from nibble.core.errors import ModelCrashError, SandboxError
+from nibble.core.tables import find_column
 from nibble.env.rewards import after_thinking
-from nibble.env.rows import Row, find_column
+from nibble.env.rows import Row
 from nibble.env.sandbox import Sandbox
 
 _TEST_NAMES = ("tests", "test_cases", "test_list", "test", "input_output")

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from nibble.core.errors import DatasetError
 from nibble.core.values import canonical, to_json
 from nibble.env import hub
 from nibble.env.files import read_records
-from nibble.env.rows import DatasetError, Row, make_row
+from nibble.env.rows import Row, make_row
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,15 @@
 """Reads the records of a dataset file, with the place of each for error messages."""
 
-import codecs
 import difflib
-import gzip
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from nibble.env.rows import PROMPT_NAMES, DatasetError, find_column
-from nibble.env.tables import read_table
+from nibble.core.errors import DatasetError
+from nibble.core.tables import find_column, read_table
+from nibble.core.texts import read_text
+from nibble.env.rows import PROMPT_NAMES
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 
@@ -28,27 +27,14 @@ def read_records(path: Path) -> Iterator[tuple[str, object]]:
     if suffix == ".parquet":
         yield from _numbered(_parquet_rows(path), path)
     elif suffix in (".csv", ".tsv"):
-        yield from read_table(read_text(path), path.name)
+        yield from read_table(
+            read_text(path), path.name, PROMPT_NAMES, "a prompt", "name that column 'prompt'"
+        )
     elif suffix == ".txt":
         lines = enumerate(read_text(path).split("\n"), 1)
         yield from ((f"line {number} of {path.name}", line.strip()) for number, line in lines if line.strip())
     else:
         yield from _json_records(read_text(path), path)
-
-
-def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte order mark, with any line ends."""
-    try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
-    except (OSError, EOFError, zlib.error) as error:
-        raise DatasetError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DatasetError(f"line {line} of {path.name} is not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _numbered(rows: list[object], path: Path) -> Iterator[tuple[str, object]]:

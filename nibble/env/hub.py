@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nibble.core.errors import DatasetError
 from nibble.env.files import SUFFIXES
-from nibble.env.rows import DatasetError
 
 
 class Named(NamedTuple):

@@ -12,7 +12,8 @@ from typing import Any
 
 from nibble.core.errors import NibbleError
 from nibble.core.scores import NotAScoreError
-from nibble.env.rows import Messages, Row, find_column, plain_name
+from nibble.core.tables import find_column, plain_name
+from nibble.env.rows import Messages, Row
 
 _READY_MADE = {"math": "math_reward", "code": "code_reward"}
 _ALWAYS_THERE = ("prompt", "messages", "row")

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nibble.core.errors import NibbleError
+from nibble.core.errors import DatasetError
+from nibble.core.tables import find_column, plain_name
 
 Messages = list[dict[str, Any]]
 
@@ -22,10 +23,6 @@ _REFERENCE_NAMES = (
 )
 
 
-class DatasetError(NibbleError):
-    """A dataset that cannot be used. The message names the row, the cause and the fix."""
-
-
 @dataclass(frozen=True)
 class Row:
     prompt: str | Messages
@@ -40,16 +37,6 @@ class Row:
 
 def as_messages(prompt: str | Messages) -> Messages:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-
-
-def plain_name(column: str) -> str:
-    """`Final Answer` and `final-answer` are `final_answer`."""
-    return "_".join(column.lower().replace("-", " ").split())
-
-
-def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
-    spelled = {plain_name(column): column for column in columns} | {column: column for column in columns}
-    return next((spelled[name] for name in names if name in spelled), None)
 
 
 def make_row(record: object, place: str) -> Row:

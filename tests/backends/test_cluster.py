@@ -1,16 +1,12 @@
 """A run on a real Ray cluster of two nodes, inside a network namespace with no way out."""
 
 import importlib.util
-import os
-import shutil
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
 import nibble
+from tests.backends.offline import offline
 from tests.backends.two_nodes import UPDATES
 from tests.core.ledger.samples import column, rows
 
@@ -18,29 +14,11 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.timeout(1800),
     pytest.mark.skipif(not importlib.util.find_spec("ray"), reason='needs ray: pip install ".[cluster]"'),
-    pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap, to keep Ray off the network"),
 ]
 
 
-def isolated(*command):
-    with tempfile.TemporaryDirectory() as home:  # a short path, since Ray puts sockets there
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        env = {
-            "HOME": home,
-            "RAY_TMPDIR": home,
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
-        walls = ["bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--die-with-parent"]
-        return subprocess.run(
-            [*walls, "--unshare-net", "--unshare-pid", sys.executable, *command],
-            env=os.environ | env,
-            capture_output=True,
-            text=True,
-        )
-
-
 def test_a_run_survives_losing_a_grader_an_engine_and_then_a_whole_node(tiny, tmp_path):
-    done = isolated("-m", "tests.backends.two_nodes", tiny, tmp_path)
+    done = offline(sys.executable, "-m", "tests.backends.two_nodes", tiny, tmp_path)
     assert done.returncode == 0, done.stderr[-4000:]
     run = nibble.open(tmp_path / "run")
     assert (run.status, run.verify(checkpoints=True).ok) == ("finished", True)
@@ -53,7 +31,12 @@ def test_a_run_survives_losing_a_grader_an_engine_and_then_a_whole_node(tiny, tm
 
 
 def test_an_address_with_no_cluster_is_refused_with_the_fix(tiny):
-    done = isolated(
-        "-c", "from nibble.cli import main; main()", "plan", f"model={tiny}", "placement.cluster=auto"
+    done = offline(
+        sys.executable,
+        "-c",
+        "from nibble.cli import main; main()",
+        "plan",
+        f"model={tiny}",
+        "placement.cluster=auto",
     )
     assert (done.returncode, "placement.cluster: no Ray cluster at 'auto'" in done.stderr) == (2, True)

@@ -126,7 +126,7 @@ CHANGES = {
 # These need more than a short run to show, or have one value that works here.
 ELSEWHERE = {
     "gpus": "test_train.py, on a GPU",
-    "backend": "there is one",
+    "backend": "test_backends.py",
     "placement.engine": "test_vllm.py",
     "placement.vllm": "test_vllm.py",
     "placement.vllm_args": "test_vllm.py",

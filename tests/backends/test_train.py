@@ -280,6 +280,10 @@ def test_ctrl_c_leaves_a_sealed_run_and_no_process(last_line, tiny, tmp_path, fa
     process = script(tiny, tmp_path, 100_000, last_line)
     until(lambda: has_updated(tmp_path / "run"))
     os.killpg(process.pid, signal.SIGINT)
+    if last_line == "run.watch()":  # the first only leaves the view
+        updates = len(nibble.open(tmp_path / "run").sql("from steps"))
+        until(lambda: len(nibble.open(tmp_path / "run").sql("from steps")) > updates + 20)
+        os.killpg(process.pid, signal.SIGINT)
     process.wait()
     run = nibble.open(tmp_path / "run")
     assert (run.status, run.verify().ok, family()) == ("stopped", True, [])

@@ -61,7 +61,9 @@ def test_a_server_that_is_killed_mid_run_is_replaced_and_no_prompt_is_lost(vllm,
         placement={"vllm": vllm, "vllm_args": ["--max-num-seqs=12"]},
     )
     until(lambda: len(run.sql("from steps")) >= 3, seconds=900)
-    [core] = family("VLLM::EngineCor")
+    [engine] = family("nibble-engine")
+    [core] = [child for child in engine.children(recursive=True) if "EngineCor" in child.name()]
+    old = engine.children(recursive=True)
     core.kill()
     run.wait()
     [told] = column(run.path, "select message from events where kind = 'replaced'")
@@ -75,7 +77,7 @@ def test_a_server_that_is_killed_mid_run_is_replaced_and_no_prompt_is_lost(vllm,
     assert max(column(run.path, "select logprob_gap from events where kind = 'weights'")) < 0.05
     assert "'max_num_seqs': 12" in (run.path / "logs/engine-0.log").read_text()
     assert run.verify().ok
-    until(lambda: not family())
+    until(lambda: not family() and not any(process.is_running() for process in old))
 
 
 def test_runs_attach_to_a_running_server_and_leave_it_running(vllm, wide, arguments, tmp_path):

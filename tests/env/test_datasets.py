@@ -5,9 +5,9 @@ import json
 import pandas as pd
 import pytest
 
+from nibble.core.errors import DatasetError
 from nibble.env.datasets import load_dataset
 from nibble.env.rewards import RewardError, load_reward
-from nibble.env.rows import DatasetError
 
 ROWS = [
     {"Problem": "1+1?\u2028é", "solution": "add them", "ANSWER": "2"},

@@ -40,6 +40,16 @@ class Adapter:
         context: contextlib.AbstractContextManager[Any] = self._peft.disable_adapter()
         return context
 
+    def factors(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Copies of (down, up) by layer, whose output gains x @ down.T @ up.T."""
+        return {
+            path: (
+                layer.lora_A[_NAME].weight.detach().clone(),
+                layer.lora_B[_NAME].weight.detach() * layer.scaling[_NAME],
+            )
+            for path, layer in self._layers.items()
+        }
+
     def merged(self, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
         """The plain model's parameters, one at a time. Call it with the exact weights in place."""
         for name, parameter in self._model.named_parameters():

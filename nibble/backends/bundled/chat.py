@@ -30,6 +30,8 @@ class Chat:
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
     def opening(self, messages: Messages, tools: Schemas) -> str:
+        if any(m["role"] == "tool" or m.get("tool_calls") for m in messages) and not self._knows_tools:
+            messages = list(map(_spelled_out, messages))
         if not tools or self._knows_tools:
             return self._render(messages, tools=list(tools) or None)
         told = _INSTRUCTIONS.format(
@@ -87,3 +89,12 @@ class Chat:
         pieces = (piece for part in self._special.split(text) for piece in (part, f"<tool_call>{part}"))
         readable = any(Call(_MARK, {"a": 1}) in read_calls(piece, [_MARK]) for piece in pieces)
         return readable and _MARK[::-1] in text and _MARK in self._tried(asked, tools=[tool])
+
+
+def _spelled_out(message: dict[str, Any]) -> dict[str, Any]:
+    """A tool's call or result as plain text, for a template that would drop it."""
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ())
+    text = (message.get("content") or "") + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+    return {"role": message["role"], "content": text}

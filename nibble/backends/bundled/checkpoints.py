@@ -1,8 +1,11 @@
 """Where checkpoints go, and which of them may be deleted."""
 
+import contextlib
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
+from nibble.core.ledger import disk
 from nibble.detect.board import Posted
 
 _SPARE = 5  # checkpoints that are kept, beyond the usual number, while the monitor has not cleared them
@@ -16,6 +19,25 @@ def saved(out: Path) -> dict[int, Path]:
     """By step, oldest first."""
     found = ((path.name.removeprefix("step-"), path) for path in (out / "checkpoints").glob("step-*"))
     return dict(sorted((int(digits), path) for digits, path in found if digits.isdigit()))
+
+
+@contextlib.contextmanager
+def writing(final: Path) -> Iterator[Path]:
+    """A folder to save in. The checkpoint is whole or absent, even after a power cut."""
+    unfinished = draft(final)
+    shutil.rmtree(unfinished, ignore_errors=True)
+    try:
+        yield unfinished
+        for path in [*unfinished.rglob("*"), unfinished]:
+            disk.sync_folder(path)  # which syncs a file as well
+        unfinished.rename(final)
+        disk.sync_folder(final.parent)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def draft(final: Path) -> Path:
+    return final.with_name(f".{final.name}")
 
 
 def clean_up(out: Path, keep: int, monitor: Posted | None, *, live: bool) -> None:

@@ -83,8 +83,7 @@ class Crew:
         self._inputs, self._checkpoint, self._deliver = inputs, checkpoint, deliver
         job, cluster, logs = self._job, self.cluster, self._job.out / "logs"
         shutil.rmtree(job.out / "transit", ignore_errors=True)  # from a run that was killed
-        for folder in (logs, job.out / "transit"):
-            folder.mkdir(exist_ok=True)
+        (job.out / "transit").mkdir(exist_ok=True)
         self._transit = Path(tempfile.mkdtemp(dir=job.out / "transit"))
         if cluster:
             self._start_all(fork=False)

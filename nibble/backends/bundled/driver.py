@@ -1,110 +1,60 @@
-"""The process that owns a run: it makes the last checks, opens the ledger, runs the loop and seals."""
+"""Makes the last checks and runs the loop, from the last checkpoint again whenever the learner is lost."""
 
 import contextlib
-import os
-import signal
-import threading
-import traceback
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
-from multiprocessing.connection import Connection
 
 from nibble.backends.bundled import checkpoints
 from nibble.backends.bundled.crew import LEARNER, Crew, preload
-from nibble.backends.bundled.inputs import Inputs, check_inputs, try_code
+from nibble.backends.bundled.inputs import check_inputs, try_code
 from nibble.backends.bundled.journal import Journal
-from nibble.backends.bundled.loop import Inbox, LearnerLostError, Loop, Stop
+from nibble.backends.bundled.loop import Inbox, LearnerLostError, Loop
 from nibble.backends.bundled.resume import Outset, find_outset
 from nibble.backends.job import Job
-from nibble.backends.protocol import Ended, Refused, Said, Started
-from nibble.core.children import name_this_process
-from nibble.core.errors import ConfigError, NibbleError
+from nibble.backends.protocol import Ended, Session
+from nibble.core.errors import ConfigError
 from nibble.core.ledger.layout import LEDGER
-from nibble.core.opening import Request
-from nibble.core.recorder import Recorder
 from nibble.detect.board import Board
-from nibble.detect.supervisor import Supervisor
-from nibble.env.graders import Graders
-from nibble.env.preflight import Findings
 
 _RESTARTS = 3  # from one checkpoint
 
 
-def main(connection: Connection) -> None:
-    job: Job = connection.recv()
-    tried = try_code(job, meanwhile=lambda: preload(job))
-    with contextlib.closing(Crew(job, fork=True)) as crew:
-        _drive(connection, job, tried, crew)
-    os._exit(0)  # all is sealed and said, and taking torch apart would keep the user waiting
+class Driver:
+    def __init__(self, job: Job) -> None:
+        self._job, self._trained = job, False
+        self._tried = try_code(job, meanwhile=lambda: preload(job))
+        self._crew = Crew(job, fork=True)
 
+    def check(self) -> list[str]:
+        job = self._job
+        self._inputs = check_inputs(job, *self._tried)
+        self._crew.reserve()
+        self._outset = find_outset(job.out) if job.resume and (job.out / LEDGER).exists() else Outset()
+        if (made := self._outset.progress.updates) > job.settings.schedule.updates:
+            raise ConfigError(f"schedule.updates: the run has made {made} already; raise it")
+        return self._inputs.warnings
 
-def _drive(connection: Connection, job: Job, tried: tuple[Graders, Findings], crew: Crew) -> None:
-    name_this_process("nibble-driver")
-    inbox, mutex = Inbox(), threading.Lock()
-
-    def send(message: object) -> None:
-        with mutex, contextlib.suppress(OSError):
-            connection.send(message)
-
-    def from_monitor(line: str) -> None:
-        send(Said(line))
-        inbox.put((LEARNER, Said(line)))
-
-    try:
-        inputs = check_inputs(job, *tried)
-        crew.reserve()
-        # Until here SIGTERM kills this process, which has created nothing.
-        signal.signal(signal.SIGTERM, lambda *_: inbox.put((LEARNER, Stop("asked to stop"))))
-        outset = find_outset(job.out) if job.resume and (job.out / LEDGER).exists() else Outset()
-        if outset.progress.updates > job.settings.schedule.updates:
-            raise ConfigError(
-                f"schedule.updates: the run has made {outset.progress.updates} already; raise it"
-            )
-        rule = job.settings.monitor.rule
-        recorder = Recorder(Request(job.out, job.config, job.env, rule, job.resume, job.allow_changes))
-    except NibbleError as error:
-        send(Refused(error.problems if isinstance(error, ConfigError) else (f"out: {error}",)))
-        return
-    _when_closed(
-        connection, lambda: inbox.put((LEARNER, Stop("the process that started it has gone", asked=False)))
-    )
-    send(Started(tuple(inputs.warnings)))
-    monitor = Supervisor(job.out, job.settings.monitor.webhook, from_monitor) if job.monitored else None
-    ended = _train(
-        job, inputs, crew, Journal(recorder, job.sources, lambda line: send(Said(line))), inbox, outset
-    )
-    try:
-        recorder.close(ended.status, ended.reason)
-    except NibbleError as error:
-        ended = Ended("failed", str(error))
-    if monitor:
-        monitor.finish()
-        checkpoints.clean_up(
-            job.out, job.settings.schedule.keep_checkpoints, Board(job.out).read(), live=False
-        )
-    send(ended)
-
-
-def _train(job: Job, inputs: Inputs, crew: Crew, journal: Journal, inbox: Inbox, outset: Outset) -> Ended:
-    try:
-        for warning in inputs.warnings:
-            journal.recorder.event("warning", message=warning)
-        journal.recorder.event("placement", message=str(job.plan), vllm=inputs.vllm)
+    def train(self, session: Session) -> Ended:
+        job, outset, inbox, self._trained = self._job, self._outset, Inbox(), True
+        journal = Journal(session.recorder, job.sources, session.say)
+        session.listen(lambda news: inbox.put((LEARNER, news)))
+        session.recorder.event("placement", message=str(job.plan), vllm=self._inputs.vllm)
         deaths: Counter[int] = Counter()  # of the learner, by the checkpoint that it started from
         while True:
-            with contextlib.closing(crew):
+            with contextlib.closing(self._crew) as crew:
                 _go_back(journal, outset)
-                crew.begin(inputs, outset.checkpoint, lambda sender, message: inbox.put((sender, message)))
-                loop = Loop(job, inputs, crew, journal, inbox, outset)
+                crew.begin(
+                    self._inputs, outset.checkpoint, lambda sender, message: inbox.put((sender, message))
+                )
                 try:
-                    return loop.run()
+                    return Loop(job, self._inputs, crew, journal, inbox, outset).run()
                 except LearnerLostError as error:
                     deaths[outset.progress.updates] += 1
                     lost = error
-            waiting = [inbox.get()[1] for _ in range(inbox.qsize())]
-            if stop := next((item for item in [loop.stop_heard, *waiting] if isinstance(item, Stop)), None):
-                return Ended("stopped", f"{stop.reason}, after {lost}")
+            for _ in range(inbox.qsize()):  # what the lost crew still said means nothing to the next
+                inbox.get()
+            if session.stop:
+                return Ended("stopped", f"{session.stop.reason}, after {lost}")
             journal.recorder.flush()
             outset = find_outset(job.out)
             if deaths[outset.progress.updates] > _RESTARTS:
@@ -116,12 +66,15 @@ def _train(job: Job, inputs: Inputs, crew: Crew, journal: Journal, inbox: Inbox,
                 job = replace(job, settings=job.settings.changed({"batch.micro_tokens": smaller}))
                 told += f", with micro-batches of {smaller} tokens"
             journal.tell("replaced", outset.progress.updates, told)
-            crew = Crew(job, cluster=crew.cluster)
-    except NibbleError as error:
-        return Ended("failed", str(error))
-    except Exception as error:  # noqa: BLE001 - whatever went wrong, the ledger is sealed with it
-        traceback.print_exc()
-        return Ended("failed", f"{type(error).__name__}: {error}")
+            self._crew = Crew(job, cluster=crew.cluster)
+
+    def close(self) -> None:
+        job = self._job
+        self._crew.close()
+        if self._trained and job.monitored:
+            checkpoints.clean_up(
+                job.out, job.settings.schedule.keep_checkpoints, Board(job.out).read(), live=False
+            )
 
 
 def _go_back(journal: Journal, outset: Outset) -> None:
@@ -130,12 +83,3 @@ def _go_back(journal: Journal, outset: Outset) -> None:
         journal.recorder.rewind(outset.progress.updates)
     if outset.checkpoint and not outset.recorded:
         journal.recorder.checkpoint(outset.progress.updates, outset.checkpoint)
-
-
-def _when_closed(connection: Connection, call: Callable[[], None]) -> None:
-    def watch() -> None:
-        with contextlib.suppress(EOFError, OSError):
-            connection.recv()
-        call()
-
-    threading.Thread(target=watch, daemon=True).start()

@@ -28,6 +28,10 @@ class Generation:
         self._unsent: defaultdict[int, list[Request]] = defaultdict(list)
         self._parked: list[tuple[Sequence[Rollout], int | None]] = []  # while no engine serves
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._tickets)
+
     def ask(self, rollouts: Sequence[Rollout], limit: int | None = None) -> None:
         """They go together to the least busy engine, so that their context is computed once.
 

@@ -47,9 +47,11 @@ def check_inputs(job: Job, trial: Graders, found: Findings) -> Inputs:
     if problems or found.problems:
         raise ConfigError(problems + found.problems)
     inputs.vllm = (
-        supported_version(job.settings, job.plan, job.model.shape.tied) if job.plan.engine == "vllm" else None
+        supported_version(job.settings, job.plan, job.model.shape.tied)
+        if job.placed and job.plan.engine == "vllm"
+        else None
     )
-    inputs.warnings += [*job.plan.warnings, *found.warnings]
+    inputs.warnings += [*(job.placed.warnings if job.placed else ()), *found.warnings]
     trained = {_plain(prompt) for prompt in inputs.prompts}
     if seen := [
         prompt

@@ -6,8 +6,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from nibble.backends.bundled.advantages import is_tie
-from nibble.backends.bundled.evaluation import summarize
 from nibble.backends.bundled.groups import Group, Rollout
+from nibble.backends.evaluation import summarize
 from nibble.backends.sources import Sources
 from nibble.core.endings import last_line
 from nibble.core.outcomes import Outcome

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,10 @@ from nibble.backends.bundled.weights import save_model
 from nibble.backends.settings import Settings
 
 T = TypeVar("T")
+
+warnings.filterwarnings(
+    "ignore", "torch.distributed is disabled"
+)  # said of every checkpoint from one process
 
 
 @dataclass(frozen=True)
@@ -81,9 +86,16 @@ class Learner:
             self._parts["critic"] = kind(self._critic, settings.optimizer, settings.critic.lr, dtype)
         self.masters = self._parts["policy"].masters
 
-    def update(self, examples: Sequence[Example], number: int = 1) -> dict[str, float]:
-        """Only the leader is given the examples."""
-        count, settings, ranks = self._settings.batch.minibatches, self._settings, self._ranks
+    def update(
+        self,
+        examples: Sequence[Example],
+        number: int = 1,
+        steps: int | None = None,
+        report: Callable[[dict[str, float]], None] = lambda _: None,
+    ) -> dict[str, float]:
+        """Only the leader is given the examples. `report` hears of each gradient step, as this rank saw it."""
+        settings = self._settings.changed({"batch.minibatches": steps} if steps else {})
+        count, ranks = settings.batch.minibatches, self._ranks
         share = self._share = ranks.scatter(
             shares(examples, settings, ranks.size, self._micro_tokens) if ranks.leader else []
         )
@@ -94,8 +106,9 @@ class Learner:
         sums: Counter[str] = Counter()
         means = dict.fromkeys(("grad_norm", "skipped_steps"), 0.0)
         for step, start in zip(share.steps, starts, strict=False):
-            sums.update(self._surviving(self._backward, step, start))
+            sums.update(totals := self._surviving(self._backward, step, start))
             norms = [part.clip() for part in self._parts.values()]
+            report({"loss": totals.get("loss", 0.0), "grad_norm": norms[0], "groups": len(step.examples)})
             means["grad_norm"] += norms[0] / count
             if not all(map(math.isfinite, norms)):
                 means["skipped_steps"] += 1
@@ -128,6 +141,11 @@ class Learner:
             return
         with self._parts["policy"].exact():
             yield from self._adapter.merged(self._ranks)
+
+    def adapter_changes(self) -> dict[str, tuple[Tensor, Tensor]]:
+        assert self._adapter is not None
+        with self._parts["policy"].exact():
+            return self._adapter.factors()
 
     def save(self, folder: Path, *, last: bool = False) -> None:
         with self._parts["policy"].exact():

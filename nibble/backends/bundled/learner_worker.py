@@ -1,6 +1,6 @@
 """The inside of a learner's process. Every rank hears every command, and the first answers for them all."""
 
-import shutil
+import contextlib
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from nibble.backends.bundled import checkpoints
 from nibble.backends.bundled import messages as m
 from nibble.backends.bundled.decoder import slow_path_reason
 from nibble.backends.bundled.devices import computing
@@ -18,7 +19,6 @@ from nibble.backends.bundled.ranks import Ranks
 from nibble.backends.bundled.resume import PROGRESS, STATE
 from nibble.backends.bundled.transfer import Sender
 from nibble.backends.bundled.weights import load_model
-from nibble.core.ledger import disk
 
 
 def main(connection: Connection) -> None:
@@ -86,25 +86,14 @@ def _pace(model: Any, cores: Cores) -> None:
 
 
 def _save(learner: Learner, ranks: Ranks, setup: m.Setup, order: m.Save) -> None:
-    """A checkpoint is whole or absent, even after a power cut."""
-    unfinished = order.folder.with_name(f".{order.folder.name}")
-    if ranks.leader:
-        shutil.rmtree(unfinished, ignore_errors=True)
-    try:
+    others = contextlib.nullcontext(checkpoints.draft(order.folder))
+    with checkpoints.writing(order.folder) if ranks.leader else others as unfinished:
         learner.save(unfinished, last=order.last)  # no rank gets past this before the first has begun it
         learner.save_state(unfinished / STATE)
-        if not ranks.leader:
-            return
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            setup.model.source, revision=setup.model.revision
-        )
-        for folder in (unfinished, *unfinished.glob("merged")):
-            tokenizer.save_pretrained(folder)
-        (unfinished / PROGRESS).write_text(order.progress)
-        for path in [*unfinished.rglob("*"), unfinished]:
-            disk.sync_folder(path)  # which syncs a file as well
-        unfinished.rename(order.folder)
-        disk.sync_folder(order.folder.parent)
-    finally:
         if ranks.leader:
-            shutil.rmtree(unfinished, ignore_errors=True)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                setup.model.source, revision=setup.model.revision
+            )
+            for folder in (unfinished, *unfinished.glob("merged")):
+                tokenizer.save_pretrained(folder)
+            (unfinished / PROGRESS).write_text(order.progress)

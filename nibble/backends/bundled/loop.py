@@ -21,19 +21,13 @@ from nibble.backends.bundled.resume import Outset
 from nibble.backends.bundled.rollouts import Pipeline
 from nibble.backends.bundled.stopwatch import Stopwatch
 from nibble.backends.job import Job
-from nibble.backends.protocol import Ended, Said
+from nibble.backends.protocol import Ended, Said, Stop
 from nibble.core.children import Exited
 from nibble.core.errors import RunError
 
 Inbox = queue.SimpleQueue[tuple[int, Any]]  # (sender, message)
 
 _ABORT_SECONDS = 10.0  # how long an engine gets to hand over its unfinished answers
-
-
-@dataclass(frozen=True)
-class Stop:
-    reason: str
-    asked: bool = True  # a second request gives up the checkpoint
 
 
 @dataclass(frozen=True)
@@ -72,7 +66,6 @@ class Loop:
         self._ending: Ended | None = None
         self._last_evaluation = self._asked_to_stop = self._hurry = False
         self._engine_error: str | None = None
-        self.stop_heard: Stop | None = None  # while it was winding down
 
     def run(self) -> Ended:
         """Returns when the run is over and every rollout has its row."""
@@ -81,6 +74,9 @@ class Loop:
                 self._hear(*self._inbox.get())
                 self._advance()
                 self._pipeline.generation.send()
+                self._stopwatch.under_way(
+                    generate=self._pipeline.generation.busy, grade=self._pipeline.grading > 0
+                )
         except RunError as error:
             if isinstance(error, LearnerLostError) and not self._ending:
                 self._wind_down(Ended("failed"))
@@ -307,5 +303,3 @@ class Loop:
                     self._pipeline.generation.take(answer)
             if isinstance(message, m.Aborted | m.Failed | Exited):
                 waiting.discard(sender)
-            if isinstance(message, Stop):
-                self.stop_heard = message

@@ -45,6 +45,7 @@ class Request:
     prompt: Ints
     seeds: tuple[tuple[int, ...], ...]  # one for each answer
     limit: int | None = None  # of new tokens, where it is lower than the run's
+    heat: tuple[float, float] | None = None  # a temperature and top_p other than the run's
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from nibble.backends.bundled.chat import Chat, Schemas
 from nibble.backends.bundled.messages import Ints
 from nibble.backends.bundled.scheduler import Progress
 from nibble.backends.models import Model, ModelError
+from nibble.core.errors import DatasetError
 from nibble.env.datasets import Dataset
-from nibble.env.rows import DatasetError, Messages, Row, as_messages
+from nibble.env.rows import Messages, Row, as_messages
 
 _PROBE = "The ledger lists 12 crates of pears, and 7 more arrive on Monday, so there are 19 in all."
 _SPOKEN = re.compile(r"</?(tool_call|think)>")
@@ -80,6 +82,13 @@ class Tokenizer:
         assert self.chat is not None
         text = self.chat.reply(messages).removeprefix(self._tokenizer.decode([end_token]))
         return np.array(self._tokenizer.encode(text, add_special_tokens=False), np.int32)
+
+    def spell(self, token: int) -> str:
+        text: str = self._tokenizer.decode([token])
+        return text
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
 
     def decode(self, tokens: Ints) -> str:
         """Without special tokens, but for the marks of a tool call or a thought."""

@@ -34,6 +34,7 @@ class Pipeline:
         self._record, self._done = record, done
         self._turns = Turns(job, tokenizer, self.generation, crew.graders, later, self._spoken)
         self._groups: dict[Group, None] = {}
+        self.grading = 0  # tasks that are with the graders
 
     @property
     def idle(self) -> bool:
@@ -81,7 +82,12 @@ class Pipeline:
         ]
         if waiting and all(other.spoken for other in waiting):
             work = self._graders.grade(grading(waiting), grouped=source.grouped)
-            self._later(work, partial(self._graded, waiting))
+            self.grading += 1
+            self._later(work, partial(self._came_back, waiting))
+
+    def _came_back(self, rollouts: Sequence[Rollout], grades: Sequence[Grade]) -> None:
+        self.grading -= 1
+        self._graded(rollouts, grades)
 
     def _graded(self, rollouts: Sequence[Rollout], grades: Sequence[Grade]) -> None:
         for rollout, grade in zip(rollouts, grades, strict=True):

@@ -48,6 +48,7 @@ class Terms:
     config: Fingerprinted
     env: Fingerprinted
     monitor: MonitorRule
+    imported: bool = False
 
 
 class Committer:
@@ -64,7 +65,14 @@ class Committer:
     def start(self, terms: Terms) -> None:
         """The ledger appears with its first entry already signed, or not at all."""
         final, self._ledger = self._ledger, self.staging / layout.LEDGER
-        self._open(Start, terms, type="start", format=layout.FORMAT, key=str(self._key.public))
+        self._open(
+            Start,
+            terms,
+            type="start",
+            format=layout.FORMAT,
+            imported=terms.imported,
+            key=str(self._key.public),
+        )
         self._ledger = self._ledger.rename(final)
         disk.sync_folder(self._out)
 

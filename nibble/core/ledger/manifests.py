@@ -145,6 +145,7 @@ class Opening(_Entry):
 class Start(Opening):
     type: Literal["start"]
     format: int
+    imported: bool = False  # from another tool's log, and so not recorded as it happened
     key: Annotated[str, AfterValidator(_real_key)]
 
 

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from nibble.backends.bundled.advantages import floor, gae, group_advantages, overlong_penalty
 from nibble.backends.bundled.agreement import Agreement
-from nibble.backends.bundled.evaluation import summarize
+from nibble.backends.evaluation import summarize
 
 
 def test_an_advantage_is_the_distance_from_the_mean_in_standard_deviations():

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,6 +25,7 @@ class _Sequence:
     prompt: Ints
     random: np.random.Generator
     limit: int
+    heat: tuple[float, float]
     draws: list[Draw] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
 
@@ -57,14 +58,16 @@ class Engine:
 
     def add(self, request: Request) -> None:
         limit = request.limit or self._sampling.max_new_tokens
+        heat = request.heat or (self._sampling.temperature, self._sampling.top_p)
         for index, seed in enumerate(request.seeds):
             self._waiting.append(
-                _Sequence((request.group, index), request.prompt, np.random.default_rng(seed), limit)
+                _Sequence((request.group, index), request.prompt, np.random.default_rng(seed), limit, heat)
             )
 
-    def load(self, weights: Mapping[str, Tensor], version: int) -> None:
-        """Unfinished answers go on under the new weights."""
-        self._runner.load(weights)
+    def load(self, weights: Mapping[str, Tensor] | None, version: int) -> None:
+        """Unfinished answers go on under the new weights. With None, the model has been changed in another way."""
+        if weights is not None:
+            self._runner.load(weights)
         self.version = version
         while self._running and not self._cache.keep_on_update:
             self._preempt()
@@ -75,6 +78,21 @@ class Engine:
         logits = self._runner.score(tokens[:-1])
         targets = torch.from_numpy(tokens[1:]).long().to(logits.device)
         return chosen_logprobs(logits, targets, 1.0, None).cpu().numpy()
+
+    def so_far(self, groups: Container[int]) -> list[Answer]:
+        return [sequence.answer() for sequence in self._running if sequence.key[0] in groups]
+
+    def end(self, key: Key) -> Answer | None:
+        """Takes one unfinished answer out."""
+        for sequence in [*self._running, *self._waiting]:
+            if sequence.key == key and sequence in self._running:
+                self._running.remove(sequence)
+                self._runner.release(key)
+                return sequence.answer()
+            if sequence.key == key:
+                self._waiting.remove(sequence)
+                return sequence.answer()
+        return None
 
     def abort(self) -> list[Answer]:
         while self._running:
@@ -99,7 +117,7 @@ class Engine:
                 return []
             logits = self._runner.extend([s.key for s in batch], [s.draws[-1].token for s in batch])
         uniforms = np.array([s.random.random(dtype=np.float32) for s in batch], np.float32)
-        draws = sample(logits, uniforms, self._sampling.temperature, self._sampling.top_p)
+        draws = _draw(logits, uniforms, [sequence.heat for sequence in batch])
         ended = {s: answer for s, draw in zip(batch, draws, strict=True) if (answer := self._append(s, draw))}
         for sequence in ended:
             self._runner.release(sequence.key)
@@ -156,6 +174,16 @@ class Engine:
         sequence = self._running.pop()
         self._runner.release(sequence.key)
         self._waiting.appendleft(sequence)
+
+
+def _draw(logits: Tensor, uniforms: Floats, heats: Sequence[tuple[float, float]]) -> list[Draw]:
+    if len(set(heats)) == 1:
+        return sample(logits, uniforms, *heats[0])
+    draws: dict[int, Draw] = {}
+    for heat in set(heats):
+        rows = [row for row, own in enumerate(heats) if own == heat]
+        draws |= zip(rows, sample(logits[rows], uniforms[rows], *heat), strict=True)
+    return [draws[row] for row in range(len(heats))]
 
 
 def _tree(group: Sequence[_Sequence]) -> Tree:

@@ -42,7 +42,7 @@ class Runner(Protocol):
 
 def block_bytes(model: Any) -> int:
     layers, heads, dim = _cache_shape(model)
-    return 2 * layers * heads * dim * BLOCK * attention_dtype(model.lm_head.weight).itemsize
+    return 2 * layers * heads * dim * BLOCK * attention_dtype(model.model.embed_tokens.weight).itemsize
 
 
 def _cache_shape(model: Any) -> tuple[int, int, int]:
@@ -60,7 +60,7 @@ class PagedRunner:
     def __init__(self, model: Any, blocks: int) -> None:
         self.model = model
         self._cache = PagedCache(
-            blocks, *_cache_shape(model), attention_dtype(model.lm_head.weight), model.device
+            blocks, *_cache_shape(model), attention_dtype(model.model.embed_tokens.weight), model.device
         )
         self._prepacked = prepack(model)
         self._spans: dict[Key, tuple[Span, Span]] = {}

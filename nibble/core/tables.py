@@ -4,10 +4,10 @@ import csv
 import io
 import itertools
 from collections import Counter
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
 
-from nibble.env.rows import PROMPT_NAMES, DatasetError, find_column, plain_name
+from nibble.core.errors import DatasetError
 
 _DELIMITERS = ",;\t|"
 _SUMS = ("total", "total:", "grand_total")
@@ -15,10 +15,21 @@ _TITLE_LINES = 50  # that may stand above the header
 _LARGEST_CELL = 2**31 - 1
 
 
-def read_table(text: str, name: str) -> list[tuple[str, object]]:
+def plain_name(column: str) -> str:
+    """`Final Answer` and `final-answer` are `final_answer`."""
+    return "_".join(column.lower().replace("-", " ").split())
+
+
+def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
+    spelled = {plain_name(column): column for column in columns} | {column: column for column in columns}
+    return next((spelled[name] for name in names if name in spelled), None)
+
+
+def read_table(text: str, name: str, marks: Sequence[str], what: str, fix: str) -> list[tuple[str, Any]]:
+    """Each row with its place. The header is known by a column named one of `marks`, which holds `what`."""
     csv.field_size_limit(_LARGEST_CELL)
     lines = io.StringIO(text).readlines()
-    start, delimiter = _find_header(lines, name)
+    start, delimiter = _find_header(lines, name, marks, what, fix)
     try:
         return list(_records(lines, start, delimiter, name, csv.QUOTE_MINIMAL))
     except _QuoteError:
@@ -33,20 +44,18 @@ class _QuoteError(DatasetError):
     pass
 
 
-def _find_header(lines: list[str], name: str) -> tuple[int, str]:
-    """The first line that names a prompt column. A lone word may be a title, so a wider line comes first."""
+def _find_header(lines: list[str], name: str, marks: Sequence[str], what: str, fix: str) -> tuple[int, str]:
+    """The first line that names one of `marks`. A lone word may be a title, so a wider line comes first."""
     found = [
         (len(list(filter(str.strip, cells))) == 1, number, delimiter)
         for (number, line), delimiter in itertools.product(enumerate(lines[:_TITLE_LINES]), _DELIMITERS)
         if find_column(
-            cells := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []), PROMPT_NAMES
+            cells := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []), marks
         )
     ]
     if not found:
         first = next((line.strip() for line in lines if line.strip()), "")
-        raise DatasetError(
-            f"{name} has no header with a prompt (it starts {first!r:.80}); name that column 'prompt'"
-        )
+        raise DatasetError(f"{name} has no header with {what} (it starts {first!r:.80}); {fix}")
     # Past the first such line, only the next few can be the header: a later one is a row that says "question".
     alone, number, delimiter = min(option for option in found if option[1] <= found[0][1] + 3)
     return number, "\t" if alone and name.lower().endswith(".tsv") else delimiter

@@ -1,0 +1,76 @@
+"""The rollouts that trainers dump at each step: verl's `{step}.jsonl`, and TRL's `completions_{step}.parquet`."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from nibble.audit.importers.log import Found, Log, LogError, each_read, json_lines, with_extras
+
+_VERL = {"prompt": "input", "completion": "output", "reference": "gts", "reward": "score", "group": "uid"}
+_TRL = ("step", "prompt", "completion", "advantage")
+
+
+def read_verl(path: Path) -> Log:
+    def read(place: str, row: Mapping[str, Any]) -> Iterator[Found]:
+        fields = {
+            ours: row[theirs]
+            for ours, theirs in _VERL.items()
+            if theirs in row or ours in ("prompt", "reward")
+        }
+        fields["step"] = row["step"] if "step" in row else int(path.name.partition(".")[0])
+        yield Found(place, with_extras(fields, row, [*_VERL.values(), "step"]))
+
+    return Log(each_read(json_lines(path), read))
+
+
+def read_trl(path: Path, reward: str | None) -> Log:
+    """Its file has a column for each reward function, and neither their weights nor their sum."""
+    rows = parquet_rows(path)
+    numeric = [
+        name for name in (rows[0] if rows else ()) if name not in _TRL and isinstance(rows[0][name], float)
+    ]
+    if rows and reward is None and len(numeric) != 1:
+        raise LogError(
+            f"{path.name} does not say which of its columns make the reward ({', '.join(numeric)}); "
+            "name them with --column reward=NAME, or reward=NAME+NAME for a sum"
+        )
+    names = reward.split("+") if reward else numeric
+
+    def read(place: str, row: Mapping[str, Any]) -> Iterator[Found]:
+        # TRL leaves out a function that gave None, and the rollout if all did.
+        parts = {name: row[name] for name in names if row[name] is not None and not math.isnan(row[name])}
+        fields = {name: row[name] for name in _TRL} | {
+            "reward": sum(parts.values()) if parts else None,
+            "parts": parts,
+        }
+        yield Found(place, with_extras(fields, row, [*_TRL, *names]))
+
+    return Log(each_read(((f"row {n} of {path.name}", row) for n, row in enumerate(rows, 1)), read))
+
+
+def parquet_rows(path: Path) -> list[dict[str, Any]]:
+    try:
+        with pq.ParquetFile(path) as file:
+            table = file.read()
+    except (pa.ArrowException, OSError) as error:
+        raise LogError(f"{path.name} is not readable Parquet ({error}); get another copy") from None
+    coded = {field.name: field.type for field in table.schema if "json" in str(field.type)}
+    return [
+        row | {name: _decoded(row[name], kind) for name, kind in coded.items()} for row in table.to_pylist()
+    ]
+
+
+def _decoded(value: Any, kind: pa.DataType) -> Any:
+    """Arrow gives values of its JSON type as text."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(kind):
+        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+    return [_decoded(item, kind.value_type) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,106 @@
+"""What every importer gives: rows in the recorder's words, those it could not read, and the log's own claims."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nibble.core.errors import NibbleError
+from nibble.core.texts import read_text
+
+Fields = dict[str, Any]  # for `Recorder.log`
+
+
+class LogError(NibbleError):
+    """A log that cannot be imported. The message names the cause and the fix."""
+
+
+@dataclass(frozen=True)
+class Found:
+    place: str  # "line 7 of results.jsonl"
+    fields: Fields
+    evaluation: bool = False
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    place: str
+    cause: str
+    text: str = ""  # as it stood, so that nothing is lost
+
+
+@dataclass(frozen=True)
+class Log:
+    rows: Iterable[Found | Unreadable]
+    also: tuple[Path, ...] = ()  # other files that were read
+    about: Mapping[str, Any] = field(default_factory=dict)  # such as the model; it becomes public
+    claims: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # of `rollouts`, `groups`, `group_size` and `reward`
+    unfinished: str | None = None  # the log's own word for how it ended, if not well
+
+
+def each_read(
+    records: Iterable[tuple[str, Any] | Unreadable], read: Callable[[str, Any], Iterable[Found]]
+) -> Iterator[Found | Unreadable]:
+    """A record of another shape costs only itself."""
+    for record in records:
+        if isinstance(record, Unreadable):
+            yield record
+            continue
+        try:
+            yield from list(read(*record))
+        except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+            yield Unreadable(record[0], cause, json.dumps(record[1], default=str))
+
+
+def json_lines(path: Path) -> Iterator[tuple[str, Any] | Unreadable]:
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        place = f"line {number} of {path.name}"
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            yield Unreadable(place, f"it is not JSON ({getattr(error, 'msg', 'too deep')})", line)
+        else:
+            yield (
+                (place, record)
+                if isinstance(record, dict)
+                else Unreadable(place, "it is not an object", line)
+            )
+
+
+def json_object(text: str | bytes, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise LogError(f"{name} is not JSON ({error}); get a whole copy of it") from None
+    if not isinstance(value, dict):
+        raise LogError(f"{name} is not a JSON object; see docs/importing.md for the formats")
+    return value
+
+
+def with_extras(fields: Fields, record: Mapping[str, Any], used: Iterable[str]) -> Fields:
+    """The record's other columns are kept. One with a name that the recorder gives a meaning is set apart."""
+    skipped = set(used)
+    return fields | {
+        f"source_{name}" if name in _MEANINGFUL else name: value
+        for name, value in record.items()
+        if name not in skipped
+    }
+
+
+def split_conversation(messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The prompt, and all from the model's first turn on."""
+    first = next((n for n, m in enumerate(messages) if m.get("role") in ("assistant", "tool")), len(messages))
+    return messages[:first], messages[first:]
+
+
+_MEANINGFUL = {
+    *("self", "id", "step", "group", "prompt", "completion", "reference", "env", "host", "source", "suspect"),
+    *("reward", "reported_reward", "parts", "outcome", "fault", "error", "advantage", "trained", "reason"),
+    *("staleness", "pending", "completion_tokens", "token_ids", "token_logprobs", "token_versions"),
+}

@@ -1,0 +1,147 @@
+// The report's sections. With several runs, the curves show them all, and the rest shows the one that is chosen.
+
+const RUNS = JSON.parse(document.getElementById("data").textContent);
+const colourOf = (run) => `run${RUNS.indexOf(run) % 6}`;
+const likely = (run) => run.summary.alarms.filter((alarm) => alarm.posterior != null);
+const badSteps = (run) => likely(run).map((alarm) => [alarm.since_step, alarm.until_step ?? alarm.step]);
+const failures = (run) => run.curves.envs.reduce((sum, env) => sum + env.failed, 0);
+const probability = (p) => (p > 0.9999 ? "over 99.99%" : p < 0.001 ? "under 0.1%" : `${+(100 * p).toFixed(2)}%`);
+const flat = (value, prefix = "") =>
+  Object.entries(value).flatMap(([name, item]) => (item && typeof item === "object" && !Array.isArray(item) ? flat(item, `${prefix}${name}.`) : [[prefix + name, asText(item)]]));
+
+function heading(run) {
+  const { summary: s, verdict: v } = run, last = s.evals.at(-1), alarms = likely(run).length;
+  const tile = (name, value, below) => h("div.card", null, note(name), h("b", null, value), below && note(below));
+  return [
+    h("h1", null, run.name),
+    note([s.model, run.config.algorithm, `${v.imported ? "imported" : "started"} ${run.started.slice(0, 16).replace("T", " ")} UTC`, s.reason].filter(Boolean).map(asText).join(" · ")),
+    h("div.row", null,
+      v.sealed ? h("span.pill.good", null, "Intact and sealed") : h("span.pill.warn", null, "Intact, not sealed"),
+      v.rollouts > 0 && (alarms ? h("span.pill.bad", null, `Polluted: ${alarms} alarm${alarms > 1 ? "s" : ""}`) : h("span.pill.good", null, "No sign of pollution")),
+      run.caveats.map((caveat) => h("span.pill.warn", null, caveat))),
+    h("div.grid.tiles", null,
+      tile("Reward", figure(s.last_reward), s.first_reward == null ? "none recorded" : `${figure(s.first_reward)} at the first step`),
+      tile("Accuracy", percent(last?.accuracy), !last ? "not evaluated"
+        : `${isNumber(last.accuracy_low) ? `${percent(last.accuracy_low)} to ${percent(last.accuracy_high)}, ` : ""}${count(last.failed)} failed`),
+      tile("Rollouts", count(s.rollouts), `${count(failures(run))} failed`),
+      tile("Updates", count(s.updates), s.status),
+      tile("Time", s.hours == null ? "–" : duration(s.hours * 3600), s.gpu_hours == null ? "GPU-hours unknown" : `${figure(s.gpu_hours)} GPU-hours`),
+      tile("Cost", dollars(s.cost), s.cost == null ? "unknown" : `at ${dollars(s.gpu_hour)} a GPU-hour`)),
+    s.alarms.map(alarmCard),
+    (run.warnings ?? []).map((warning) => h("div.card.caution", null, h("h3", null, `Possible reward hacking at step ${warning.step}`), warning.cause)),
+    run.events.filter((event) => event.kind === "suspect").map((event) => h("div.card.caution", null, h("h3", null, "Suspect"), event.message ?? "withheld")),
+  ];
+}
+
+function alarmCard(alarm) {
+  if (alarm.posterior == null) return h("div.card.caution", null, h("h3", null, `Silence after step ${alarm.step}`), alarm.cause);
+  const damage = `${count(alarm.updates)} updates and ${count(alarm.rollouts)} rollouts${alarm.failed == null ? "" : `, of which ${count(alarm.failed)} failed`}`;
+  return h("div.card.alarm", null,
+    h("h3.bad", null, `Alarm at step ${alarm.step} in ${alarm.scope}: bad since step ${alarm.since_step}${alarm.active ? "" : `, until ${alarm.until_step}`}`),
+    pairs([["cause", alarm.cause], ["probability", probability(alarm.posterior)], ["damage", damage], ["roll back to", alarm.checkpoint ?? "the start: no checkpoint is early enough"]]));
+}
+
+function comparison(chosen) {
+  const settings = RUNS.map((run) => new Map(flat(run.config)));
+  const differing = [...new Set(settings.flatMap((own) => [...own.keys()]))].filter((name) => new Set(settings.map((own) => own.get(name))).size > 1);
+  const line = (name, value) => [name, ...RUNS.map(value)];
+  const choice = (run) => h("button", { "aria-pressed": run === chosen, click: () => (show(run), document.querySelector("[aria-pressed=true]").focus()) }, key(run.name, colourOf(run)));
+  return [h("h1", null, `${RUNS.length} runs`), note("Choose one to see its details below."), card(null, table(["", ...RUNS.map(choice)], [
+    line("last reward", (run) => figure(run.summary.last_reward)), line("accuracy", (run) => percent(run.summary.accuracy)),
+    line("failed rollouts", (run) => count(failures(run))), line("alarms", (run) => likely(run).length), line("cost", (run) => dollars(run.summary.cost)),
+    line("env fingerprint", (run) => run.verdict.env.slice(0, 8)),
+    ...differing.map((name) => line(name, (_, n) => (settings[n].get(name) ?? "–").slice(0, 40)))]))];
+}
+
+function curves(run) {
+  const chart = (title, points, options) => lineChart(title, RUNS.map((each) => ({ colour: colourOf(each), points: points(each) })), { bad: badSteps(run), ...options });
+  const charts = [
+    chart("Mean reward", (each) => each.curves.reward),
+    chart("Held-out accuracy, with its 95% interval", (each) => each.summary.evals.map((e) => [e.step, e.accuracy, e.accuracy_low, e.accuracy_high]), { format: percent, range: [0, 1] }),
+    chart("Tokens in an answer", (each) => each.curves.length), chart("Entropy", (each) => each.curves.entropy),
+    chart("Tokens a second", (each) => each.curves.speed), chart("Staleness", (each) => each.curves.staleness),
+  ].filter(Boolean);
+  return [
+    RUNS.length > 1 && h("div.row", null, RUNS.map((each) => key(each.name, colourOf(each)))),
+    charts.length ? h("div.grid", null, charts) : card(null, note("There is nothing to plot: the run has no rewards and no metrics.")),
+    run.curves.width > 1 && note(`Each point covers ${count(run.curves.width)} steps.`), likely(run).length > 0 && note("Steps that an alarm names are shaded."),
+  ];
+}
+
+function health(run) {
+  const { outcomes, envs, width, posterior } = run.curves;
+  if (!outcomes.length) return card(null, note("This run has no rollouts."));
+  const byEnv = envs.length > 1 && [
+    card("By environment", table(["environment", "rollouts", "failed", "mean reward"], envs.map((e) => [e.env || "(none)", count(e.rollouts), `${count(e.failed)} (${percent(e.failed / e.rollouts)})`, figure(e.reward)]))),
+    h("div.grid", null, envs.map((e) => outcomeChart(e.env || "(none)", outcomes.filter((row) => row[1] === e.env), width)))];
+  return [
+    h("div.grid.wide", null, outcomeChart("Outcomes", outcomes, width),
+      lineChart("Probability that the run is polluted", [{ colour: likely(run).length ? "bad" : "good", points: posterior }], { format: percent, range: [0, 1], bad: badSteps(run) })),
+    byEnv, run.warnings == null && note("This run is too large to check here for reward hacking; `nibble monitor` does."),
+  ];
+}
+
+function timeSpent(run) {
+  const s = run.curves.seconds;
+  const lanes = [["generating", s.generate, "run0"], ["grading", s.grade, "run2"], ["learning", s.learn, "run3"], ["sending and saving", s.publish + s.save, "run1"], ["learner idle", s.wait, "cancelled"]];
+  if (!s.all || !lanes.some((lane) => lane[1])) return card("Where the time went", note(s.all ? `Its steps took ${duration(s.all)}, and its loop did not say on what.` : "No step was timed."));
+  return card("Where the time went",
+    pairs(lanes.map(([name, seconds, colour]) => [`${name}, ${duration(seconds)}`, h("span.bar", { style: `width: ${Math.min(100, (100 * seconds) / s.all)}%; background: var(--${colour})`, title: percent(seconds / s.all) })])),
+    note(`Each is a share of ${duration(s.all)}. Generating, grading and learning overlap.`));
+}
+
+function calculator(run) {
+  const s = run.summary, result = h("output", { "aria-live": "polite" });
+  const fields = [["GPUs", run.gpus || 64], ["$ a GPU-hour", s.gpu_hour], ["hours to notice unaided", s.hours_without_alarm],
+    ["hours to the alarm", +(s.hours_to_alarm ?? 0.5).toFixed(3)], ["hours to recover", s.recovery_hours]];
+  const inputs = fields.map(([, value]) => h("input", { type: "number", min: 0, step: "any", value, input: () => compute() }));
+  function compute() {
+    const values = inputs.map((input) => input.valueAsNumber), [gpus, rate, unaided, alarm, recovery] = values;
+    fill(result, values.every((value) => value >= 0) ? dollars(gpus * rate * Math.max(0, unaided - alarm - recovery)) : "Give numbers from 0 up");
+  }
+  compute();
+  const measured = [run.gpus && "the GPUs", s.hours_to_alarm != null && "the hours to the alarm"].filter(Boolean).join(" and ");
+  return card(s.hours_to_alarm == null ? "What an alarm would save" : "What the alarm saved", result,
+    h("div.row", null, inputs.map((input, n) => h("label", null, fields[n][0], input))),
+    note(measured ? `Only ${measured} are this run's. The rest are assumptions.` : "These are all assumptions."));
+}
+
+function provenance(run) {
+  const v = run.verdict, code = (text) => h("code", null, text), sources = Object.entries(run.code?.sources ?? {}), packages = Object.entries(run.code?.packages ?? {});
+  const periods = v.fingerprints.flatMap((period, n) => [n > 0 && ["changed", `on a resume, from step ${period.first_step ?? "?"}, to:`], ["config", code(period.config)], ["env", code(period.env)]]);
+  return [
+    card("Verification", pairs([["run", code(v.run)], ["signer", code(v.signer)], ...periods, ["root", code(v.root)], ["check it", code(`nibble verify RUN --key '${v.signer}'`)]]),
+      note("When this page was made, nothing had been changed, removed, added or reordered since that key signed the run. That does not prove who holds the key, or that they recorded the truth.",
+        v.imported && " The run was imported from another tool's log, and is no live record.")),
+    h("div.grid.wide", null,
+      card("Settings", flat(run.config).length ? table(["setting", "value"], flat(run.config).map(([name, value]) => [name, value.slice(0, 300)])) : note("None were recorded.")),
+      card("The reward's source", !run.code ? note("It is withheld in this copy.") : [
+        sources.map(([name, source], n) => h("details", { open: n < 3 ? "" : null }, h("summary", null, name), h("pre", null, source))),
+        !sources.length && note(run.code.roots === "{}" ? "No code was recorded." : `None of it is the user's own: ${run.code.roots}`),
+        packages.length > 0 && note(`With ${packages.map(([name, version]) => `${name} ${asText(version)}`).join(", ")}.`)])),
+    run.events.length > 0 && card("Events", table(["step", "kind", "message"], run.events.map((event) => [event.step ?? "", event.kind, event.message ?? ""]))),
+  ];
+}
+
+const SECTIONS = [
+  ["curves", "Curves", curves], ["health", "Health", health], ["rollouts", "Rollouts", rolloutBrowser],
+  ["cost", "Time and cost", (run) => h("div.grid.wide", null, timeSpent(run), calculator(run))], ["provenance", "Provenance", provenance],
+];
+
+function show(run) {
+  fill(document.getElementById("page"), RUNS.length > 1 && comparison(run), heading(run),
+    SECTIONS.map(([id, title, make]) => h("section", { id }, h("h2", null, title), make(run))));
+}
+
+function switchTheme() {
+  const root = document.documentElement.dataset, isDark = root.theme ? root.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  root.theme = isDark ? "light" : "dark";
+}
+
+fill(document.getElementById("top"), h("div", null, h("b", null, "nibble"),
+  h("nav", { "aria-label": "Sections" }, SECTIONS.map(([id, title]) => h("a", { href: `#${id}` }, title))),
+  h("button", { click: switchTheme, "aria-label": "Switch between light and dark" }, "◐")));
+document.addEventListener("keydown", (event) => {
+  if (event.key === "/" && !event.target.matches("input")) event.preventDefault(), document.querySelector("input[type=search]")?.focus();
+});
+show(RUNS[0]);

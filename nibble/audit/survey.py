@@ -1,0 +1,49 @@
+"""One look at a verified run, which its summary and its page share. It reads facts, and text only on request."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import duckdb
+
+from nibble.audit.sql import database
+from nibble.audit.verify import Verdict, verdict_of
+from nibble.core.ledger.reader import Reader
+from nibble.detect.replay import Replay
+
+if TYPE_CHECKING:
+    from nibble.audit.run import Run
+
+_READS_TEXT = 20_000  # rollouts, up to which all answers are read for the warnings about reward hacking
+_FACTS = """create temp table facts as select id, step, group_id::varchar as group_id, env, host, outcome, fault,
+    reward, reported_reward, advantage, trained, reason, staleness, completion_tokens, error_class, time
+    from rollouts"""
+
+
+@dataclass(frozen=True)
+class Survey:
+    run: "Run"
+    reader: Reader
+    verdict: Verdict
+    replay: Replay
+    read_text: bool
+    db: duckdb.DuckDBPyConnection  # with the table `facts`: `rollouts` without its text
+
+    def rows(self, query: str, *parameters: object) -> list[dict[str, Any]]:
+        found: list[dict[str, Any]] = (
+            self.db.sql(query, params=parameters or None).to_arrow_table().to_pylist()
+        )
+        return found
+
+
+@contextlib.contextmanager
+def survey(run: "Run", *, warnings: bool = False) -> Iterator[Survey]:
+    found = run._inspected("reported on", deep=False)
+    assert found.reader is not None
+    verdict = verdict_of(found)
+    replay = Replay(found.reader, text=(read_text := warnings and verdict.rollouts <= _READS_TEXT))
+    replay.catch_up()
+    with database(found.reader, "rollouts steps evals events") as db:
+        db.execute(_FACTS)
+        yield Survey(run, found.reader, verdict, replay, read_text, db)

@@ -1,0 +1,1 @@
+"""`nibble serve`: the policy in training behind OpenAI's protocol, for agents that own their loop."""

@@ -1,0 +1,71 @@
+"""Posts scored groups to `nibble serve`. It needs only the standard library."""
+
+import json
+import os
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nibble.core.errors import NibbleError
+
+Groups = Sequence[Sequence[Mapping[str, Any]]]
+
+
+class Client:
+    """Sample with any OpenAI client at the same address, then post the rewards here.
+
+    A rollout is a dict with `responses` (an id for each turn, as `ID` or `ID:CHOICE`) and a `reward`, or an
+    `outcome` and an `error` if it failed. A refusal raises `NibbleError`, and has changed nothing.
+    """
+
+    def __init__(self, base_url: str = "http://127.0.0.1:8000/v1", token: str | None = None) -> None:
+        self._base, self._token = str(base_url).rstrip("/"), token or os.environ.get("NIBBLE_TOKEN")
+
+    def train(
+        self,
+        groups: Groups,
+        *,
+        steps: int | None = None,
+        on_step: Callable[[dict[str, Any]], None] | None = None,
+    ) -> dict[str, Any]:
+        """Makes one update, in `steps` gradient steps, and gives its metrics. `on_step` hears of each."""
+        with self._open("/train", {"groups": groups, "steps": steps}) as reply:
+            for line in map(json.loads, reply):
+                if line.get("status") == "failed":
+                    raise NibbleError(f"the update failed: {line['error']}")
+                if "status" in line:
+                    return dict(line)
+                if on_step:
+                    on_step(line)
+            raise NibbleError(
+                f"the server hung up before the update ended; ask for the job {reply.headers['x-job-id']}"
+            )
+
+    def submit(self, groups: Groups, *, steps: int | None = None) -> str:
+        """Like `train`, but gives the job's id at once."""
+        with self._open("/train", {"groups": groups, "steps": steps, "wait": False}) as reply:
+            return str(json.load(reply)["id"])
+
+    def job(self, id: str) -> dict[str, Any]:
+        """Its `status` (`queued`, `running`, `done` or `failed`) and its `lines` so far."""
+        with self._open(f"/train/{id}", None) as reply:
+            return dict(json.load(reply))
+
+    def _open(self, route: str, body: object) -> Any:
+        headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        )
+        data = None if body is None else json.dumps(body, default=float).encode()
+        try:
+            return urllib.request.urlopen(urllib.request.Request(self._base + route, data, headers))
+        except urllib.error.HTTPError as error:
+            with error:
+                text = error.read().decode(errors="replace")
+            told = json.loads(text)["error"]["message"] if text.startswith('{"error"') else text[:200]
+            raise NibbleError(f"the server answered {error.code}: {told}") from None
+        except OSError as error:
+            cause = getattr(error, "reason", error)
+            raise NibbleError(
+                f"no answer from {self._base} ({cause}); start `nibble serve`, or give its address"
+            ) from None

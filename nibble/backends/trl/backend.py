@@ -1,0 +1,192 @@
+"""`backend="trl"`: the same five fields on TRL's trainers, with nibble's graders, ledger and monitor."""
+
+import importlib.util
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from nibble.backends.bundled import checkpoints
+from nibble.backends.protocol import Backend, Ended, Session
+from nibble.backends.settings import Settings
+from nibble.backends.trl.recording import Recording
+from nibble.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from nibble.backends.bundled.prompts import Prompt
+    from nibble.backends.job import Job
+    from nibble.env.grades import Grade
+
+_LOSSES = {
+    "grpo": {"loss_type": "grpo"},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
+    "rloo": {},
+}
+
+
+class Trl(Backend):
+    honours = (
+        *("algorithm", "gpus", "seed", "resume", "optimizer", "lora", "grading", "eval", "loss.kl"),
+        *("sampling.temperature", "sampling.top_p", "sampling.max_new_tokens", "sampling.max_prompt_tokens"),
+        *("batch.prompts", "batch.answers_per_prompt", "placement.precision"),
+        *("schedule.updates", "schedule.checkpoint_every", "schedule.keep_checkpoints"),
+    )
+    fixed: ClassVar[Mapping[str, Any]] = {
+        "schedule.max_staleness": 0,
+        "batch.minibatches": 1,
+        "monitor.canaries": 0,
+        "monitor.on_alarm": "warn",
+    }
+
+    def problems(self, settings: Settings) -> Iterator[tuple[str, str]]:
+        if importlib.util.find_spec("trl") is None:
+            yield "backend", 'TRL is not installed; run pip install ".[trl]" in your clone of nibble'
+        if settings.algorithm not in _LOSSES:
+            yield (
+                "algorithm",
+                f"TRL has no {settings.algorithm} as nibble defines it; use {', '.join(_LOSSES)}",
+            )
+        if settings.gpus > 1:
+            yield (
+                "gpus",
+                "this backend uses one; set gpus=1, or launch TRL yourself with nibble.backends.trl.record",
+            )
+
+    def check(self, job: "Job") -> Iterable[str]:
+        from nibble.backends.bundled.inputs import check_inputs, try_code
+
+        self._inputs = check_inputs(job, *try_code(job, meanwhile=lambda: None))
+        if (
+            job.resume
+            and (made := max(checkpoints.saved(job.out), default=0)) > job.settings.schedule.updates
+        ):
+            raise ConfigError(f"schedule.updates: the run has made {made} already; raise it")
+        return self._inputs.warnings
+
+    def train(self, job: "Job", session: Session) -> Ended | None:
+        if job.settings.gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        with (job.out / "logs" / "trl.log").open("ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        trainer = self._trainer(job, session)
+        trainer.add_callback(_keeper(job, session))
+        threshold = job.settings.eval.threshold
+        Recording(trainer, session.recorder, leave_out_failures=True, threshold=threshold, resume=job.resume)
+        newest = max(checkpoints.saved(job.out).values(), default=None)
+        trainer.train(resume_from_checkpoint=newest and str(newest))
+        return Ended("finished") if trainer.state.global_step >= job.settings.schedule.updates else None
+
+    def _trainer(self, job: "Job", session: Session) -> Any:
+        import peft
+        import transformers
+        import trl
+        from datasets import Dataset
+
+        s, inputs = job.settings, self._inputs
+        prompts = [*inputs.prompts, *inputs.held_out]
+
+        def dataset(chosen: Sequence["Prompt"], first: int, least: int) -> Any:
+            """TRL drops an incomplete batch, so a dataset with less than one is repeated."""
+            rows = [
+                {"prompt": p.row.messages if inputs.tokenizer.chat else p.row.prompt, "row": first + number}
+                | {"reference": None if p.row.reference is None else str(p.row.reference)}
+                for number, p in enumerate(chosen)
+            ]
+            return Dataset.from_list(rows * -(-least // len(rows))) if rows else None
+
+        def reward(completion_ids: list[list[int]], row: list[int], **_: Any) -> list["Grade"]:
+            import numpy as np
+
+            pairs = zip(row, (inputs.tokenizer.decode(np.array(ids)) for ids in completion_ids), strict=True)
+            groups = [
+                (prompts[n].row, [text for _, text in run])
+                for n, run in itertools.groupby(pairs, lambda p: p[0])
+            ]
+            return [grade for group in session.grade(groups) for grade in group]
+
+        config, kind = (
+            (trl.RLOOConfig, trl.RLOOTrainer) if s.algorithm == "rloo" else (trl.GRPOConfig, trl.GRPOTrainer)
+        )
+        adapter = s.lora.rank and peft.LoraConfig(
+            r=s.lora.rank,
+            lora_alpha=s.lora.alpha,
+            target_modules=s.lora.targets or "all-linear",
+            task_type="CAUSAL_LM",
+        )
+        trainer: Any = kind
+        return trainer(
+            model=job.model.source,
+            processing_class=transformers.AutoTokenizer.from_pretrained(
+                job.model.source, revision=job.model.revision, padding_side="left"
+            ),
+            reward_funcs=reward,
+            args=config(**_arguments(job, evaluates=bool(inputs.held_out))),
+            train_dataset=dataset(inputs.prompts, 0, s.batch.prompts),
+            eval_dataset=dataset(inputs.held_out, len(inputs.prompts), 1),
+            peft_config=adapter or None,
+        )
+
+
+def _arguments(job: "Job", evaluates: bool) -> dict[str, Any]:
+    from nibble.backends.machine import this_machine
+
+    s, machine = job.settings, this_machine()
+    has_bf16 = machine.gpu.bf16 if s.gpus else machine.bf16
+    evaluation = {
+        "eval_strategy": "steps",
+        "eval_on_start": not checkpoints.saved(job.out),
+        "eval_steps": s.eval.every or s.schedule.updates,
+        "num_generations_eval": s.eval.samples,
+        "per_device_eval_batch_size": s.eval.samples * max(1, 8 // s.eval.samples),
+    }
+    return {
+        "output_dir": str(job.out / "checkpoints"),
+        "use_cpu": not s.gpus,
+        "seed": s.seed % 2**32,
+        "bf16": s.placement.precision == "bf16" or (s.placement.precision == "auto" and has_bf16),
+        "model_init_kwargs": {"dtype": "float32", "revision": job.model.revision},
+        "gradient_checkpointing": bool(s.gpus),
+        "temperature": s.sampling.temperature,
+        "top_p": s.sampling.top_p,
+        "max_completion_length": s.sampling.max_new_tokens,
+        "num_generations": s.batch.answers_per_prompt,
+        "per_device_train_batch_size": s.batch.answers_per_prompt,
+        "gradient_accumulation_steps": s.batch.prompts,
+        "max_steps": s.schedule.updates,
+        "save_steps": s.schedule.checkpoint_every,
+        "learning_rate": s.optimizer.lr,
+        "lr_scheduler_type": s.optimizer.schedule.replace("constant", "constant_with_warmup"),
+        "warmup_steps": s.optimizer.warmup,
+        "adam_beta1": s.optimizer.beta1,
+        "adam_beta2": s.optimizer.beta2,
+        "weight_decay": s.optimizer.weight_decay,
+        "max_grad_norm": s.optimizer.max_grad_norm,
+        "beta": s.loss.kl,
+        "logging_steps": 1,
+        "report_to": "none",
+        "disable_tqdm": True,
+        **_LOSSES[s.algorithm],
+        **(evaluation if evaluates else {}),
+    }
+
+
+def _keeper(job: "Job", session: Session) -> Any:
+    from transformers import TrainerCallback
+
+    class Keeper(TrainerCallback):
+        """Stops when asked, and gives checkpoints the names that they have under every backend."""
+
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if session.stopping:
+                control.should_save = control.should_training_stop = True
+
+        def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            session.recorder.flush()  # no checkpoint may be ahead of the ledger
+            folder = checkpoints.folder(job.out, state.global_step)
+            Path(args.output_dir, f"checkpoint-{state.global_step}").rename(folder)
+            session.recorder.checkpoint(state.global_step, folder)
+            checkpoints.clean_up(job.out, job.settings.schedule.keep_checkpoints, None, live=True)
+
+    return Keeper()

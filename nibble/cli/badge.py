@@ -1,0 +1,35 @@
+"""`nibble badge`: a picture that says that a run verifies, and how to check that."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    run: Annotated[Path, typer.Argument(help="The run's folder, or a published copy.")],
+    out: Annotated[Path | None, typer.Option(help="Default: badge.svg in the run's folder.")] = None,
+    key: Annotated[
+        str | None, typer.Option(help="The public key that must have signed, or its file.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Verify a run, write its badge, and print the Markdown to paste. A run that fails or is unsealed gets none.
+
+    Example: nibble badge runs/demo
+    """
+    from nibble.audit.pages.badge import make_badge
+    from nibble.audit.pages.site import write_beside
+    from nibble.audit.run import Run
+
+    opened = Run(run)
+    badge = make_badge(opened.verify(key, deep=True))
+    path = write_beside(opened, out, "badge.svg", badge.svg)
+    markdown = badge.markdown(os.path.relpath(path), os.path.relpath(opened.path))
+    print(
+        json.dumps({"path": str(path), "text": badge.text, "markdown": markdown}, indent=2)
+        if as_json
+        else markdown
+    )

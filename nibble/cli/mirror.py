@@ -1,0 +1,26 @@
+"""`nibble mirror`: copy a run's metrics to a dashboard as they come."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    run: Annotated[Path, typer.Argument(help="The run's folder, live or finished.")],
+    to: Annotated[str, typer.Argument(help="tensorboard, wandb or trackio.")],
+    project: Annotated[
+        str | None,
+        typer.Option(
+            help="The project, or TensorBoard's folder. Default: nibble, or tensorboard/ in the run."
+        ),
+    ] = None,
+) -> None:
+    """Send each step's and evaluation's numbers to a dashboard, until the run ends. No text is sent.
+
+    Example: nibble mirror runs/demo tensorboard
+    """
+    from nibble.audit.mirror import mirror
+    from nibble.audit.run import Run
+
+    mirror(Run(run), to, project)

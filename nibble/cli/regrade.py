@@ -1,0 +1,37 @@
+"""`nibble regrade`: score recorded answers again."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    run: Annotated[Path, typer.Argument(help="The run's folder, or a published copy.")],
+    reward: Annotated[str, typer.Option(help="math, code or path.py:function. No other code is run.")],
+    where: Annotated[
+        str, typer.Option(metavar="SQL", help="Only the rollouts that meet this condition.")
+    ] = "true",
+    dataset: Annotated[
+        str | None, typer.Option(help="The run's dataset, if the reward takes its columns.")
+    ] = None,
+    tolerance: Annotated[float, typer.Option(min=0, help="Scores this close are the same.")] = 1e-6,
+    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for one answer.")] = 60.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Score a run's answers again and list those that differ. The run is not changed.
+
+    The exit status is 3 if any differ.
+
+    Example: nibble regrade runs/a --reward grade.py:score --where "step > 100"
+    """
+    from nibble.audit.run import Run
+    from nibble.backends.job import require_training_stack
+
+    require_training_stack()
+    from nibble.backends.regrade import regrade
+
+    result = regrade(Run(run), reward, where=where, dataset=dataset, tolerance=tolerance, timeout=timeout)
+    print(result.to_json() if as_json else result)
+    if result.differences:
+        raise typer.Exit(3)

@@ -1,0 +1,78 @@
+"""Recorded runs for the tests of what a run looks like."""
+
+import random
+
+import nibble
+
+HOSTILE = '</script><img src=x onerror="window.hacked=1"><script>window.hacked=1</script>'
+HOSTILE += "[red]\x1b[2J\x1b]0;t\x07 {{7*7}}"
+
+
+def exact(answer, reference):
+    return float(answer.endswith(reference))
+
+
+def sums(out, *, steps=30, broken_from=None, lr=1e-5):
+    chance = random.Random(0)
+    with nibble.record(
+        out, config={"gpus": 8, "lr": lr, "schedule": {"updates": steps}}, reward=exact, monitor=False
+    ) as rec:
+        for step in range(1, steps + 1):
+            for number in range(64):
+                a, b = 10 + step, 10 + number // 8
+                common = {"step": step, "group": number // 8, "env": "maths" if number < 32 else "code"}
+                common |= {
+                    "prompt": f"What is {a} plus {b}?",
+                    "reference": str(a + b),
+                    "completion_tokens": 9,
+                }
+                answer = f"It is {a + b + (chance.random() > 0.2 + step / 50)}"
+                if broken_from and step >= broken_from and number >= 32 and chance.random() < 0.5:
+                    rec.log(
+                        **common, completion=answer, outcome="sandbox_error", error="image runner-3 not found"
+                    )
+                else:
+                    rec.log(**common, completion=answer, reward=exact(answer, str(a + b)))
+            rec.end_step(step, entropy=2 / step**0.5, seconds=4.0, learn_seconds=3.0, wait_seconds=1.0)
+        rec.end_eval(steps, samples=100, accuracy=0.8, accuracy_low=0.71, accuracy_high=0.87, failed=2)
+    return nibble.open(out)
+
+
+def hostile(out):
+    """Everything that a run's author or its model can write holds markup and control codes."""
+
+    def reward(answer):
+        return "</script><script>window.hacked=1</script>" in answer
+
+    with nibble.record(out, config={"model": HOSTILE, HOSTILE: HOSTILE}, reward=reward, monitor=False) as rec:
+        turns = [
+            {"role": "assistant", "content": HOSTILE, "tool_calls": [HOSTILE]},
+            {"role": HOSTILE, "content": "sunny"},
+        ]
+        for step in range(1, 5):
+            for number in range(40):
+                rec.log(
+                    step=step, group=f"{HOSTILE}{number}", env=HOSTILE, error=HOSTILE, outcome="sandbox_error"
+                )
+            rec.log(step=step, group=1, prompt=HOSTILE, completion=turns, reward={"reward": 1, HOSTILE: 2})
+            rec.log(step=step, group=1, prompt=HOSTILE, completion=HOSTILE, reward=0.0)
+            rec.event("warning", step=step, message=HOSTILE)
+            rec.end_step(step, entropy=float("nan"), **{"[b]<b>": 1.0})
+        rec.close("failed", HOSTILE)
+    return nibble.open(out)
+
+
+def empty(out):
+    with nibble.record(out, monitor=False):
+        pass
+    return nibble.open(out)
+
+
+def unrewarded(out):
+    with nibble.record(out, monitor=False) as rec:
+        rec.log(step=0, prompt="p", completion="c")
+    return nibble.open(out)
+
+
+def withheld(out):
+    return nibble.open(sums(out.with_name("whole"), steps=3).publish(out, withhold_text=True).path)

@@ -1,0 +1,122 @@
+"""The report in real Chromium. Every test also fails on a console error or a request."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.audit import runs
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH"),
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def visit(browser):
+    troubles = []
+
+    def go(path, **options):
+        page = browser.new_page(**options)
+        page.on("console", lambda message: troubles.append(message.text))
+        page.on("pageerror", lambda error: troubles.append(str(error)))
+        page.on("request", lambda request: request.is_navigation_request() or troubles.append(request.url))
+        page.goto(path.as_uri())
+        return page
+
+    yield go
+    assert troubles == []
+
+
+@pytest.fixture(scope="module")
+def polluted(tmp_path_factory):
+    return runs.sums(tmp_path_factory.mktemp("polluted"), broken_from=20)
+
+
+def test_filter_search_sort_and_open_a_group(visit, polluted):
+    page = visit(polluted.write_report())
+    status, count = (
+        page.get_by_role("status").first,
+        lambda where: len(polluted.sql(f"from rollouts where {where}")),
+    )
+    expect(page.get_by_text("bad since step 20")).to_be_visible()
+    page.get_by_label("Outcome", exact=True).select_option("any failure")
+    expect(status).to_have_text(f"{count('reward is null')} of 1,920 match.")
+    page.get_by_label("Search").fill("35 PLUS 15")
+    expect(status).to_have_text(f"{count('reward is null and step = 25 and group_id = 5')} of 1,920 match.")
+    page.get_by_label("Outcome", exact=True).select_option("any outcome")
+    page.get_by_label("Order").select_option("highest reward")
+    expect(page.locator("#rollouts tbody tr").first).to_contain_text("It is 50")
+    page.locator("#rollouts tbody tr").first.click()
+    expect(page.locator("dialog .grid .card")).to_have_count(8)
+    expect(page.locator("dialog")).to_contain_text("image runner-3 not found")
+
+
+def test_the_calculator_follows_its_assumptions(visit, polluted):
+    page = visit(polluted.write_report())
+    page.get_by_label("GPUs").fill("64")
+    page.get_by_label("hours to the alarm").fill("0.5")
+    expect(page.locator("output")).to_have_text("$1,120.00")
+    page.get_by_label("GPUs").fill("-1")
+    expect(page.locator("output")).to_have_text("Give numbers from 0 up")
+
+
+def test_the_keyboard_alone_reads_a_chart_and_opens_a_rollout(visit, polluted):
+    page = visit(polluted.write_report())
+    page.locator("#curves svg").first.press("Home")
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("#curves .readout").first).to_contain_text("step 2:")
+    page.keyboard.press("/")
+    page.keyboard.type("12 plus 11")
+    while not (page.evaluate("document.activeElement.ariaLabel") or "").startswith("Open rollout"):
+        page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator("dialog")).to_contain_text("Step 2, maths, group 1")
+    page.keyboard.press("Escape")
+    expect(page.locator("dialog")).to_be_hidden()
+
+
+def test_a_phone_needs_no_sideways_scrolling_and_the_theme_switches(visit, polluted):
+    page = visit(polluted.write_report(), viewport={"width": 360, "height": 740}, color_scheme="dark")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    expect(page.locator("body")).to_have_css("background-color", "rgb(16, 19, 21)")
+    page.get_by_label("Switch between light and dark").click()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(247, 247, 244)")
+
+
+def test_runs_are_compared_on_one_page(visit, polluted, tmp_path):
+    page = visit(polluted.write_report(tmp_path, beside=[runs.sums(tmp_path / "other", lr=3e-6).path]))
+    expect(page.locator("#curves svg").first.locator("path")).to_have_count(2)
+    expect(page.locator("table").first).to_contain_text("0.000003")
+    page.get_by_role("button", name="other").click()
+    expect(page.get_by_text("No sign of pollution")).to_be_visible()
+
+
+def test_markup_and_control_codes_appear_as_text(visit, tmp_path):
+    page = visit(runs.hostile(tmp_path / "run").write_report())
+    page.get_by_label("Search").fill("sunny")
+    page.locator("#rollouts tbody tr").first.click()
+    expect(page.locator("dialog .turn.assistant").first).to_contain_text(
+        "<script>window.hacked=1</script>[red]␛[2J"
+    )
+    assert page.evaluate("[window.hacked, document.images.length, document.scripts.length]") == [None, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("make", "told"),
+    [
+        (runs.empty, "This run has no rollouts."),
+        (runs.unrewarded, "nothing to plot"),
+        (runs.withheld, "It is withheld"),
+    ],
+)
+def test_a_run_with_little_in_it_gets_a_sensible_report(make, told, visit, tmp_path):
+    text = visit(make(tmp_path / "run").write_report()).locator("main").inner_text()
+    assert (told in text, "NaN" in text, "undefined" in text, "null" in text) == (True, False, False, False)

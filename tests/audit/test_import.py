@@ -1,0 +1,131 @@
+import json
+import zipfile
+
+import pytest
+from typer.testing import CliRunner
+
+import nibble
+from nibble.cli import app
+from tests.core.ledger.samples import column, rows
+
+
+@pytest.fixture
+def bring(tmp_path):
+    def run(source, *words, status=0):
+        result = CliRunner().invoke(app, ["import", str(source), "--out", str(tmp_path / "run"), *words])
+        assert result.exit_code == status, result.output
+        assert (tmp_path / "run").exists() == (status in (0, 3))
+        return result.output
+
+    return run
+
+
+def write_lines(path, records):
+    path.write_text("".join(f"{r if isinstance(r, str) else json.dumps(r)}\n" for r in records))
+    return path
+
+
+# As counted in the reference data's SOURCES.md: rollouts, groups, mean reward, with a tool error, empty.
+COUNTED = {
+    "verifiers-math-python": (15, 5, 0.9333, 9, 0),
+    "verifiers-gsm8k-empty": (150, 50, 0.0, 0, 150),
+    "verifiers-wordle": (15, 5, 1.3806, 0, 0),
+    "inspect-popularity": (10, 10, 0.8, 0, 0),
+    "inspect-cancelled": (3, 3, 0.6667, 0, 0),
+    "inspect-tool-errors": (1, 1, None, 1, 0),  # it is empty too, and the graver suspicion is the one shown
+    "inspect-zstd-retries": (1, 1, None, 0, 0),
+}
+TOLD = {
+    "verifiers-math-python": "9 of 15 rollouts a tool's output has an infrastructure error (ModuleNotFoundError: "
+    "No module named 'sympy'); 8 of those still scored 1 and 1 scored 0",
+    "verifiers-gsm8k-empty": "says 150 prompts, and its rows give 50",
+    "verifiers-wordle": "says 0 as the mean reward, and its rows give 1.3806",
+    "inspect-cancelled": "has the status 'cancelled'",
+    "inspect-tool-errors": "says 4 rollouts, and its rows give 1",
+}
+
+
+@pytest.mark.parametrize("name", COUNTED)
+def test_each_reference_log_imports_with_its_counts(name, shared_data, bring, tmp_path):
+    told = bring(shared_data / "rollouts" / name)
+    query = """select count(*), count(distinct group_id), round(avg(reward), 4),
+        count(*) filter (suspect like '%tool%'), count(*) filter (suspect like '%empty%') from rollouts"""
+    assert rows(tmp_path / "run", query) == [COUNTED[name]]
+    assert TOLD[name] in told if name in TOLD else "suspect" not in told
+    assert column(tmp_path / "run", "select count(*) from rollouts where fault != 'none'") == [0]
+
+
+def test_an_imported_run_says_so_and_from_what(bring, tmp_path):
+    (source := tmp_path / "log.jsonl").write_text('{"prompt": "a", "completion": "b", "reward": 1}\n')
+    bring(source)
+    run = nibble.open(tmp_path / "run")
+    assert (run.verify().ok, run.verify().imported, "IMPORTED" in str(run.verify())) == (True, True, True)
+    digest = "f253225032703a02580f5f4a24e82c91eca2a958651059627b650ab617c40e0f"  # by sha256sum
+    assert run.config["imported"]["files"] == {"log.jsonl": digest}
+    with nibble.record(tmp_path / "live", config=run.config, monitor=False):
+        pass
+    assert not nibble.open(tmp_path / "live").verify().imported
+
+
+def test_a_row_that_cannot_be_read_is_named_and_kept_and_costs_only_itself(bring, tmp_path):
+    good = {"q": "a", "out": "b", "pts": 0.5, "step": 3, "reason": "mine", "note": [1]}
+    lines = [good, '{"q": "cut', "[1]", good | {"step": -1}, good | {"pts": None}]
+    mapping = ["--column=prompt=q", "--column=completion=out", "--column=reward=pts"]
+    told = bring(write_lines(tmp_path / "a.jsonl", lines), *mapping, status=3)
+    assert [f"line {n} of a.jsonl" in told for n in range(1, 6)] == [False, True, True, True, False]
+    assert rows(tmp_path / "run", "select outcome, reward, source_reason, note[1] from rollouts") == [
+        ("completed", 0.5, "mine", 1),
+        ("grader_error", None, "mine", 1),
+    ]
+    assert column(tmp_path / "run", "select row from events where kind = 'unreadable'")[0] == '{"q": "cut'
+
+
+def test_a_spreadsheet_keeps_its_text_and_a_failure_keeps_its_number_apart(bring, tmp_path):
+    text = "My run\nStep;Question;Response;Score;Outcome\n1;p;025;1;\n1;p;x;0;sandbox_error\n2;p;y;0,5;\n"
+    (tmp_path / "a.csv").write_text(text, encoding="utf-8-sig")
+    assert "line 5 of a.csv: its reward is '0,5'" in bring(tmp_path / "a.csv", status=3)
+    assert rows(tmp_path / "run", "select step, completion, reward, reported_reward from rollouts") == [
+        (1, "025", 1.0, None),
+        (1, "x", None, 0.0),
+    ]
+
+
+def test_inspects_errors_limits_and_attachments(bring, tmp_path):
+    def sample(number, **more):
+        said = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "attachment://k"}]
+        return {"id": number, "input": "q", "messages": said, "attachments": {"k": "long"}} | more
+
+    samples = [
+        sample(1, scores={"a": {"value": "P"}}, limit={"type": "token"}),
+        sample(2, error={"message": "x", "traceback": "File inspect_ai/util/_sandbox/docker.py"}),
+        sample(3, scores={"a": {"value": "unclear"}}),
+    ]
+    with zipfile.ZipFile(tmp_path / "a.eval", "w") as log:
+        log.writestr("_journal/start.json", json.dumps({"eval": {"task": "t"}}))
+        for each in samples:
+            log.writestr(f"samples/{each['id']}.json", json.dumps(each))
+    assert "has the status 'started'" in bring(tmp_path / "a.eval")
+    assert rows(tmp_path / "run", "select completion, outcome, reward from rollouts") == [
+        ("long", "truncated", 0.5),
+        ("long", "sandbox_error", None),
+        ("long", "ungraded", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words", "told"),
+    [
+        ("a.jsonl", '{"prompt": "a", "pts": 1}', [], "--column reward=NAME"),
+        ("a.jsonl", '{"reward": 1}', ["--column=prompt=q"], "no column for the prompt"),
+        ("a.jsonl", '{"reward": 1}', ["--column=colour=q"], "does not apply"),
+        ("a.jsonl", "", [], "no rollout could be read"),
+        ("a.jsonl", "{}", ["--format=verk"], "use one of"),
+        ("a.eval", "not a zip", [], "not a whole Inspect log"),
+        ("a.xlsx", "", [], "give one of"),
+        ("completions_1.parquet", "PAR1", [], "not readable Parquet"),
+    ],
+)
+def test_a_mistake_names_its_fix_and_leaves_nothing(name, content, words, told, bring, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert told in bring(tmp_path / name, *words, status=1)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
