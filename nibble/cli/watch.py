@@ -7,7 +7,7 @@ import typer
 
 
 def command(run: Annotated[Path, typer.Argument(help="The run's folder.")]) -> None:
-    """Show a run's progress, a line an update, until it ends. Ctrl-C leaves the run going.
+    """Show a run's progress, live, until it ends. Ctrl-C leaves the run going.
 
     Example: nibble watch runs/demo
     """
