@@ -12,7 +12,7 @@ from collections.abc import Awaitable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from nibble.core.children import die_with_parent
+from nibble.core.children import die_with_parent, name_this_process
 from nibble.core.errors import NibbleError
 from nibble.env.grades import Lost
 from nibble.env.tasks import Held, Task, Threaded, reply_to
@@ -23,6 +23,7 @@ WAITING = "waiting"  # in place of a reply: the task has let go of the main thre
 def main(connection: Connection) -> None:
     """Answers the parcel with None, or with why it cannot be loaded. Then it takes (number, task, seconds)."""
     die_with_parent()
+    name_this_process("nibble-grader")
     parcel, lifeline = connection.recv()
     # When the run's end of the lifeline closes, however that happens, this ends all that the user's code started.
     guard = subprocess.Popen(["/bin/sh", "-c", "read line; kill -KILL 0"], stdin=lifeline)  # noqa: F841

@@ -108,13 +108,12 @@ class Reply:
                     self._ending(answer) if finished else ({"content": self._text(answer, False)}, None)
                 )
                 text, (characters, tokens) = message["content"] or "", said.get(answer.index, (0, 0))
-                delta = {"content": text[characters:]} | (
+                delta: dict[str, Any] = {"content": text[characters:]} | (
                     {} if answer.index in said else {"role": "assistant"}
                 )
-                if "tool_calls" in message:
-                    delta["tool_calls"] = [
-                        call | {"index": n} for n, call in enumerate(message["tool_calls"])
-                    ]
+                calls: Any = message.get("tool_calls")
+                if calls:
+                    delta["tool_calls"] = [{**call, "index": n} for n, call in enumerate(calls)]
                 said[answer.index] = max(characters, len(text)), len(answer.tokens)
                 logprobs = self._logprobs(answer, tokens)
                 choice = {
