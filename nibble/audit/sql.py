@@ -53,7 +53,10 @@ def database(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb
     ):
         try:
             _create_views(db, {"": runs} if isinstance(runs, Reader) else runs, query)
-            db.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
+            db.execute("SET GLOBAL TimeZone = 'UTC'")
+            # In a notebook without ipywidgets the bar is off already, and DuckDB refuses to set it.
+            with contextlib.suppress(duckdb.InvalidInputException):
+                db.execute("SET enable_progress_bar = false")
             db.execute("SET enable_external_access = false; SET lock_configuration = true")
             yield db
         except duckdb.Error as error:
