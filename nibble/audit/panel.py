@@ -53,7 +53,7 @@ def panel(progress: Progress, follower: Follower, alarms: Sequence[Alarm], news:
     history = follower.reader.history
     now = datetime.now(UTC) if news.writing else datetime.fromisoformat(history.entries[-1].time)
     seconds, step = max(0.0, (now - progress.started).total_seconds()), progress.last.get("step")
-    spent = [f"{duration(seconds)} so far"]
+    spent = [duration(seconds) + " so far" * news.writing]
     spent += [f"{duration(progress.seconds_left)} left"] if progress.seconds_left and news.writing else []
     spent += [f"${progress.hourly * seconds / 3600:,.2f}"] if progress.hourly else []
     forms = {"staleness": "staleness {:.1f}", "answer_tokens": "{:,.0f} tokens an answer"}

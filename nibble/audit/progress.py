@@ -36,6 +36,7 @@ class Progress:
         self.posteriors: dict[int, float] = {}
         self._seconds: deque[float] = deque(maxlen=_PACE_UPDATES)
         self._judged = 0  # entries
+        self._posterior = 0.0  # as of the last line
 
     @property
     def seconds_left(self) -> float | None:
@@ -73,21 +74,23 @@ class Progress:
             self.rewards[step] = reward
             parts.append(f"reward {reward:.3f}")
         if failed := number(row.get("failed_rollouts")):
-            parts.append(f"{failed:.0f} failed")
-        if self.posteriors.get(step, 0) >= 0.01:
-            parts.append(f"polluted {chance(self.posteriors[step])}")
+            parts.append(f"{failed:3.0f} failed")
+        # In an asynchronous run no rollout may have ended during a step, and the last judgement then stands.
+        self._posterior = self.posteriors.get(step, self._posterior)
+        if self._posterior >= 0.01:
+            parts.append(f"polluted {chance(self._posterior):>6}")
         numbers = {name: value for name in row if (value := number(row[name])) is not None}
         if "trained_tokens" in row:
             forms = {"answer_tokens": "length {:.0f}", "staleness": "stale {:.1f}"}
             parts += [form.format(numbers[name]) for name, form in forms.items() if name in numbers]
-            parts += [f"{self.speed:,.0f} tok/s"] if self.speed else []
+            parts += [f"{self.speed:4,.0f} tok/s"] if self.speed else []
             more = [
                 f"{name[7:]} {value:.2f}" for name, value in numbers.items() if name.startswith("reward/")
             ]
         else:  # a recorded loop, whose metrics are its own
             told = ("step", "seconds", "reward", "failed_rollouts")
             more = [f"{name} {value:.4g}" for name, value in numbers.items() if name not in told]
-        parts.append(f"{seconds:.1f}s")
+        parts.append(f"{seconds:5.1f}s")
         parts += [] if self.seconds_left is None else [f"{duration(self.seconds_left)} left"]
         if self.hourly and row.get("time"):
             parts.append(f"${self.hourly * (row['time'] - self.started).total_seconds() / 3600:,.2f}")

@@ -1,5 +1,6 @@
 """The errors that users catch. Each message names the cause and the fix."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -42,3 +43,8 @@ class ModelCrashError(Exception):
 
 class DatasetError(NibbleError):
     """A dataset, or another file of rows, that cannot be used. The message names the row, the cause and the fix."""
+
+
+def public_names(told: str) -> str:
+    """A traceback without this module's name, which a ledger would outlive."""
+    return re.sub(rf"^{re.escape(__name__)}\.", "", told, flags=re.MULTILINE)

@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from nibble.core.endings import ending_of
+from nibble.core.errors import public_names
 
 
 class Rollout:
@@ -50,4 +51,4 @@ class Rollout:
 
 def describe(error: BaseException) -> str:
     """The type and message, with no traceback: equal errors must read the same, to be counted together."""
-    return "".join(traceback.format_exception_only(error)).strip()
+    return public_names("".join(traceback.format_exception_only(error)).strip())

@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from nibble.core.errors import ModelCrashError, ModelTimeoutError, SandboxError, SetupError
+from nibble.core.errors import ModelCrashError, ModelTimeoutError, SandboxError, SetupError, public_names
 from nibble.core.outcomes import Fault, Outcome
 from nibble.core.scores import NotAScoreError, read_score
 from nibble.core.values import from_json, to_json
@@ -246,4 +246,4 @@ def _traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames is not None and str(frames.tb_frame.f_globals.get("__name__")).startswith("nibble."):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).strip()
+    return public_names("".join(traceback.format_exception(type(error), error, frames)).strip())

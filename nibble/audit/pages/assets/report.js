@@ -7,7 +7,7 @@ const badSteps = (run) => likely(run).map((alarm) => [alarm.since_step, alarm.un
 const failures = (run) => run.curves.envs.reduce((sum, env) => sum + env.failed, 0);
 const probability = (p) => (p > 0.9999 ? "over 99.99%" : p < 0.001 ? "under 0.1%" : `${+(100 * p).toFixed(2)}%`);
 const flat = (value, prefix = "") =>
-  Object.entries(value).flatMap(([name, item]) => (item && typeof item === "object" && !Array.isArray(item) ? flat(item, `${prefix}${name}.`) : [[prefix + name, asText(item)]]));
+  Object.entries(value).flatMap(([name, item]) => (item && typeof item === "object" && !Array.isArray(item) ? flat(item, `${prefix}${name}.`) : [[prefix + name, item === null ? "not set" : asText(item)]]));
 
 function heading(run) {
   const { summary: s, verdict: v } = run, last = s.evals.at(-1), alarms = likely(run).length;
@@ -101,7 +101,7 @@ function calculator(run) {
   }
   compute();
   const measured = [run.gpus && "the GPUs", s.hours_to_alarm != null && "the hours to the alarm"].filter(Boolean).join(" and ");
-  return card(s.hours_to_alarm == null ? "What an alarm would save" : "What the alarm saved", result,
+  return card(s.hours_to_alarm == null || !run.gpus ? "What an alarm would save" : "What the alarm saved", result,
     h("div.row", null, inputs.map((input, n) => h("label", null, fields[n][0], input))),
     note(measured ? `Only ${measured} are this run's. The rest are assumptions.` : "These are all assumptions."));
 }
