@@ -180,7 +180,7 @@ def test_a_short_name_finds_the_model_and_its_revision_on_the_hub():
         40,
         8192,
     )
-    assert model.parameters == pytest.approx(134_515_008, rel=0.01)
+    assert model.shape.parameters == pytest.approx(134_515_008, rel=0.01)
 
 
 @pytest.mark.parametrize(

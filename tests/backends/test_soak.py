@@ -30,10 +30,12 @@ def test_nothing_is_lost_and_nothing_grows(arguments, family):
     changes = {"reward": reward, "dataset": [f"{n}?" for n in range(4 * UPDATES)], "optimizer": {"lr": 1e-5}}
     run = nibble.train(**arguments | changes | {"schedule": {"updates": UPDATES}})
     chance, killed, footprints = random.Random(0), [], []
-    for step in range(EVERY, UPDATES - EVERY, EVERY):
-        while not run.sql(f"from steps where step = {step}").size:
+    due = EVERY
+    while due < UPDATES - 3 * EVERY:
+        while (step := len(run.sql("select step from steps"))) < due:
             assert run.status == "open", run.reason
             time.sleep(0.3)
+        due = step + EVERY  # so that the last victim's successor is at work
         footprints.append(footprint(family()))
         role = chance.choice(["grader", "engine", "monitor"])
         if victims := family(f"nibble-{role}"):
@@ -49,10 +51,9 @@ def test_nothing_is_lost_and_nothing_grows(arguments, family):
     wrong = "select count(*) from rollouts where not trained or reward != len(list_distinct(split(completion, '')))"
     assert column(run.path, f"{wrong} and completion != ''") == [0]
     assert column(run.path, "select count(*) from alarms") == [0]
-    measured = list(filter(None, footprints))
-    early, late = (
-        map(statistics.median, zip(*part, strict=True)) for part in (measured[7:14], measured[-7:])
-    )
+    measured = [each for each in footprints if each and each[2]]
+    assert len(measured) >= 12
+    early, late = (map(statistics.median, zip(*part, strict=True)) for part in (measured[2:7], measured[-5:]))
     growth = [after / before for before, after in zip(early, late, strict=True)]
     print(f"killed {killed}; memory, files and processes: {measured}")
     assert max(growth) < 1.15

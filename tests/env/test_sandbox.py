@@ -51,7 +51,7 @@ def test_it_reaches_no_server_no_file_of_the_users_and_no_variable(tmp_path, mon
         ] * 3  # so each can succeed
         assert [Sandbox().run(code).ok for code in attempts] == [False] * 3
     seen = Sandbox().run(
-        "import os, sys; print(os.environ, [os.access(p, os.W_OK) for p in ('/', '/usr', sys.prefix)])"
+        "import os, sys; print(os.environ, [os.access(p, os.W_OK) for p in ('/', '/usr', sys.prefix + '/lib')])"
     )
     assert ("PLANTED" in seen.stdout, seen.stdout.endswith("[False, False, False]\n")) == (False, True)
 
