@@ -43,7 +43,8 @@ class Generation:
             self._parked.append((rollouts, limit))
             return
         last = rollouts[0].engine
-        engine = last if last in self._loads else min(self._loads, key=self._loads.__getitem__)
+        # Ties go to the lowest number, so that the choice does not depend on which engine loaded first.
+        engine = last if last in self._loads else min(zip(self._loads.values(), self._loads, strict=True))[1]
         self._loads[engine] += len(rollouts)
         number, self._issued = self._issued, self._issued + 1
         self._tickets[number] = _Ticket(engine, limit, dict(enumerate(rollouts)))
@@ -52,8 +53,7 @@ class Generation:
         )
 
     def join(self, engine: int) -> None:
-        # In order, so that the choice among idle engines does not depend on which loaded first.
-        self._loads = dict(sorted((self._loads | {engine: 0}).items()))
+        self._loads[engine] = 0
         parked, self._parked = self._parked, []
         for rollouts, limit in parked:
             self.ask(rollouts, limit)

@@ -61,8 +61,8 @@ class Tokenizer:
             int(token) for end in ends if end is not None for token in np.atleast_1d(end)
         )
         special = self._tokenizer.added_tokens_decoder.items()
-        self._unspoken = {n for n, token in special if token.special and not _SPOKEN.fullmatch(token.content)}
-        self._unspoken |= self.stop_tokens
+        unspoken = {n for n, token in special if token.special and not _SPOKEN.fullmatch(token.content)}
+        self._unspoken = np.array(sorted(unspoken | self.stop_tokens), np.int32)
         self.chat = None if self._tokenizer.chat_template is None else Chat(self._tokenizer)
 
     def encode(self, prompt: str | Messages, place: str, tools: Schemas = ()) -> Ints:
@@ -92,7 +92,9 @@ class Tokenizer:
 
     def decode(self, tokens: Ints) -> str:
         """Without special tokens, but for the marks of a tool call or a thought."""
-        kept = [token for token in tokens.tolist() if token not in self._unspoken]
+        kept = tokens[
+            ~np.isin(tokens, self._unspoken)
+        ]  # an array, since transformers checks each item of a list
         text: str = self._tokenizer.decode(kept, clean_up_tokenization_spaces=False)
         return text
 
