@@ -8,6 +8,7 @@ Engines, graders and learner answer at once, with pickled messages, so only the 
 import argparse
 import pickle
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -100,6 +101,7 @@ def rollouts_a_second(case: Case) -> float:
         recorder.close(ended.status, ended.reason)
         assert ended.status == "finished", ended
         seconds: float = time.perf_counter() - began - crew.own_seconds
+    print(f"one update took the driver {seconds:.0f} s", file=sys.stderr)
     return job.settings.batch.prompts * job.settings.batch.answers_per_prompt / seconds
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +44,9 @@ def survey(run: "Run", *, warnings: bool = False) -> Iterator[Survey]:
     assert found.reader is not None
     verdict = verdict_of(found)
     replay = Replay(found.reader, text=(read_text := warnings and verdict.rollouts <= _READS_TEXT))
-    replay.catch_up()
     with database(found.reader, "rollouts steps evals events") as db:
-        db.execute(_FACTS)
+        with ThreadPoolExecutor(1) as beside:  # DuckDB lets go of the interpreter's lock
+            loading = beside.submit(db.execute, _FACTS)
+            replay.catch_up()
+            loading.result()
         yield Survey(run, found.reader, verdict, replay, read_text, db)

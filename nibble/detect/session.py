@@ -1,5 +1,6 @@
 """Feeds one session's records to the detectors. A resume starts afresh: the user has had the chance to mend things."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -107,14 +108,15 @@ class Session:
         return self._judged - _CANARY_DELAY * bool(self._graders) if suspect is None else suspect - 1
 
     def _rollouts(self, batch: int, rows: Iterable[_Row], answers: dict[int, list[Any]]) -> None:
+        cancelled, place_of = Outcome.CANCELLED.value, functools.cache(Place)  # this loop sees every rollout
         for row in rows:
-            if row.outcome == Outcome.CANCELLED:
+            if row.outcome == cancelled:
                 continue
             if closed := self._windows.make_way(row.rank, row.step):
                 self._judge(closed)
             window, place, failed = (
                 self._windows.open[row.step],
-                Place(row.env, row.host),
+                place_of(row.env, row.host),
                 row.fault in _FAILURES,
             )
             group = row.group_name if row.group_id is None else row.group_id

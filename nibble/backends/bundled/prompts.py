@@ -92,9 +92,8 @@ class Tokenizer:
 
     def decode(self, tokens: Ints) -> str:
         """Without special tokens, but for the marks of a tool call or a thought."""
-        kept = tokens[
-            ~np.isin(tokens, self._unspoken)
-        ]  # an array, since transformers checks each item of a list
+        # An array, since transformers would check each item of a list.
+        kept = tokens[~np.isin(tokens, self._unspoken)]
         text: str = self._tokenizer.decode(kept, clean_up_tokenization_spaces=False)
         return text
 

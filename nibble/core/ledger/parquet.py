@@ -33,21 +33,29 @@ def encode(table: pa.Table) -> bytes:
 
 
 def measure(
-    name: str, data: bytes, allowed: Mapping[str, pa.DataType]
+    name: str, data: bytes, allowed: Mapping[str, pa.DataType], sizes: dict[str, int] | None = None
 ) -> tuple[pq.FileMetaData, list[str], int]:
-    """Checks a file's shape and size from its headers. Gives its footer, its columns and its inflated size."""
+    """Checks a file's shape and size from its headers. Gives its footer, its columns and its inflated size.
+
+    `sizes` remembers that size by the file's name, which is its digest, since finding it is slow.
+    """
+    sizes = {} if sizes is None else sizes
     with _readable(name):
         if footer_bytes(data) > MAX_FOOTER_BYTES:
             raise ValueError(f"it has no footer within the limit of {MAX_FOOTER_BYTES // MIB} MiB")
         file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False, thrift_container_size_limit=MAX_PAGES)
         metadata, schema = file.metadata, file.schema_arrow
         _check_shape(name, metadata, schema, allowed)
-        return metadata, schema.names, _inflated_size(name, data, metadata.num_rows, schema)
+        if name not in sizes:
+            sizes[name] = _inflated_size(name, data, metadata.num_rows, schema)
+        return metadata, schema.names, sizes[name]
 
 
-def decode(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> pa.Table:
+def decode(
+    name: str, data: bytes, allowed: Mapping[str, pa.DataType], sizes: dict[str, int] | None = None
+) -> pa.Table:
     """The rows of a file whose digest has been checked. Repeating strings come as dictionary arrays."""
-    metadata, columns, size = measure(name, data, allowed)
+    metadata, columns, size = measure(name, data, allowed, sizes)
     repeating = [index for index, column in enumerate(columns) if column in REPEATING]
     with _readable(name):
         file = pq.ParquetFile(

@@ -39,6 +39,8 @@ class Reader:
         self.disclosure: Disclosure | None = None
         self.withheld: frozenset[str] = frozenset()
         self._world_size, self._session = 1, -1
+        self._sizes: dict[str, int] = {}
+        self._sound: set[int] = set()  # the entries whose facts have kept the rules
 
     def advance(self) -> list[Entry]:
         """Takes in the entries that were committed since the last call, and gives them."""
@@ -74,8 +76,10 @@ class Reader:
     def facts(self, stored: Stored) -> pa.Table:
         batch = stored.batch
         allowed = facts_columns(field for fields in batch.fields.values() for field in fields)
-        facts = parquet.decode(batch.facts_file, self.data(batch.facts_file), allowed)
-        rows.check_facts(facts, batch, stored.world_size)
+        facts = parquet.decode(batch.facts_file, self.data(batch.facts_file), allowed, self._sizes)
+        if stored.index not in self._sound:  # the digest has just shown that it is the same file
+            rows.check_facts(facts, batch, stored.world_size)
+            self._sound.add(stored.index)
         return facts
 
     def text_file(self, batch: Batch) -> str | None:
