@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 _READS_TEXT = 20_000  # rollouts, up to which all answers are read for the warnings about reward hacking
 _FACTS = """create temp table facts as select id, step, group_id::varchar as group_id, env, host, outcome, fault,
     reward, reported_reward, advantage, trained, reason, staleness, completion_tokens, error_class, time
-    from rollouts"""
+    from rollouts;
+    create temp table steps as from memory.main.steps"""  # which hides the view, so that the files are read once
 
 
 @dataclass(frozen=True)
