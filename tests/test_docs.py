@@ -29,10 +29,10 @@ def test_links_and_named_files_exist(page):
     text = page.read_text()
     for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
         assert (page.parent / target).exists()
-        headings = re.findall(
-            r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE
-        )
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+        if anchor:
+            linked = (page.parent / target if target else page).read_text()
+            headings = re.findall(r"^#+ (.*)", linked, re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
     for name in re.findall(r"`((?:examples|tests|benchmarks)/[\w/]+\.py)`", text):
         assert (ROOT / name).is_file()
 
