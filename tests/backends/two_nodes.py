@@ -37,6 +37,8 @@ def start_node(name, *options):
 
 def on(node, name=""):
     found = psutil.process_iter(["environ", "name"])
+    # Under a prefix, only the actors' own children count, and not the workers of a grader pool.
+    found = [p for p in found if not name or p.info["name"] != "nibble-grader"]
     return [p for p in found if (p.info["environ"] or {}).get("NODE") == node and name in p.info["name"]]
 
 
