@@ -28,7 +28,7 @@ from benchmarks.figures import ratio, spread, table
 _UPDATES = 15
 _SIGMA = 1.0  # of the logarithm of a wait
 _LONGEST_OF_64 = math.exp(2.34 * _SIGMA + 0.1)  # times the median wait, on average
-_SHORT, _LONG = 48, 256  # the mean answer, which is also the size of the vocabulary
+_SHORT, _LONG = 32, 256  # the mean answer, which is also the size of the vocabulary
 
 
 def _save_model(folder: Path, vocabulary: int) -> Path:
@@ -119,6 +119,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=["waits", "cache"])
     arguments = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.only != "cache":
             against_synchronous(_save_model(Path(folder, "short"), _SHORT), arguments.repeats)
