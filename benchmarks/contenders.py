@@ -38,10 +38,7 @@ def run_nibble(folder: Path, updates: int) -> Work:
     steps = run.sql("select seconds, reward, backward_tokens from steps order by step")
     prompt_tokens = run.sql("select avg(prompt_tokens) as mean from rollouts")["mean"][0]
     return Work(
-        list(steps["seconds"]),
-        list(steps["reward"]),
-        int(steps["backward_tokens"].sum()),
-        float(prompt_tokens),
+        list(steps["seconds"]), list(steps["reward"]), int(steps["backward_tokens"].sum()), float(prompt_tokens)
     )
 
 
@@ -101,13 +98,9 @@ def _trl(
     times: list[float] = []
     means: list[float] = []
 
-    def reward(
-        completions: list[Any], completion_ids: list[list[int]], reference: list[str], **_: Any
-    ) -> Any:
+    def reward(completions: list[Any], completion_ids: list[list[int]], reference: list[str], **_: Any) -> Any:
         lengths.extend(map(len, completion_ids))
-        scores = [
-            score(turns[0]["content"], right) for turns, right in zip(completions, reference, strict=True)
-        ]
+        scores = [score(turns[0]["content"], right) for turns, right in zip(completions, reference, strict=True)]
         means.append(statistics.fmean(scores))
         return scores
 
@@ -142,11 +135,7 @@ def _trl(
 
 
 def main(name: str, arguments: str) -> None:
-    contenders: dict[str, Callable[..., Work]] = {
-        "nibble": run_nibble,
-        "trl": run_trl,
-        "trl on sums": run_trl_on_sums,
-    }
+    contenders: dict[str, Callable[..., Work]] = {"nibble": run_nibble, "trl": run_trl, "trl on sums": run_trl_on_sums}
     with tempfile.TemporaryDirectory() as folder:
         work = contenders[name](Path(folder), *json.loads(arguments))
     print(json.dumps(asdict(work)))

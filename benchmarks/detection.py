@@ -76,11 +76,7 @@ class Result:
         return statistics.median(self.delays) if self.delays else math.inf
 
     def __str__(self) -> str:
-        caught = (
-            f"; {self.caught / self.runs:.1%} caught, median delay {self.median_delay:g}"
-            if self.delays
-            else ""
-        )
+        caught = f"; {self.caught / self.runs:.1%} caught, median delay {self.median_delay:g}" if self.delays else ""
         return f"{self.false_alarms} false alarms{caught}"
 
 
@@ -101,9 +97,7 @@ def run_case(case: Case, runs: int, bare: bool = False) -> Result:
     def first_alarm(seed: int) -> int | None:
         detector = Detector(broken=0.16, design_effect=1) if bare else Detector()
         failed, n = failures(case, np.random.default_rng([seed, CASES.index(case)])), case.groups * SIZE
-        for step, (k, squares) in enumerate(
-            zip(failed.sum(1).tolist(), (failed**2).sum(1).tolist(), strict=True)
-        ):
+        for step, (k, squares) in enumerate(zip(failed.sum(1).tolist(), (failed**2).sum(1).tolist(), strict=True)):
             detector._observe(Tally(k, n, squares, k * SIZE, n * SIZE), step)  # `update`, less its checks
             if detector.alarmed:
                 return step
@@ -126,9 +120,7 @@ def run_scopes(broken: float | None, runs: int) -> Result:
             scopes.observe(window, step)
         named = [alarm.scope for alarm in scopes.alarms] == ["env:0"]
         return (
-            scopes.alarms[0].step
-            if scopes.alarms and (named or not broken or scopes.alarms[0].step < FAULT)
-            else None
+            scopes.alarms[0].step if scopes.alarms and (named or not broken or scopes.alarms[0].step < FAULT) else None
         )
 
     return Result.of(map(only_alarm, range(runs)), FAULT if broken else None)
@@ -153,9 +145,7 @@ class Grader:
     fault: int = 10
 
     def __str__(self) -> str:
-        return self.healthy + (
-            f", turns to {self.broken} at step {self.fault}" if self.broken else ", healthy"
-        )
+        return self.healthy + (f", turns to {self.broken} at step {self.fault}" if self.broken else ", healthy")
 
 
 GRADERS = [
@@ -177,9 +167,7 @@ def run_grader(grader: Grader, runs: int) -> Result:
             for number, quality in enumerate((random.random(16) ** (1 + step / 30)).tolist()):
                 if panel.wants(None, reward := score(quality, random)):
                     panel.add(step * 16 + number, None, reward, quality)
-            watch.observe(
-                step, [Regrade(c.rollout, c.reward, score(c.item, random)) for c in panel.round()], step
-            )
+            watch.observe(step, [Regrade(c.rollout, c.reward, score(c.item, random)) for c in panel.round()], step)
             if watch.alarms:
                 return step
         return None
@@ -201,18 +189,14 @@ def plot(path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     if options.plot:
         plot(options.plot)
     with ProcessPoolExecutor() as pool:
-        pairs = [
-            [pool.submit(run_case, case, options.runs, bare) for bare in (True, False)] for case in CASES
-        ]
+        pairs = [[pool.submit(run_case, case, options.runs, bare) for bare in (True, False)] for case in CASES]
         scopes = [pool.submit(run_scopes, broken, options.runs) for broken in (None, 0.4)]
         graders = [pool.submit(run_grader, grader, options.runs // 4) for grader in GRADERS]
         print("| groups x answers, failures | bare formula | default |\n| --- | --- | --- |")

@@ -22,12 +22,7 @@ from benchmarks.gpu_peer import ANSWERS, LIMIT, MODEL, PROMPTS, UPDATES
 def _settings(small: bool, gpus: int) -> dict[str, Any]:
     if small:
         training, held_out = sums.rows(1)
-        task = {
-            "model": w.MODEL,
-            "reward": sums.reward,
-            "dataset": training,
-            "eval": {"dataset": held_out[:8]},
-        }
+        task = {"model": w.MODEL, "reward": sums.reward, "dataset": training, "eval": {"dataset": held_out[:8]}}
         return task | {"gpus": 0, "sampling": {"max_new_tokens": sums.NEW_TOKENS}, "batch": {"prompts": 2}}
     return {
         "model": MODEL,
@@ -40,9 +35,7 @@ def _settings(small: bool, gpus: int) -> dict[str, Any]:
     }
 
 
-def _train(
-    out: Path, algorithm: str, staleness: int, updates: int, settings: dict[str, Any]
-) -> dict[str, float]:
+def _train(out: Path, algorithm: str, staleness: int, updates: int, settings: dict[str, Any]) -> dict[str, float]:
     """Speed is taken from a run with no evaluation, since TRL has none and it would share the engines."""
     schedule = {"updates": updates, "max_staleness": staleness}
     quiet: dict[str, Any] = settings | {"eval": {"dataset": False} if settings["gpus"] else None}
@@ -60,9 +53,7 @@ def _accuracy(model: Path | str, out: Path, settings: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--gpus", type=int, default=3)
     parser.add_argument("--gpu-hour", type=float, default=2.50, help="dollars")
@@ -96,12 +87,7 @@ def main() -> None:
         ]
         rows.append([name, *figures, _accuracy(model, out / f"eval-{number}", settings)])
     accuracy = "held-out sums" if small else "AIME 2024"
-    print(
-        table(
-            ["trainer", "seconds", "tokens a second, against synchronous", "GPU-hours", "cost", accuracy],
-            rows,
-        )
-    )
+    print(table(["trainer", "seconds", "tokens a second, against synchronous", "GPU-hours", "cost", accuracy], rows))
     if small:
         print("TRL's AsyncGRPOTrainer was left out: its attention kernels and its NCCL transfer need GPUs.")
 

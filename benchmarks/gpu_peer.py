@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from nibble.backends.bundled.engines.vllm.command import QUIET, find_command
-from nibble.backends.models import SHORT_NAMES
-from nibble.backends.planning import plan_only
+from nibble.backends.bundled.placement.dry_run import plan_only
+from nibble.backends.inputs.models import SHORT_NAMES
 from nibble.env import math_reward
 from nibble.env.datasets import load_dataset
 
@@ -31,36 +31,21 @@ def launch(folder: Path, gpus: int, matched: bool, tokens_an_update: float) -> N
     serve += ["--max-num-seqs=1024", f"--kv-cache-memory-bytes={int(plan.kv_bytes)}"] if matched else []
     # TRL fills its steps by tokens, so it is given as many as nibble's updates had.
     accumulation = max(1, round(tokens_an_update / _CONTEXT / plan.learners))
-    train = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={plan.learners}",
-        "-m",
-        __name__,
-    ]
+    train = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={plan.learners}", "-m", __name__]
 
     def on(devices: range) -> dict[str, str]:
-        return (
-            os.environ
-            | QUIET
-            | {"VLLM_SERVER_DEV_MODE": "1", "CUDA_VISIBLE_DEVICES": ",".join(map(str, devices))}
-        )
+        return os.environ | QUIET | {"VLLM_SERVER_DEV_MODE": "1", "CUDA_VISIBLE_DEVICES": ",".join(map(str, devices))}
 
     server = subprocess.Popen(serve, env=on(range(plan.learners, gpus)), start_new_session=True)
     try:
-        subprocess.run(
-            [*train, folder, str(int(matched)), str(accumulation)], env=on(range(plan.learners)), check=True
-        )
+        subprocess.run([*train, folder, str(int(matched)), str(accumulation)], env=on(range(plan.learners)), check=True)
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
 
 
 def reward(completions: list[Any], reference: list[str], **_: Any) -> list[float]:
-    return [
-        math_reward(turns[-1]["content"], right) for turns, right in zip(completions, reference, strict=True)
-    ]
+    return [math_reward(turns[-1]["content"], right) for turns, right in zip(completions, reference, strict=True)]
 
 
 def _train(folder: Path, matched: bool, accumulation: int) -> None:
@@ -78,9 +63,7 @@ def _train(folder: Path, matched: bool, accumulation: int) -> None:
 
         on_step_end = on_train_begin
 
-    rows = [
-        {"prompt": row.messages, "reference": str(row.reference)} for row in load_dataset("deepscaler").rows
-    ]
+    rows = [{"prompt": row.messages, "reference": str(row.reference)} for row in load_dataset("deepscaler").rows]
     tuned = {"max_staleness": 2, "max_concurrent_rollouts": 3 * PROMPTS * ANSWERS, "learning_rate": 2e-6}
     config = AsyncGRPOConfig(
         output_dir=str(folder),

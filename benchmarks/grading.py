@@ -65,9 +65,7 @@ def main() -> None:
         lambda: sandbox.run("pass"),
         lambda: code_reward("def f(): return 1", "assert f() == 1"),
     ]
-    bare, boxed, tested = map(
-        list, zip(*([seconds(work) * 1e3 for work in works] for _ in range(40)), strict=True)
-    )
+    bare, boxed, tested = map(list, zip(*([seconds(work) * 1e3 for work in works] for _ in range(40)), strict=True))
     row("A bare interpreter's start", bare, "ms", "")
     row(
         "An empty program in the sandbox",

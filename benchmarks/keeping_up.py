@@ -24,11 +24,11 @@ from benchmarks import workload as w
 from benchmarks.figures import spread, table
 from benchmarks.simulator import Case, Simulation, lengths
 from nibble.backends.bundled import messages as m
-from nibble.backends.bundled.crew import LEARNER
-from nibble.backends.bundled.inputs import check_inputs
-from nibble.backends.bundled.journal import Journal
-from nibble.backends.bundled.loop import Inbox, Loop
-from nibble.backends.bundled.resume import Outset
+from nibble.backends.bundled.driver.crew import LEARNER
+from nibble.backends.bundled.driver.journal import Journal
+from nibble.backends.bundled.driver.loop import Inbox, Loop
+from nibble.backends.bundled.driver.resume import Outset
+from nibble.backends.inputs.trial import check_inputs
 from nibble.backends.job import prepare
 from nibble.core.opening import Request
 from nibble.core.outcomes import Fault, Outcome
@@ -68,9 +68,7 @@ class _InstantCrew:
             (message.folder / "weights").touch()
             self._inbox.put((LEARNER, m.Saved(message.folder)))
         else:
-            self._inbox.put(
-                (LEARNER, m.Updated({}, None) if isinstance(message, m.Update) else m.Published(_PROBE))
-            )
+            self._inbox.put((LEARNER, m.Updated({}, None) if isinstance(message, m.Update) else m.Published(_PROBE)))
 
     def _to_engine(self, number: int, message: m.Generate) -> None:
         for request in pickle.loads(pickle.dumps(message)).requests:
@@ -106,9 +104,7 @@ def rollouts_a_second(case: Case) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gpus", type=int, default=8000)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
@@ -122,12 +118,7 @@ def main() -> None:
         ratios = spread([rate / needed for rate in rates], unit="x")
         rows.append([f"{case.parameters / 1e9:g}B", f"{needed:,.0f}", ratios, f"{round(reach, -2):,.0f}"])
     print(f"The driver takes {spread(rates, '{:,.0f}')} rollouts a second.\n")
-    print(
-        table(
-            ["model", "simulated rollouts a second", "the driver, against that", "GPUs that it can feed"],
-            rows,
-        )
-    )
+    print(table(["model", "simulated rollouts a second", "the driver, against that", "GPUs that it can feed"], rows))
 
 
 if __name__ == "__main__":

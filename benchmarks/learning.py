@@ -25,9 +25,7 @@ CASES: dict[str, dict[str, Any]] = {
     "dapo": {"algorithm": "dapo", "loss": {"overlong": 0.0}},
     "grpo, LoRA 1": {"lora": {"rank": 1}, "optimizer": {"lr": 2e-4}},
 }
-QUICK: dict[str, Any] = {
-    "optimizer": {"lr": 2e-5}
-}  # twice the default, so that 16 updates show the whole rise
+QUICK: dict[str, Any] = {"optimizer": {"lr": 2e-5}}  # twice the default, so that 16 updates show the whole rise
 
 _SEEDS = (1, 2, 3)
 _PLOT = Path(__file__).parent.parent / "docs" / "learning.svg"
@@ -49,9 +47,7 @@ def learn(seed: int = 1, *, evaluate: bool = False, **changes: Any) -> Curve:
         "eval": {"dataset": held_out if evaluate else None},
     }
     with tempfile.TemporaryDirectory() as folder:
-        run = nibble.train(
-            w.MODEL, sums.reward, training, gpus=0, seed=seed, out=folder, **settings | changes
-        )
+        run = nibble.train(w.MODEL, sums.reward, training, gpus=0, seed=seed, out=folder, **settings | changes)
         run.wait()
         curve = Curve(
             list(run.sql("select avg(reward) as mean from rollouts group by step order by step")["mean"]),
@@ -85,11 +81,7 @@ def _time_to_mark(rewards: list[float], seconds: list[float]) -> tuple[float, fl
 
 def staleness() -> None:
     accuracies: dict[int, list[float]] = {0: [], 2: []}
-    marks: dict[str, list[tuple[float, float]]] = {
-        "TRL": [],
-        "nibble, staleness 0": [],
-        "nibble, staleness 2": [],
-    }
+    marks: dict[str, list[tuple[float, float]]] = {"TRL": [], "nibble, staleness 0": [], "nibble, staleness 2": []}
     for seed in _SEEDS:
         work = measure("trl on sums", seed, "bf16 autocast" if has_bf16() else "fp32", 16).work
         marks["TRL"].append(_time_to_mark(work.rewards, work.seconds))
@@ -105,16 +97,10 @@ def staleness() -> None:
         held_out = ", ".join(f"{accuracy:.0f}%" for accuracy in found)
         rows.append([name, held_out, spread(updates, "{:.0f}"), spread(seconds, "{:.0f}"), faster])
     mark = f"{sums.MARK:.0%}"
-    print(
-        table(
-            ["trainer", "held-out accuracy", f"updates to {mark}", f"seconds to {mark}", "against TRL"], rows
-        )
-    )
+    print(table(["trainer", "held-out accuracy", f"updates to {mark}", f"seconds to {mark}", "against TRL"], rows))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["curves", "staleness"])
     {"curves": curves, "staleness": staleness}[parser.parse_args().part]()

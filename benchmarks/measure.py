@@ -62,9 +62,7 @@ def measure(name: str, *arguments: object) -> Result:
 def _tcmalloc() -> str:
     found = ctypes.util.find_library("tcmalloc_minimal") or ctypes.util.find_library("tcmalloc")
     if found is None:
-        sys.exit(
-            "TRL is at its best with tcmalloc; install it (Debian: apt-get install libtcmalloc-minimal4)"
-        )
+        sys.exit("TRL is at its best with tcmalloc; install it (Debian: apt-get install libtcmalloc-minimal4)")
     return found
 
 

@@ -28,7 +28,7 @@ from benchmarks.figures import ratio, spread, table
 _UPDATES = 15
 _SIGMA = 1.0  # of the logarithm of a wait
 _LONGEST_OF_64 = math.exp(2.34 * _SIGMA + 0.1)  # times the median wait, on average
-_SHORT, _LONG = 32, 256  # the mean answer, which is also the size of the vocabulary
+_SHORT, _LONG = 32, 256  # the size of the vocabulary, which is roughly the mean answer
 
 
 def _save_model(folder: Path, vocabulary: int) -> Path:
@@ -60,9 +60,7 @@ def _waiting(median: float) -> Callable[[str], Any]:
     return reward
 
 
-def _train(
-    model: Path, seed: int, staleness: int, reward: Any = w.reward, **changes: Any
-) -> tuple[float, float]:
+def _train(model: Path, seed: int, staleness: int, reward: Any = w.reward, **changes: Any) -> tuple[float, float]:
     """The run's seconds, and its trained tokens a second. The learning rate is too low to change the lengths."""
     prompts = ["".join(random.Random(n).choices("bcdefgh", k=32)) for n in range(200)]
     settings: dict[str, Any] = {
@@ -86,19 +84,14 @@ def against_synchronous(model: Path, repeats: int) -> None:
         # So that the waits double the synchronous run. Short answers wait while long ones are written.
         median = 1.3 * plain / _UPDATES / _LONGEST_OF_64
         waits = [
-            [_train(model, n, most, _waiting(median), algorithm=algorithm) for most in (0, 2)]
-            for n in range(repeats)
+            [_train(model, n, most, _waiting(median), algorithm=algorithm) for most in (0, 2)] for n in range(repeats)
         ]
         share = 1 - plain / statistics.median(synchronous[0] for synchronous, _ in waits)
         for name, pairs in (("instant", instant), (f"median {median:.2f} s, {share:.0%} of the run", waits)):
             slow, fast = zip(*pairs, strict=True)
             seconds = [spread([run[0] for run in runs], "{:.1f}") for runs in (slow, fast)]
-            rows.append(
-                [algorithm, name, *seconds, ratio([run[1] for run in fast], [run[1] for run in slow])]
-            )
-    print(
-        table(["algorithm", "grading", "synchronous, s", "staleness 2, s", "trained tokens a second"], rows)
-    )
+            rows.append([algorithm, name, *seconds, ratio([run[1] for run in fast], [run[1] for run in slow])])
+    print(table(["algorithm", "grading", "synchronous, s", "staleness 2, s", "trained tokens a second"], rows))
 
 
 def against_recomputing(model: Path, repeats: int) -> None:
@@ -113,9 +106,7 @@ def against_recomputing(model: Path, repeats: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=["waits", "cache"])
     arguments = parser.parse_args()

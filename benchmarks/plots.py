@@ -34,8 +34,7 @@ def write_svg(path: Path, x_label: str, panels: Sequence[Panel], height: int = 1
         ]
         for place, (name, values) in enumerate(panel.lines.items()):
             points = " ".join(
-                f"{_LEFT + span * x / last:.0f},{top + rise * (1 - y / highest):.0f}"
-                for x, y in enumerate(values)
+                f"{_LEFT + span * x / last:.0f},{top + rise * (1 - y / highest):.0f}" for x, y in enumerate(values)
             )
             colour = _COLOURS[place] if name else "#444"
             parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.5"/>')

@@ -24,9 +24,7 @@ def seconds_an_update(dtype: torch.dtype) -> float:
         (width, config.vocab_size, 1, w.TOKENS_AN_UPDATE),
     ]:
         forward = _product(_LEARNER_ROWS, inputs, outputs, dtype) / _LEARNER_ROWS
-        backward = _product(_LEARNER_ROWS, outputs, inputs, dtype) + _product(
-            outputs, _LEARNER_ROWS, inputs, dtype
-        )
+        backward = _product(_LEARNER_ROWS, outputs, inputs, dtype) + _product(outputs, _LEARNER_ROWS, inputs, dtype)
         learning = rows * (forward + backward / _LEARNER_ROWS)
         decoding = w.NEW_TOKENS * _product(answers, inputs, outputs, dtype)
         total += count * (learning + decoding + (rows - w.TOKENS_AN_UPDATE) * forward)

@@ -195,13 +195,7 @@ def at_scale(folder: Path, text: str, rollouts: int, size: int, label: str) -> l
         [("Record", "s", "10x"), ("Verify", "s", "10x"), ("Peak memory to verify", "MB", "500 MB")]
     ):
         tenth, whole = measured[0][index], measured[1][index]
-        row(
-            f"{name} {label}",
-            f"{whole:.3g} {unit}",
-            f"a tenth: {tenth:.3g} {unit}",
-            f"{whole / tenth:.1f}x",
-            target,
-        )
+        row(f"{name} {label}", f"{whole:.3g} {unit}", f"a tenth: {tenth:.3g} {unit}", f"{whole / tenth:.1f}x", target)
     return each_step
 
 
@@ -218,9 +212,7 @@ def commit_cost(label: str, each_step: list[float]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the length of every run")
     parser.add_argument("--folder", type=Path, help="on the disk to measure; it needs 1 GB free")
     options = parser.parse_args()

@@ -17,15 +17,15 @@ from typing import Any
 import numpy as np
 
 from benchmarks.figures import table
+from nibble.backends.bundled.driver.scheduler import Scheduler
+from nibble.backends.bundled.placement.dry_run import plan_only
 from nibble.backends.bundled.placement.memory import Workload
 from nibble.backends.bundled.placement.plan import Plan
 from nibble.backends.bundled.placement.planner import USUAL_PROMPT
 from nibble.backends.bundled.placement.speed import MEAN_SHARE, Speeds
-from nibble.backends.bundled.scheduler import Scheduler
+from nibble.backends.inputs.shape import Shape
 from nibble.backends.machine import GPUS
-from nibble.backends.planning import plan_only
-from nibble.backends.settings import Settings
-from nibble.backends.shape import Shape
+from nibble.backends.settings.sections import Settings
 
 _SIGMA = 0.9  # of a length's logarithm; about 2% of answers reach the limit
 _PROMPT = USUAL_PROMPT[True]
@@ -70,9 +70,7 @@ def lengths(random: np.random.Generator, count: int, limit: int) -> list[int]:
 class _Engine:
     """All running answers gain a token in each step, so one count of steps says where each stands."""
 
-    running: list[tuple[float, int, int]] = field(
-        default_factory=list
-    )  # a heap of (last step, length, group)
+    running: list[tuple[float, int, int]] = field(default_factory=list)  # a heap of (last step, length, group)
     waiting: deque[tuple[int, int]] = field(default_factory=deque)
     steps: float = 0.0
     cached: float = 0.0  # tokens
@@ -110,9 +108,7 @@ class Simulation:
     def _admit(self) -> None:
         loads = sorted((len(e.running) + len(e.waiting), number) for number, e in enumerate(self._engines))
         for group in self._scheduler.admit(self._version):
-            drawn = lengths(
-                np.random.default_rng(group), self._settings.batch.answers_per_prompt, self._case.limit
-            )
+            drawn = lengths(np.random.default_rng(group), self._settings.batch.answers_per_prompt, self._case.limit)
             self._groups[group], self._unfinished[group] = (drawn, self._version), len(drawn)
             load, number = loads[0]
             heapq.heapreplace(loads, (load + len(drawn), number))
@@ -166,9 +162,7 @@ class Simulation:
 def taking_turns(case: Case) -> Outcome:
     """The strongest synchronous baseline, which nibble does not have: every GPU generates, then every GPU learns."""
     plan = case.plan(0)
-    return Simulation(
-        case, 0, replace(plan, engines=case.gpus // plan.tensor_parallel, learners=case.gpus)
-    ).run()
+    return Simulation(case, 0, replace(plan, engines=case.gpus // plan.tensor_parallel, learners=case.gpus)).run()
 
 
 def main() -> None:

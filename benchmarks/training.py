@@ -42,18 +42,14 @@ def _peak(results: list[Result]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--updates", type=int, default=6)
     parser.add_argument("--trl-updates", type=int, help="fewer, on a slow CPU: TRL's updates are all alike")
     parser.add_argument("--micro-batch", type=int, help="TRL's, where an earlier run has found the best")
     parser.add_argument("--repeats", type=int, default=2)
     arguments = parser.parse_args()
 
-    options = [
-        o for o in (_WITH_BF16 if has_bf16() else _WITHOUT_BF16) if arguments.micro_batch in (None, o[1])
-    ]
+    options = [o for o in (_WITH_BF16 if has_bf16() else _WITHOUT_BF16) if arguments.micro_batch in (None, o[1])]
     best = options[0] if len(options) == 1 else max(options, key=lambda o: _checked("trl", 1, *o).speed)
     trl, ours, bounds = [], [], []
     for _ in range(arguments.repeats):
@@ -68,9 +64,7 @@ def main() -> None:
         _row("nibble, defaults", mine, theirs, _peak(ours)),
         _row("the matrix products alone", bounds, theirs),
     ]
-    print(
-        table(["trainer", "seconds an update", "trained tokens a second", "against TRL", "peak memory"], rows)
-    )
+    print(table(["trainer", "seconds an update", "trained tokens a second", "against TRL", "peak memory"], rows))
     print(f"nibble takes {ratio(bounds, mine)} the time of the products alone.")
     shares = [100 * result.keeping_share for result in ours]
     print(f"Its driver and monitor take {spread(shares, unit='%')} of the run's processor time.")

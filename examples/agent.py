@@ -46,6 +46,4 @@ run = nibble.train(
 )
 run.watch()
 print(run.wait().report())
-print(
-    run.sql("select reward, turns, tool_calls, bad_tool_calls, completion from rollouts limit 4").to_string()
-)
+print(run.sql("select reward, turns, tool_calls, bad_tool_calls, completion from rollouts limit 4").to_string())

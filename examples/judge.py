@@ -52,6 +52,4 @@ run = nibble.train(
 )
 run.watch()
 print(run.wait().report())
-print(
-    run.sql("select reward, parts ->> 'reasoning' as reasoning, completion from rollouts limit 4").to_string()
-)
+print(run.sql("select reward, parts ->> 'reasoning' as reasoning, completion from rollouts limit 4").to_string())

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nibble.audit.run import Run, open, sql
     from nibble.backends.client import Client
-    from nibble.backends.launch import train
+    from nibble.backends.launch import TrainingRun, train
     from nibble.backends.own_loop import Recorder, record
     from nibble.core.errors import (
         ConfigError,
+        LedgerError,
         ModelCrashError,
         ModelTimeoutError,
         NibbleError,
         RunError,
         SandboxError,
     )
-    from nibble.core.ledger.layout import LedgerError
 
 __version__ = "0.1.0"
 
@@ -34,6 +34,7 @@ __all__ = [
     "Run",
     "RunError",
     "SandboxError",
+    "TrainingRun",
     "open",
     "record",
     "sql",
@@ -43,7 +44,7 @@ __all__ = [
 _HOMES = {
     "Client": "nibble.backends.client",
     "ConfigError": "nibble.core.errors",
-    "LedgerError": "nibble.core.ledger.layout",
+    "LedgerError": "nibble.core.errors",
     "ModelCrashError": "nibble.core.errors",
     "ModelTimeoutError": "nibble.core.errors",
     "NibbleError": "nibble.core.errors",
@@ -51,6 +52,7 @@ _HOMES = {
     "Run": "nibble.audit.run",
     "RunError": "nibble.core.errors",
     "SandboxError": "nibble.core.errors",
+    "TrainingRun": "nibble.backends.launch",
     "open": "nibble.audit.run",
     "record": "nibble.backends.own_loop",
     "sql": "nibble.audit.run",
@@ -68,4 +70,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "__version__", "detect", "env"]

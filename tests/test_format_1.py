@@ -11,11 +11,7 @@ KEY = "example.org/format-1+3dc03524+AWpPWz8iUARzuFbyVpUUI01MX+v3FeP1l5Th8ajxic9
 
 def test_it_verifies():
     verdict = nibble.open(RUN).verify(KEY, deep=True)
-    assert (verdict.ok, verdict.problems, verdict.outcomes) == (
-        True,
-        [],
-        {"completed": 136, "sandbox_error": 24},
-    )
+    assert (verdict.ok, verdict.problems, verdict.outcomes) == (True, [], {"completed": 136, "sandbox_error": 24})
     assert verdict.root == "076e94c6f28251e00cfbab04d4dc5495d7cc27d206b61c597269d835f2858293"
     assert (verdict.env[:16], verdict.config[:16]) == ("15a2f6e7046fcb49", "ff6590aef7b26278")
 

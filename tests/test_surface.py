@@ -3,23 +3,59 @@
 import dataclasses
 import importlib
 import inspect
+import re
+import tempfile
+import typing
 from pathlib import Path
 from unittest.mock import Mock
 
 import typer
 
 import nibble
+from nibble.audit import diff
+from nibble.audit.importers.ledger import Imported
+from nibble.audit.publish import Published
 from nibble.audit.report import Evaluation, Report
-from nibble.audit.verify import Verdict
+from nibble.audit.run import Fingerprints
+from nibble.audit.verify import Period, Verdict
+from nibble.backends import Backend, Session, regrade
+from nibble.backends.bundled.placement.plan import Plan
 from nibble.backends.bundled.server import bodies
 from nibble.backends.bundled.server.routes import make_app
-from nibble.backends.validation import fields
+from nibble.backends.inputs.models import Model
+from nibble.backends.job import Job
+from nibble.backends.settings.validation import fields
 from nibble.cli import app
+from nibble.core.fingerprint import Fingerprint
+from nibble.core.outcomes import Fault, Outcome
+from nibble.core.rollout import Rollout
+from nibble.env.grades import Grade
+from nibble.env.rows import Row
+from tests.tiny import save_tiny
 
 HERE = Path(__file__).parent
 MODULES = ("", ".env", ".detect", ".backends", ".backends.trl")
 TABLES = "rollouts eval_rollouts steps rank_steps evals alarms warnings canaries events checkpoints runs"
 ADAPTERS = ("verl.record", "art.log_groups", "verifiers.log_episodes", "verifiers.environment")
+
+# What `--json` prints, by the fields of these.
+PRINTED = (Period, Published, Imported, regrade.Regraded, regrade.Difference, Plan)
+PRINTED += (diff.Diff, diff.Change, diff.Side, diff.Resume)
+# Attributes that the docs describe. The rest of a class that is not exported is private.
+ATTRIBUTES = {
+    nibble.Run: "path",
+    nibble.Recorder: "path",
+    nibble.ConfigError: "problems",
+    Rollout: "id",
+    Fingerprints: "first_step config env",
+    Fingerprint: "digest manifest partial",
+    Backend: "honours fixed",
+    Session: "recorder",
+    Job: "settings model rows out resume",
+    Model: "source revision",
+    Row: "prompt messages reference columns",
+    Grade: "outcome fault reward parts error",
+}
 
 
 def signature(name, function):
@@ -65,7 +101,25 @@ def python():
         yield from signature(kind.__name__, kind)
     for kind in (Verdict, Report, Evaluation):
         yield from members(kind.__name__, kind)
-    yield from (f"setting {name}" for name, _ in fields())
+    for kind in PRINTED:
+        yield from (f"json {kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
+    for kind, names in ATTRIBUTES.items():
+        yield from (f"{kind.__name__}.{name}" for name in names.split() if has(kind, name))
+    yield from (f"{kind.__name__} {value}" for kind in (Outcome, Fault) for value in kind)
+    for name, field in fields():
+        yield f"setting {name}"
+        if typing.get_origin(field.annotation) is typing.Literal:
+            yield from (f"setting {name}={choice}" for choice in typing.get_args(field.annotation))
+
+
+def has(kind, name):
+    sources = (inspect.getsource(base.__init__) for base in kind.__mro__ if is_written_out(base.__init__))
+    declared = hasattr(kind, name) or name in inspect.get_annotations(kind)
+    return declared or any(re.search(rf"self\.{name} =", source) for source in sources)
+
+
+def is_written_out(function):
+    return inspect.isfunction(function) and Path(function.__code__.co_filename).is_file()
 
 
 def commands():
@@ -80,15 +134,38 @@ def routes():
         yield from (f"body {body.__name__}.{name}" for name in body.model_fields)
 
 
+def described_columns(run, table):
+    for name, kind in run.sql(f"select column_name, column_type from (describe {table})").to_numpy():
+        yield f"column {table}.{name} {kind}"
+
+
 def columns():
     run = nibble.open(HERE / "format-1.zip")
     for table in TABLES.split():
-        for name, kind in run.sql(f"select column_name, column_type from (describe {table})").to_numpy():
-            yield f"column {table}.{name} {kind}"
+        yield from described_columns(run, table)
+
+
+def trainers_columns():
+    """Its metrics and extra fields, with the settings that add some."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = nibble.train(
+            save_tiny(Path(folder, "tiny")),
+            lambda answer: {"reward": len(set(answer)), "length": len(answer)},
+            ["1?", "2?"],
+            "ppo",
+            gpus=0,
+            out=Path(folder, "run"),
+            loss={"kl": 0.1},
+            eval={"dataset": ["3?"], "samples": 2},
+            sampling={"max_new_tokens": 4},
+            schedule={"updates": 1},
+        ).wait()
+        for table in ("rollouts", "eval_rollouts", "steps", "evals"):
+            yield from described_columns(run, table)
 
 
 def surface():
-    return {*python(), *commands(), *routes(), *columns()}
+    return {*python(), *commands(), *routes(), *columns(), *trainers_columns()}
 
 
 def pinned():

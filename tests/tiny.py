@@ -30,9 +30,7 @@ def tiny_model(family, seed=0, **changes):
     if family == "qwen3":
         shape["head_dim"] = 16
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **shape | changes)
-    )
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | changes))
     with torch.no_grad():  # biases start at 0 and norms at 1, where leaving them out would not show
         for parameter in model.parameters():
             if parameter.ndim == 1:

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from nibble.core.ledger.reader import Reader
 from nibble.detect import Alarm
+from nibble.detect.announcements import Announcer
 from nibble.detect.monitor import follow
-from nibble.detect.replay import Notices, Replay
+from nibble.detect.replay import Replay
 from nibble.detect.webhook import Webhook
 
 if TYPE_CHECKING:
@@ -20,9 +21,7 @@ _WEBHOOK_SECONDS = 30.0
 
 _WHERE = {"step": pa.int64(), "scope": pa.string(), "since_step": pa.int64()}
 _WHAT = {"cause": pa.string(), "kind": pa.string()}
-_DAMAGE = dict.fromkeys(("until_step", "updates", "rollouts", "failed"), pa.int64()) | {
-    "checkpoint": pa.string()
-}
+_DAMAGE = dict.fromkeys(("until_step", "updates", "rollouts", "failed"), pa.int64()) | {"checkpoint": pa.string()}
 _WHEN = {"time": pa.timestamp("us", "UTC")}
 DERIVED = {
     "alarms": _WHERE | {"posterior": pa.float64()} | _WHAT | {"active": pa.bool_()} | _DAMAGE | _WHEN,
@@ -42,19 +41,17 @@ def alarm_table(name: str, run: str, reader: Reader | None) -> pa.Table:
     return pa.Table.from_pylist(rows, pa.schema(({"run": pa.string()} if run else {}) | DERIVED[name]))
 
 
-def monitor(
-    run: "Run", instead: Mapping[str, float], webhook: str | None, show: Callable[[str], None]
-) -> list[Alarm]:
+def monitor(run: "Run", instead: Mapping[str, float], webhook: str | None, show: Callable[[str], None]) -> list[Alarm]:
     """Shows each alarm and warning as it comes, and gives them all once the run has ended. Writes nothing."""
     run._verified("monitored")
-    replay, notices = Replay(Reader(run._location.ledger), instead=instead), Notices()
+    replay, announcer = Replay(Reader(run._location.ledger), instead=instead), Announcer()
     hook = Webhook(webhook, run.path.name, None, show) if webhook else None
 
     def tell(found: list[Alarm]) -> None:
-        for alarm, ended in notices.new(found):
-            show(alarm.recovery() if ended else str(alarm))
+        for announcement in announcer.new(found):
+            show(str(announcement))
             if hook:
-                hook.post(alarm, ended)
+                hook.post(announcement)
 
     follow(replay, run._alive, tell)
     if hook:

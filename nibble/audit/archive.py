@@ -53,15 +53,7 @@ def unpack(archive: Path, folder: Path) -> Path:
             members = _zip_members(file) if magic == b"PK" else _tar_members(file, magic == b"\x1f\x8b")
             for name, opener in members:
                 _extract(name, opener, folder, budget)
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        RuntimeError,
-        zlib.error,
-        zipfile.BadZipFile,
-        tarfile.TarError,
-    ) as error:
+    except (OSError, EOFError, ValueError, RuntimeError, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
         raise DamageError(archive.name, f"is not a readable zip or tar archive: {error!s:.200}") from None
     # An archive that someone made of a run's folder has one more level.
     found = [path for path in (folder / LEDGER, *folder.glob(f"*/{LEDGER}")) if path.is_dir()]
@@ -104,13 +96,8 @@ def _zip_members(file: IO[bytes]) -> Iterator[_Member]:
     with zipfile.ZipFile(file) as zipped:
         for info in zipped.infolist():
             if stat.S_IFMT(info.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
-                raise DamageError(
-                    info.filename, "is a symbolic link or a device, which a ledger may not hold"
-                )
-            if info.compress_type not in (
-                zipfile.ZIP_STORED,
-                zipfile.ZIP_DEFLATED,
-            ):  # the rest read unbounded
+                raise DamageError(info.filename, "is a symbolic link or a device, which a ledger may not hold")
+            if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # the rest read unbounded
                 raise ValueError("it is compressed with another method than deflate")
             yield info.filename, None if info.filename.endswith("/") else partial(zipped.open, info)
 

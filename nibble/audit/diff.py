@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nibble.audit.run import Fingerprints, Run
+from nibble.core.errors import LedgerError
 from nibble.core.fingerprint import Fingerprint, differences
-from nibble.core.ledger.layout import LedgerError
 from nibble.core.terminal import one_line
 
 _GAPS_SHOWN = 10

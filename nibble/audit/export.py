@@ -62,9 +62,7 @@ def write_table(result: duckdb.DuckDBPyRelation, stream: TextIO) -> None:
         console.print(f"and {more:,} more rows; --csv, --json and --output give them all", style="dim")
 
 
-def write_csv(
-    result: duckdb.DuckDBPyRelation, stream: TextIO, *, clean: Callable[[str], str] = plain
-) -> None:
+def write_csv(result: duckdb.DuckDBPyRelation, stream: TextIO, *, clean: Callable[[str], str] = plain) -> None:
     def cell(value: object) -> object:
         if isinstance(value, list | dict):
             return _json(value)
@@ -95,9 +93,7 @@ def save(result: duckdb.DuckDBPyRelation, path: Path) -> None:
         with tempfile.TemporaryDirectory(prefix=".nibble-", dir=path.parent) as scratch:
             draft = Path(scratch, path.name)
             if path.suffix.lower() == ".parquet":
-                with pq.ParquetWriter(
-                    draft, (batches := _batches(result)).schema, compression="zstd"
-                ) as writer:
+                with pq.ParquetWriter(draft, (batches := _batches(result)).schema, compression="zstd") as writer:
                     for batch in batches:
                         writer.write_batch(batch)
             else:
@@ -128,9 +124,7 @@ def _rows(result: duckdb.DuckDBPyRelation) -> Iterator[list[Any]]:
     types = [str(kind) for kind in result.types]
     for batch in _batches(result):
         for start in range(0, len(batch), 1024):
-            columns = [
-                column.to_pylist(maps_as_pydicts="lossy") for column in batch.slice(start, 1024).columns
-            ]
+            columns = [column.to_pylist(maps_as_pydicts="lossy") for column in batch.slice(start, 1024).columns]
             for row in zip(*columns, strict=True):
                 yield [_value(cell, kind) for cell, kind in zip(row, types, strict=True)]
 

@@ -1,7 +1,6 @@
 """Follows a run as it is written, reading each entry once."""
 
 import contextlib
-import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ import pyarrow.compute as pc
 
 from nibble.audit.tables import TABLES, column_name
 from nibble.core.ledger.columns import Kind, split_field
-from nibble.core.ledger.readback import Read, read_records, seal_reason
+from nibble.core.ledger.readback import Read, as_logged, read_records, seal_reason
 from nibble.core.ledger.reader import Reader, Stored
 from nibble.core.outcomes import is_failure
 
@@ -47,9 +46,7 @@ class Follower:
         self._read = 0  # batches
         self._reason: str | None = None
         self._closing: dict[tuple[int, int], list[Read]] = {}  # steps that some ranks have yet to end
-        self._tallies: defaultdict[int, list[float]] = defaultdict(
-            lambda: [0.0, 0, 0]
-        )  # reward, scored, failed
+        self._tallies: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0, 0])  # reward, scored, failed
         self._recent: tuple[int, tuple[str, float | None] | None] = (0, None)
 
     def until_ended(self) -> Iterator[News]:
@@ -66,9 +63,7 @@ class Follower:
         """The end of the newest rollout that has one, with its reward."""
         seen, answer = self._recent
         fresh = (
-            stored
-            for stored in reversed(self.reader.batches[seen:])
-            if Kind.ROLLOUT in stored.batch.counts.records
+            stored for stored in reversed(self.reader.batches[seen:]) if Kind.ROLLOUT in stored.batch.counts.records
         )
         if stored := next(fresh, None):
             facts = self.reader.facts(stored)
@@ -107,18 +102,14 @@ class Follower:
             return
         facts = self.reader.facts(stored).filter(pc.field("kind") == Kind.ROLLOUT.value)
         rewards = facts["reward"].to_pylist() if "reward" in facts.column_names else [None] * len(facts)
-        for step, reward, fault in zip(
-            facts["step"].to_pylist(), rewards, facts["fault"].to_pylist(), strict=True
-        ):
+        for step, reward, fault in zip(facts["step"].to_pylist(), rewards, facts["fault"].to_pylist(), strict=True):
             tally = self._tallies[step]
             tally[:] = tally[0] + (reward or 0), tally[1] + (reward is not None), tally[2] + is_failure(fault)
 
     def _from_rollouts(self, step: int) -> Row:
         """For a loop that does not give these among its own metrics."""
         total, scored, failed = self._tallies.pop(step, (0, 0, 0))
-        return ({"reward": total / scored} if scored else {}) | (
-            {"failed_rollouts": failed} if failed else {}
-        )
+        return ({"reward": total / scored} if scored else {}) | ({"failed_rollouts": failed} if failed else {})
 
     def _closed(self, record: Read, stored: Stored) -> list[Read] | None:
         key = (stored.session, record.facts["step"])
@@ -129,9 +120,8 @@ class Follower:
 
 
 def _last_turn(row: Row) -> str:
-    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
-        if "completion" in (row.get("json_columns") or "").split(","):
-            return str(json.loads(row["completion"])[-1]["content"])
+    with contextlib.suppress(LookupError, TypeError):
+        return str(as_logged(row, "completion")[-1]["content"])
     return str(row["completion"])
 
 

@@ -29,9 +29,7 @@ def check(to: str) -> None:
 
 def mirror(run: "Run", to: str, project: str | None) -> None:
     check(to)
-    with (
-        _tensorboard(run, project) if to == "tensorboard" else _tracker(run, to, project or "nibble") as send
-    ):
+    with _tensorboard(run, project) if to == "tensorboard" else _tracker(run, to, project or "nibble") as send:
         for news in Follower(run).until_ended():
             for prefix, rows in (("", news.steps), ("eval/", news.evals)):
                 for row in rows:
@@ -64,9 +62,7 @@ def _tracker(run: "Run", name: str, project: str) -> Iterator[Send]:
         session = tracker.init(project=project, name=run.path.name, config=run.config)
     except Exception as error:  # it has its own errors for a missing login and the like
         raise NibbleError(f"{name} did not start: {error}") from error
-    if (
-        name == "wandb"
-    ):  # it drops a step that is lower than the last, as an evaluation's or a resumed run's is
+    if name == "wandb":  # it drops a step that is lower than the last, as an evaluation's or a resumed run's is
         session.define_metric("*", step_metric="update")
     try:
         if name == "wandb":

@@ -38,13 +38,9 @@ class _Sparkline:
         values = self._values
         marks = max(0, min(len(values), options.max_width - len(self._label) - 2))
         means = [
-            statistics.mean(values[n * len(values) // marks : (n + 1) * len(values) // marks])
-            for n in range(marks)
+            statistics.mean(values[n * len(values) // marks : (n + 1) * len(values) // marks]) for n in range(marks)
         ]
-        low, high = (
-            min(means, default=0) / 2,
-            max(means, default=0) / 2,
-        )  # halved, so that no difference overflows
+        low, high = (min(means, default=0) / 2, max(means, default=0) / 2)  # halved, so that no difference overflows
         line = "".join(_BLOCKS[round((mean / 2 - low) / (high - low or 1) * 7)] for mean in means)
         yield Text.assemble(self._label, "  ", (line, "cyan"), no_wrap=True, overflow="ellipsis")
 
@@ -59,9 +55,7 @@ def panel(progress: Progress, follower: Follower, alarms: Sequence[Alarm], news:
     forms = {"staleness": "staleness {:.1f}", "answer_tokens": "{:,.0f} tokens an answer"}
     pace = [f"{progress.speed:,.0f} tokens a second"] if progress.speed else []
     pace += [
-        form.format(value)
-        for name, form in forms.items()
-        if (value := number(progress.last.get(name))) is not None
+        form.format(value) for name, form in forms.items() if (value := number(progress.last.get(name))) is not None
     ]
     outcomes = sorted(history.totals.outcomes.items(), key=lambda pair: -pair[1])
     rows: dict[str, RenderableType | None] = {
@@ -69,8 +63,7 @@ def panel(progress: Progress, follower: Follower, alarms: Sequence[Alarm], news:
         "reward": _reward(list(progress.rewards.values())),
         "accuracy": Text(str(progress.evaluation)) if progress.evaluation else None,
         "polluted": _pollution(progress, alarms),
-        "outcomes": Text("  ").join(Text(f"{n:,} {name}", _STYLES.get(name, "red")) for name, n in outcomes)
-        or None,
+        "outcomes": Text("  ").join(Text(f"{n:,} {name}", _STYLES.get(name, "red")) for name, n in outcomes) or None,
         "pace": Text(", ".join(pace)) or None,
         "time": Text(", ".join(spent)),
         "answer": _answer(follower),
@@ -84,9 +77,7 @@ def panel(progress: Progress, follower: Follower, alarms: Sequence[Alarm], news:
     total = f" of {progress.updates:,}" if progress.updates else ""
     title = Text(f"{progress.name} · " + ("starting" if step is None else f"update {step:,}{total}"), "bold")
     polluted = any(alarm.pollutes for alarm in alarms)
-    return Panel(
-        grid, title=title, title_align="left", border_style="red" if polluted else "dim", expand=True
-    )
+    return Panel(grid, title=title, title_align="left", border_style="red" if polluted else "dim", expand=True)
 
 
 def _reward(rewards: Sequence[float]) -> RenderableType | None:
@@ -108,10 +99,7 @@ def _pollution(progress: Progress, alarms: Sequence[Alarm]) -> Text:
         return Text.assemble((chance(active.posterior or 1), "bold red"), cause)
     if not progress.posteriors:
         return Text("not judged yet", "dim")
-    now, past = (
-        next(reversed(progress.posteriors.values())),
-        sum(alarm.posterior is not None for alarm in alarms),
-    )
+    now, past = (next(reversed(progress.posteriors.values())), sum(alarm.posterior is not None for alarm in alarms))
     earlier = f"  now, after {past} earlier alarm{'s' * (past > 1)}" if past else ""
     return Text.assemble((chance(now), "green" if now < 0.05 else "yellow"), (earlier, "yellow"))
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nibble.audit.follow import News
 from nibble.audit.report import Evaluation, duration, gpu_price, number, setting
 from nibble.core.terminal import one_line
-from nibble.detect import Alarm
+from nibble.detect.announcements import Announcement
 from nibble.detect.replay import Replay
 
 if TYPE_CHECKING:
@@ -53,13 +53,11 @@ class Progress:
         if self._judged < replay.entries:
             self._judged, self.posteriors = replay.entries, dict(replay.posteriors())
 
-    def lines(self, news: News, alarms: list[tuple[Alarm, bool]]) -> Iterator[str]:
+    def lines(self, news: News, alarms: list[Announcement]) -> Iterator[str]:
         shown = [event for event in news.events if event["kind"] in _SHOWN_EVENTS]
         rows = [(event["step"] or 0, 0, one_line(f"{event['kind']}: {event['message']}")) for event in shown]
         rows += [(row["step"], 1, one_line(self._update(row))) for row in news.steps]
-        rows += [
-            (a.until_step or 0, 2, a.recovery()) if ended else (a.step, 2, str(a)) for a, ended in alarms
-        ]
+        rows += [(announcement.step, 2, str(announcement)) for announcement in alarms]
         for row in news.evals:
             self.evaluation = Evaluation.from_row(row)
             rows.append((row["step"], 3, f"accuracy {self.evaluation}"))
@@ -84,9 +82,7 @@ class Progress:
             forms = {"answer_tokens": "length {:.0f}", "staleness": "stale {:.1f}"}
             parts += [form.format(numbers[name]) for name, form in forms.items() if name in numbers]
             parts += [f"{self.speed:4,.0f} tok/s"] if self.speed else []
-            more = [
-                f"{name[7:]} {value:.2f}" for name, value in numbers.items() if name.startswith("reward/")
-            ]
+            more = [f"{name[7:]} {value:.2f}" for name, value in numbers.items() if name.startswith("reward/")]
         else:  # a recorded loop, whose metrics are its own
             told = ("step", "seconds", "reward", "failed_rollouts")
             more = [f"{name} {value:.4g}" for name, value in numbers.items() if name not in told]

@@ -14,9 +14,10 @@ import pyarrow.compute as pc
 
 from nibble.audit import archive
 from nibble.core import keys
+from nibble.core.errors import LedgerError
 from nibble.core.ledger import layout, parquet, trust
 from nibble.core.ledger.columns import column
-from nibble.core.ledger.layout import LEDGER, LedgerError
+from nibble.core.ledger.layout import LEDGER
 from nibble.core.ledger.manifests import Disclosure, encode_entry
 from nibble.core.ledger.notes import SigningKey
 from nibble.core.ledger.reader import Reader
@@ -104,9 +105,7 @@ class _Copy:
         yield layout.CHECKPOINT, reader.signed
         for entry in history.entries:
             yield layout.entry_file(entry.index), encode_entry(entry)
-        for name in sorted(
-            {name for session in history.sessions for name in session.opening.files} - withheld
-        ):
+        for name in sorted({name for session in history.sessions for name in session.opening.files} - withheld):
             data = reader.data(name)
             self.secrets.scan_text(data.decode(errors="replace"), name)
             yield name, data
@@ -187,7 +186,5 @@ class _Secrets:
             return []
         fix = "revoke them before you share it" + ("" if withheld else ", or publish with --withhold-text")
         more = [f"and {total - _SHOWN:,} more"] if total > _SHOWN else []
-        count = (
-            "a string that looks like a secret" if total == 1 else f"{total:,} strings that look like secrets"
-        )
+        count = "a string that looks like a secret" if total == 1 else f"{total:,} strings that look like secrets"
         return ["\n  ".join([f"this copy holds {count}; {fix}:", *self._places, *more])]

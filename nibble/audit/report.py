@@ -34,12 +34,7 @@ class Evaluation:
     def from_row(cls, row: Mapping[str, Any]) -> "Evaluation":
         shares = [number(row.get(name)) for name in ("accuracy", "accuracy_low", "accuracy_high")]
         return cls(
-            int(row["step"]),
-            int(row["samples"]),
-            shares[0],
-            shares[1],
-            shares[2],
-            int(number(row.get("failed")) or 0),
+            int(row["step"]), int(row["samples"]), shares[0], shares[1], shares[2], int(number(row.get("failed")) or 0)
         )
 
     def __str__(self) -> str:
@@ -48,9 +43,7 @@ class Evaluation:
         text += f" {when} ("
         if self.accuracy_low is not None and self.accuracy_high is not None:
             text += f"95% interval {self.accuracy_low:.1%} to {self.accuracy_high:.1%}; "
-        return f"{text}{self.samples:,} answers" + (
-            f", and {self.failed:,} that failed)" if self.failed else ")"
-        )
+        return f"{text}{self.samples:,} answers" + (f", and {self.failed:,} that failed)" if self.failed else ")")
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,16 +82,11 @@ class Report:
         return json.dumps(self.to_dict(), indent=2)
 
     def __repr__(self) -> str:
-        return "\n".join(
-            f"{name:<9} {text.replace(chr(10), chr(10) + ' ' * 8)}" for name, text in self._lines()
-        )
+        return "\n".join(f"{name:<9} {text.replace(chr(10), chr(10) + ' ' * 8)}" for name, text in self._lines())
 
     def _repr_html_(self) -> str:
         cell = 'style="text-align: left; vertical-align: top; white-space: pre-wrap"'
-        rows = (
-            f"<tr><th {cell}>{name}</th><td {cell}>{html.escape(text)}</td></tr>"
-            for name, text in self._lines()
-        )
+        rows = (f"<tr><th {cell}>{name}</th><td {cell}>{html.escape(text)}</td></tr>" for name, text in self._lines())
         return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
 
     def _lines(self) -> list[tuple[str, str]]:
@@ -114,16 +102,12 @@ class Report:
             ("rollouts", f"{self.rollouts:,}" + (f": {outcomes}" if outcomes else "")),
         ]
         if self.first_reward is not None:
-            lines.append(
-                ("reward", f"{self.first_reward:.3f} at the first step, {self.last_reward:.3f} at the last")
-            )
+            lines.append(("reward", f"{self.first_reward:.3f} at the first step, {self.last_reward:.3f} at the last"))
         ends = self.evals[:1] + self.evals[1:][-1:]
         lines += [("accuracy", str(evaluation)) for evaluation in ends] or [("accuracy", "not evaluated")]
         lines += [("alarm", str(alarm)) for alarm in self.alarms]
         if self.spend_avoided:
-            assumed = (
-                f"{self.hours_without_alarm:g} hours to notice unaided, {self.recovery_hours:g} to recover"
-            )
+            assumed = f"{self.hours_without_alarm:g} hours to notice unaided, {self.recovery_hours:g} to recover"
             lines.append(("avoided", f"${self.spend_avoided:,.2f}, assuming {assumed}, and that price"))
         return [(name, plain(text)) for name, text in lines]
 
@@ -144,14 +128,10 @@ class Assumptions:
 def build_report(found: "Survey", assumed: Assumptions) -> Report:
     run, config, imported = found.run, found.run.config, found.verdict.imported
     hours = None if imported else _hours(found.reader.history.entries)
-    gpus, price = (
-        number(setting(config, "gpus")),
-        gpu_price(config) if assumed.gpu_hour is None else assumed.gpu_hour,
-    )
+    gpus = number(setting(config, "gpus"))
+    price = gpu_price(config) if assumed.gpu_hour is None else assumed.gpu_hour
     gpu_hours, to_alarm = None if gpus is None or hours is None else gpus * hours, hours_to_first_alarm(found)
-    avoided = savings(
-        max(gpus or 0, 0), price, assumed.hours_without_alarm, to_alarm or 0, assumed.recovery_hours
-    )
+    avoided = savings(max(gpus or 0, 0), price, assumed.hours_without_alarm, to_alarm or 0, assumed.recovery_hours)
     model = setting(config, "model", "id") or setting(config, "model")
     means = found.rows(
         """select avg(reward) as mean from facts where reward is not null and reason is distinct from 'superseded'

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 from nibble.audit.location import Location
 from nibble.audit.verify import Verdict, periods, verify
 from nibble.core import keys
+from nibble.core.errors import LedgerError
 from nibble.core.fingerprint import Fingerprint
 from nibble.core.ledger import disk, layout
-from nibble.core.ledger.inspection import Inspection, Progress, inspect
-from nibble.core.ledger.layout import DamageError, LedgerError
+from nibble.core.ledger.inspection import Inspection, OnBatch, inspect
+from nibble.core.ledger.layout import DamageError
 from nibble.core.ledger.readback import seal_reason
 from nibble.core.ledger.reader import Reader
 from nibble.core.records import whole_number
@@ -79,10 +80,6 @@ class Run:
         return datetime.fromisoformat(self._latest().history.start.time)
 
     @property
-    def last_commit(self) -> datetime:
-        return datetime.fromisoformat(self._latest().history.entries[-1].time)
-
-    @property
     def config(self) -> dict[str, Any]:
         """The settings that the run has now, as its config fingerprint holds them."""
         reader = self._latest()
@@ -91,6 +88,12 @@ class Run:
             return dict(json.loads(reader.data(name))["settings"])
         except (ValueError, TypeError, KeyError, RecursionError):
             raise DamageError(name, "is not a manifest of settings") from None
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """The folder of the newest checkpoint that nibble saved, which `from_pretrained` loads. A copy has none."""
+        folder = self._location.run_folder
+        return folder and max((folder / "checkpoints").glob("step-*"), default=None)
 
     def fingerprints(self) -> list[Fingerprints]:
         """One item, and one more for each resume that changed the settings or the code."""
@@ -122,7 +125,7 @@ class Run:
         since: "RunPath | Run | None" = None,
         deep: bool = False,
         checkpoints: bool = False,
-        progress: Progress | None = None,
+        progress: OnBatch | None = None,
     ) -> Verdict:
         """Checks every file. A damaged run gives a verdict with problems, not an exception.
 
@@ -134,12 +137,8 @@ class Run:
             progress: Called with the batches done and the batches in all.
         """
         expected = None if key is None else keys.public_key(key)
-        earlier = (
-            since.path if isinstance(since, Run) else None if since is None else Path(since).expanduser()
-        )
-        return verify(
-            self._location, expected, earlier, deep=deep, checkpoints=checkpoints, progress=progress
-        )
+        earlier = since.path if isinstance(since, Run) else None if since is None else Path(since).expanduser()
+        return verify(self._location, expected, earlier, deep=deep, checkpoints=checkpoints, progress=progress)
 
     def sql(self, query: str) -> "pd.DataFrame":
         """Verifies what is new or was touched, then runs the query. docs/queries.md has the tables."""
@@ -172,9 +171,7 @@ class Run:
 
         reader = self._verified("published")
         if reader.history.seal is None and not allow_open:
-            raise LedgerError(
-                f"{self.path} is not sealed; let it end, or publish it as it is with --allow-open"
-            )
+            raise LedgerError(f"{self.path} is not sealed; let it end, or publish it as it is with --allow-open")
         chosen = self._rollout_ids(keep)
         withhold_text = withhold_text or bool(chosen)
         if key is not None and not withhold_text:

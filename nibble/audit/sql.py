@@ -47,10 +47,7 @@ def execute(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.
 @contextlib.contextmanager
 def database(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.DuckDBPyConnection]:
     """With the tables that `query` names."""
-    with (
-        tempfile.TemporaryDirectory(prefix="nibble-") as spill,
-        duckdb.connect(config=_settings(spill)) as db,
-    ):
+    with tempfile.TemporaryDirectory(prefix="nibble-") as spill, duckdb.connect(config=_settings(spill)) as db:
         try:
             _create_views(db, {"": runs} if isinstance(runs, Reader) else runs, query)
             db.execute("SET GLOBAL TimeZone = 'UTC'")
@@ -116,16 +113,10 @@ def _create_views(db: duckdb.DuckDBPyConnection, runs: Mapping[str, Reader], que
             parts.append(f"SELECT {tables.literal(run)} AS run, * FROM ({rows})" if run else rows)
         db.execute(f"CREATE VIEW main.{name} AS {' UNION ALL '.join(parts)}")
     for name in DERIVED:
-        found = [
-            alarm_table(name, run, reader if name in query.lower() else None) for run, reader in runs.items()
-        ]
+        found = [alarm_table(name, run, reader if name in query.lower() else None) for run, reader in runs.items()]
         db.execute(f"CREATE VIEW main.{name} AS FROM {_hide(db, name, pa.concat_tables(found))}")
-    described = _hide(
-        db, "runs", pa.Table.from_pylist([_describe(run, reader) for run, reader in runs.items()])
-    )
-    db.execute(
-        f"CREATE VIEW main.runs AS SELECT * REPLACE (config::JSON -> 'settings' AS config) FROM {described}"
-    )
+    described = _hide(db, "runs", pa.Table.from_pylist([_describe(run, reader) for run, reader in runs.items()]))
+    db.execute(f"CREATE VIEW main.runs AS SELECT * REPLACE (config::JSON -> 'settings' AS config) FROM {described}")
     db.execute("USE memory.main")
 
 
@@ -139,9 +130,7 @@ def _holding(reader: Reader, kind: Kind) -> list[Batch]:
     return [stored.batch for stored in reader.batches if kind in stored.batch.counts.records]
 
 
-def _register(
-    db: duckdb.DuckDBPyConnection, prefix: str, reader: Reader, kind: Kind, named_groups: bool
-) -> Source:
+def _register(db: duckdb.DuckDBPyConnection, prefix: str, reader: Reader, kind: Kind, named_groups: bool) -> Source:
     def add(label: str, names: list[str | None], columns: Mapping[str, pa.DataType]) -> str:
         paths = [str(reader.folder / name) for name in dict.fromkeys(names) if name]
         files = ds.FileSystemDataset.from_paths(

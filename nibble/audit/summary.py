@@ -23,9 +23,7 @@ def summarize(verdict: "Verdict") -> str:
     else:
         headline = "Intact but not sealed: the run is still going, crashed, or was cut short."
     if verdict.imported:
-        headline += (
-            "\nIMPORTED from another tool's log: no live record, and the signer vouches only for the copy."
-        )
+        headline += "\nIMPORTED from another tool's log: no live record, and the signer vouches only for the copy."
     rows = [
         ("run", f"{verdict.run}"),
         ("signer", f"{verdict.signer}"),

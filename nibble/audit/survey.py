@@ -33,9 +33,7 @@ class Survey:
     db: duckdb.DuckDBPyConnection  # with the table `facts`: `rollouts` without its text
 
     def rows(self, query: str, *parameters: object) -> list[dict[str, Any]]:
-        found: list[dict[str, Any]] = (
-            self.db.sql(query, params=parameters or None).to_arrow_table().to_pylist()
-        )
+        found: list[dict[str, Any]] = self.db.sql(query, params=parameters or None).to_arrow_table().to_pylist()
         return found
 
 

@@ -68,10 +68,7 @@ TABLES = {
     "evals": Table(Kind.EVAL, _facts("step"), _ACCURACY, _facts("time")),
     "events": Table(Kind.EVENT, _facts("time", "step") | {"kind": "f.name"}, ("str:message",)),
     "checkpoints": Table(
-        Kind.CHECKPOINT,
-        _facts("step") | {"path": "f.name"} | _facts("sha256"),
-        ("int:bytes",),
-        _facts("time"),
+        Kind.CHECKPOINT, _facts("step") | {"path": "f.name"} | _facts("sha256"), ("int:bytes",), _facts("time")
     ),
 }
 
@@ -133,11 +130,7 @@ def view(name: str, source: Source, fields: Iterable[str], reserved: Iterable[st
     if source.named_groups and "group_id" in fixed:
         fixed["group_id"] = "coalesce(f.group_name, f.group_id::VARCHAR)"
     extras = _extra_columns([*table.fields, *fields], source, {*fixed, *reserved})
-    columns = (
-        {label: fixed[label] for label in table.columns}
-        | extras
-        | {label: fixed[label] for label in table.also}
-    )
+    columns = {label: fixed[label] for label in table.columns} | extras | {label: fixed[label] for label in table.also}
     selected = ", ".join(f"{expression} AS {quote(label)}" for label, expression in columns.items())
     aliases = ", ".join(map(quote, source.positions.values()))
     rows = f"{source.facts} f({aliases}) LEFT JOIN {source.text} t ON t.id = f.id"
@@ -171,9 +164,7 @@ def _extra_columns(fields: Iterable[str], source: Source, taken: set[str]) -> di
     types: dict[str, set[str]] = {}
     for kind, name in map(split_field, fields):
         types.setdefault(name, set()).add(kind)
-    return {
-        column_name(name, taken): _expression(name, kinds - {"null"}, source) for name, kinds in types.items()
-    }
+    return {column_name(name, taken): _expression(name, kinds - {"null"}, source) for name, kinds in types.items()}
 
 
 def _expression(name: str, kinds: set[str], source: Source) -> str:

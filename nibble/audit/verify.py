@@ -12,7 +12,7 @@ from nibble.audit.location import Location
 from nibble.audit.summary import summarize
 from nibble.core.ledger import disk, layout, trust
 from nibble.core.ledger.columns import Kind
-from nibble.core.ledger.inspection import Inspection, Progress, inspect
+from nibble.core.ledger.inspection import Inspection, OnBatch, inspect
 from nibble.core.ledger.layout import CHECKPOINT, DamageError
 from nibble.core.ledger.notes import PublicKey
 from nibble.core.ledger.reader import Reader, read_file
@@ -94,7 +94,7 @@ def verify(
     *,
     deep: bool,
     checkpoints: bool,
-    progress: Progress | None,
+    progress: OnBatch | None,
 ) -> Verdict:
     earlier = None if since is None else _earlier_checkpoint(since)
     try:
@@ -119,9 +119,7 @@ def verify(
     if checkpoints and not found.problems:
         matched = _check_checkpoints(found.reader, location.run_folder, problems, notes)
     checks = {"signer_checked": signer_checked, "deep": deep, "extends": extends, "checkpoint_files": matched}
-    return verdict_of(
-        found, problems=_sentences(problems), notes=[one_line(note) for note in notes], **checks
-    )
+    return verdict_of(found, problems=_sentences(problems), notes=[one_line(note) for note in notes], **checks)
 
 
 def verdict_of(found: Inspection, **checks: Any) -> Verdict:
@@ -159,9 +157,7 @@ def _earlier_checkpoint(since: Path) -> bytes:
     return read_file(copy.ledger / CHECKPOINT, f"{since}: {CHECKPOINT}", layout.MAX_NOTE_BYTES)
 
 
-def _check_checkpoints(
-    reader: Reader, folder: Path | None, problems: list[DamageError], notes: list[str]
-) -> int:
+def _check_checkpoints(reader: Reader, folder: Path | None, problems: list[DamageError], notes: list[str]) -> int:
     recorded: dict[str, object] = {}  # a file that was saved twice is held to its later digest
     for stored in reader.batches:
         if Kind.CHECKPOINT in stored.batch.counts.records:
@@ -176,9 +172,7 @@ def _check_checkpoints(
             elif folder is None or not (folder / path).is_file():
                 absent.append(name)
             elif disk.digest(folder / path) != digest:
-                problems.append(
-                    DamageError(name, "was changed: its SHA-256 is not the one that was recorded")
-                )
+                problems.append(DamageError(name, "was changed: its SHA-256 is not the one that was recorded"))
             else:
                 matched += 1
         except OSError as error:

@@ -15,15 +15,13 @@ from nibble.audit.follow import Follower
 from nibble.audit.panel import panel
 from nibble.audit.progress import Progress
 from nibble.core.terminal import plain
-from nibble.detect import Alarm
-from nibble.detect.replay import Notices, Replay
+from nibble.detect.announcements import Announcer
+from nibble.detect.replay import Replay
 
 if TYPE_CHECKING:
     from nibble.audit.run import Run
 
-Screen = tuple[
-    Callable[[str], None], Callable[[RenderableType], None] | None
-]  # shows a line; shows the panel
+Screen = tuple[Callable[[str], None], Callable[[RenderableType], None] | None]  # shows a line; shows the panel
 
 _ELSEWHERE = "To stop it, press Ctrl-C where it was started, or send that process SIGTERM."
 
@@ -31,14 +29,14 @@ _ELSEWHERE = "To stop it, press Ctrl-C where it was started, or send that proces
 def watch(run: "Run", alive: Callable[[], bool], *, notices: bool = True, stopping: str = _ELSEWHERE) -> None:
     """Shows what the run has done so far and then follows it, until it has ended or Ctrl-C is pressed."""
     follower, progress = Follower(run, alive), Progress(run)
-    replay, said = Replay(follower.reader, text=notices), Notices()
+    replay, announcer = Replay(follower.reader, text=notices), Announcer()
     try:
         print(f"watching {plain(str(run.path))}", flush=True)
         with _screen() as (say, show):
             for news in follower.until_ended():
                 replay.catch_up()
                 alarms = replay.alarms(time.time() if news.writing else None)
-                told: list[tuple[Alarm, bool]] = list(said.new(alarms + replay.warnings())) if notices else []
+                told = announcer.new(alarms + replay.warnings()) if notices else []
                 progress.judge(replay)
                 for line in progress.lines(news if notices else replace(news, events=[]), told):
                     say(plain(line))
@@ -49,9 +47,7 @@ def watch(run: "Run", alive: Callable[[], bool], *, notices: bool = True, stoppi
         return
     cut_off = "cut off: the run is not sealed, and nothing is writing to it"
     print(
-        cut_off
-        if news.status == "open"
-        else plain(news.status + (f": {news.reason}" if news.reason else "")),
+        cut_off if news.status == "open" else plain(news.status + (f": {news.reason}" if news.reason else "")),
         flush=True,
     )
 

@@ -22,9 +22,7 @@ def log_groups(recorder: Recorder, groups: Iterable[Any], *, step: int, **metric
     """Records one step's `TrajectoryGroup`s and ends the step. Call it before a judge rescales their rewards."""
     groups = list(groups)
     if not all(hasattr(group, "trajectories") for group in groups):
-        raise RecordError(
-            "give the TrajectoryGroups as gathered; a judge gives None for one that it fails on"
-        )
+        raise RecordError("give the TrajectoryGroups as gathered; a judge gives None for one that it fails on")
     for number, group in enumerate(groups):
         rollouts = list(map(_rollout, group.trajectories))
         for fields in rollouts:
@@ -48,9 +46,7 @@ def log_groups(recorder: Recorder, groups: Iterable[Any], *, step: int, **metric
 def _rollout(trajectory: Any) -> dict[str, Any]:
     messages, turns = trajectory.messages(), trajectory.messages_and_choices
     sampled = [number for number, turn in enumerate(turns) if hasattr(turn, "finish_reason")]
-    prompt, completion = (
-        (messages[: sampled[0]], messages[sampled[0] :]) if sampled else split_conversation(messages)
-    )
+    prompt, completion = (messages[: sampled[0]], messages[sampled[0] :]) if sampled else split_conversation(messages)
     # RULER overwrites the reward with a score that is relative to the group, and keeps the first one here.
     judged = "independent_reward" in trajectory.metrics
     return {

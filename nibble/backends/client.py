@@ -23,11 +23,7 @@ class Client:
         self._base, self._token = str(base_url).rstrip("/"), token or os.environ.get("NIBBLE_TOKEN")
 
     def train(
-        self,
-        groups: Groups,
-        *,
-        steps: int | None = None,
-        on_step: Callable[[dict[str, Any]], None] | None = None,
+        self, groups: Groups, *, steps: int | None = None, on_step: Callable[[dict[str, Any]], None] | None = None
     ) -> dict[str, Any]:
         """Makes one update, in `steps` gradient steps, and gives its metrics. `on_step` hears of each."""
         with self._open("/train", {"groups": groups, "steps": steps}) as reply:

@@ -33,9 +33,7 @@ def _pass_at(groups: Sequence[Sequence[float]], threshold: float, samples: int) 
     """The chance that one of k answers is right (arXiv 2107.03374, equation 1), over the prompts that have k."""
     figures: dict[str, float] = {}
     for k in sorted({samples, *(2**power for power in range(1, samples.bit_length()))} - {1}):
-        wrong = [
-            (sum(reward < threshold for reward in group), len(group)) for group in groups if len(group) >= k
-        ]
+        wrong = [(sum(reward < threshold for reward in group), len(group)) for group in groups if len(group) >= k]
         if wrong:
             share = statistics.fmean(1 - math.comb(bad, k) / math.comb(size, k) for bad, size in wrong)
             low, high = _wilson(share, len(wrong))

@@ -53,28 +53,24 @@ def main(connection: Connection) -> None:
     os._exit(0)  # all is sealed and said, and taking torch apart would keep the user waiting
 
 
-def _host(
-    connection: Connection, job: Job, backend: Backend, send: Callable[[object], None]
-) -> Refused | Ended:
+def _host(connection: Connection, job: Job, backend: Backend, send: Callable[[object], None]) -> Refused | Ended:
     session = Session(job, lambda line: send(Said(line)))
 
     def from_monitor(line: str) -> None:
         session.say(line)
-        session.tell(Said(line))
+        session._tell(Said(line))
 
     def when_closed() -> None:
         with contextlib.suppress(EOFError, OSError):
             connection.recv()
-        session.tell(Stop("the process that started it has gone", asked=False))
+        session._tell(Stop("the process that started it has gone", asked=False))
 
     try:
         warnings = tuple(backend.check(job))
         name_this_process("nibble-driver")
         # Until here SIGTERM kills this process, which has created nothing.
-        signal.signal(signal.SIGTERM, lambda *_: session.tell(Stop("asked to stop")))
-        request = Request(
-            job.out, job.config, job.env, job.settings.monitor.rule, job.resume, job.allow_changes
-        )
+        signal.signal(signal.SIGTERM, lambda *_: session._tell(Stop("asked to stop")))
+        request = Request(job.out, job.config, job.env, job.settings.monitor.rule, job.resume, job.allow_changes)
         recorder = session.recorder = Recorder(request)
     except NibbleError as error:
         return Refused(error.problems if isinstance(error, ConfigError) else (f"out: {error}",))
@@ -96,11 +92,12 @@ def _train(job: Job, backend: Backend, session: Session, warnings: tuple[str, ..
         (job.out / "logs").mkdir(exist_ok=True)
         for warning in warnings:
             session.recorder.event("warning", message=warning)
-        with contextlib.closing(session):
-            ended = backend.train(job, session)
-        return ended or (Ended("stopped", session.stop.reason) if session.stop else Ended("finished"))
+        ended = backend.train(job, session)
+        return ended or (Ended("stopped", session._stop.reason) if session._stop else Ended("finished"))
     except NibbleError as error:
         return Ended("failed", str(error))
     except Exception as error:  # noqa: BLE001 - whatever went wrong, the ledger is sealed with it
         traceback.print_exc()
         return Ended("failed", f"{type(error).__name__}: {error}")
+    finally:
+        session._close()

@@ -1,6 +1,5 @@
 """Checks a call to `train` from top to bottom, and turns it into all that a trainer needs."""
 
-import importlib.util
 import itertools
 import os
 import re
@@ -11,16 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nibble.backends.algorithms import Shipped
-from nibble.backends.bundled.placement.plan import Plan
-from nibble.backends.defaults import clashes, with_defaults
-from nibble.backends.models import Model, find_model
-from nibble.backends.planning import find_hardware, find_software, following, place
+from nibble.backends import checkpoints
+from nibble.backends.inputs.models import Model, find_model
+from nibble.backends.inputs.sources import Problems, Source, Sources, load_sources
 from nibble.backends.registry import find_backend, ignored, in_force
-from nibble.backends.settings import Settings
-from nibble.backends.sources import Problems, Source, Sources, load_sources
-from nibble.backends.validation import ARGUMENTS, read_settings
+from nibble.backends.settings.algorithms import Shipped
+from nibble.backends.settings.defaults import clashes, with_defaults
+from nibble.backends.settings.sections import Settings
+from nibble.backends.settings.validation import ARGUMENTS, read_settings
 from nibble.core.errors import ConfigError, NibbleError
+from nibble.core.extras import require
 from nibble.core.fingerprint import Fingerprint, config_fingerprint, env_fingerprint
 from nibble.core.ledger.layout import LEDGER
 from nibble.core.opening import check_free
@@ -29,17 +28,17 @@ from nibble.env.rewards import load_named
 from nibble.env.rows import Row
 
 if TYPE_CHECKING:
+    from nibble.backends.bundled.placement.plan import Plan
     from nibble.env.graders import Allowance
     from nibble.env.shipping import Parcel
 
 _FLAGS = ("resume", "allow_changes")
-_TRAINING_STACK = ("torch", "transformers", "cloudpickle", "psutil")
 
 
 @dataclass(frozen=True)
 class Job:
     settings: Settings  # with every default filled in
-    placed: Plan | None  # only the bundled trainer follows a plan
+    placed: "Plan | None"  # only the bundled trainer follows a plan
     model: Model
     sources: Sources
     code: "Parcel"
@@ -52,7 +51,7 @@ class Job:
     env: Fingerprint
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> "Plan":
         assert self.placed is not None
         return self.placed
 
@@ -66,18 +65,12 @@ class Job:
 
         grading = self.settings.grading
         return Allowance(
-            grading.workers,
-            grading.timeout,
-            self.settings.turns.timeout,
-            grading.gigabytes,
-            grading.concurrency,
+            grading.workers, grading.timeout, self.settings.turns.timeout, grading.gigabytes, grading.concurrency
         )
 
 
 def require_training_stack() -> None:
-    missing = [name for name in _TRAINING_STACK if importlib.util.find_spec(name) is None]
-    if missing:
-        raise NibbleError(f'training needs {missing[0]}; run pip install ".[train]" in your clone of nibble')
+    require("training", "train", "torch", "transformers", "cloudpickle", "psutil")
 
 
 def prepare(arguments: Mapping[str, Any]) -> Job:
@@ -85,9 +78,7 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
     require_training_stack()
     from nibble.env.shipping import by_value, pack
 
-    given, mistakes = read_settings(
-        {name: value for name, value in arguments.items() if name not in ARGUMENTS}
-    )
+    given, mistakes = read_settings({name: value for name, value in arguments.items() if name not in ARGUMENTS})
     problems = Problems(mistakes)
     resume, allow_changes = read_flags(arguments, problems)
     own = {
@@ -106,10 +97,8 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
 
     backend = problems.load("backend", find_backend, given.backend) or find_backend("bundled")
     problems |= dict(ignored(backend, f"the backend {given.backend}", given, arguments))
-    machine = find_hardware(given, problems)
-    settings = with_defaults(
-        given, model, sum(len(source.dataset.rows) for source in sources.values()), machine
-    )
+    machine = backend._hardware(given, problems)
+    settings = with_defaults(given, model, sum(len(source.dataset.rows) for source in sources.values()), machine)
     problems |= dict(backend.problems(settings))
     settings = settings.changed(backend.fixed)
     mistyped = [f" {name}" for name in problems if "." in name]
@@ -117,22 +106,19 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
         if not any(name in problem for name in mistyped):  # else it clashes with a stand-in
             problems.setdefault(field, problem)
     turns = any(source.has_turns for source in sources.values())
-    planned = given.backend == "bundled"
-    plan = place(settings, model, machine, find_software(given), turns, problems) if planned else None
+    settings, plan = backend._placed(settings, model, machine, turns, problems)
+    if resume and out and (made := max(checkpoints.saved(out), default=0)) > settings.schedule.updates:
+        problems.setdefault("schedule.updates", f"the run has made {made} already; raise it")
     if problems or not (model and code):
         raise ConfigError(f"{field}: {problem}" for field, problem in problems.items())
 
-    settings = (following(settings, plan) if plan else settings).changed({"eval.dataset": None})
+    settings = settings.changed({"eval.dataset": None})
     monitored = arguments.get("monitor") is not False
-    config: dict[str, Any] = settings.model_dump(exclude={"loss": set(own)}) | (
-        {} if monitored else {"monitor": False}
-    )
+    config: dict[str, Any] = settings.model_dump(exclude={"loss": set(own)}) | ({} if monitored else {"monitor": False})
     config["loss"] |= dict.fromkeys(own, "own")
     config["model"] = model.identity()
     if None in sources:
-        config["dataset"], config["eval"]["dataset"] = (
-            sources[None].identity()[key] for key in ("dataset", "eval")
-        )
+        config["dataset"], config["eval"]["dataset"] = (sources[None].identity()[key] for key in ("dataset", "eval"))
     else:
         config["envs"] = {name: source.identity() for name, source in sources.items()}
     return Job(
@@ -176,9 +162,7 @@ def _idle(given: Settings, sources: Mapping[str | None, Source]) -> Iterator[tup
     ]
     for section, names, used, why in unused:
         for name in names:
-            if not used and getattr(getattr(given, section), name) != getattr(
-                getattr(default, section), name
-            ):
+            if not used and getattr(getattr(given, section), name) != getattr(getattr(default, section), name):
                 yield f"{section}.{name}", f"{why} or remove this"
 
 

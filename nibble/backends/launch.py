@@ -6,7 +6,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Self
 
 from nibble.audit.run import Run
@@ -46,9 +45,7 @@ def train(
         ConfigError: With every problem in the arguments, before any weights load or `out` is created.
     """
     if is_child():
-        raise NibbleError(
-            "the reward's module calls nibble.train when imported; move the reward to its own file"
-        )
+        raise NibbleError("the reward's module calls nibble.train when imported; move the reward to its own file")
     fields = {"model": model, "reward": reward, "dataset": dataset, "algorithm": algorithm, "gpus": gpus}
     return TrainingRun(prepare(fields | settings))
 
@@ -67,9 +64,7 @@ class TrainingRun(Run):
             self._driver.send(job)
             reply = self._driver.connection.recv()
         except (EOFError, OSError):
-            raise RunError(
-                f"the trainer {self._driver.wait()} before it started; see its output above"
-            ) from None
+            raise RunError(f"the trainer {self._driver.wait()} before it started; see its output above") from None
         except BaseException:
             self._driver.terminate()  # it seals the ledger, if it has opened it
             self._driver.wait()
@@ -83,11 +78,6 @@ class TrainingRun(Run):
         self._driver.listen(self._hear)
         atexit.register(self._at_exit)
         super().__init__(job.out)
-
-    @property
-    def checkpoint(self) -> Path | None:
-        """The newest checkpoint's folder, which `from_pretrained` loads."""
-        return max((self.path / "checkpoints").glob("step-*"), default=None)
 
     def wait(self) -> Self:
         """Blocks until the run has ended, and raises `RunError` if it failed. Ctrl-C stops the run."""
@@ -108,12 +98,7 @@ class TrainingRun(Run):
         """Shows progress until the run ends. Ctrl-C leaves the view, and not the run."""
         self._watching = True
         try:  # while the run lasts, its warnings and alarms come from the trainer itself
-            watch(
-                self,
-                self._alive,
-                notices=self._done.is_set(),
-                stopping="Ctrl-C again, or run.stop(), stops it.",
-            )
+            watch(self, self._alive, notices=self._done.is_set(), stopping="Ctrl-C again, or run.stop(), stops it.")
         finally:
             self._watching = False
 
@@ -145,17 +130,13 @@ class TrainingRun(Run):
 
     def _hear(self, message: Said | Ended | Exited) -> None:
         if isinstance(message, Said):
-            with contextlib.suppress(
-                OSError, ValueError
-            ):  # the stream has closed, and the end must still be heard
+            with contextlib.suppress(OSError, ValueError):  # the stream has closed, and the end must still be heard
                 print(plain(message.line), flush=True) if self._watching else say(message.line)
             return
         if isinstance(message, Ended):
             self._ended = message
             return
-        self._ended = self._ended or Ended(
-            "failed", f"the trainer {message.how}, and left the ledger unsealed"
-        )
+        self._ended = self._ended or Ended("failed", f"the trainer {message.how}, and left the ledger unsealed")
         self._driver.connection.close()
         self._done.set()
 

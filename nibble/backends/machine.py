@@ -73,9 +73,7 @@ def _gpus() -> list[Gpu]:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return []
-    output = subprocess.run(
-        [sys.executable, "-P", "-c", _ASK_TORCH], capture_output=True, text=True, check=True
-    )
+    output = subprocess.run([sys.executable, "-P", "-c", _ASK_TORCH], capture_output=True, text=True, check=True)
     found = []
     for name, memory, bf16 in json.loads(output.stdout.splitlines()[-1]):
         # Speeds only steer the split, so an unknown card may borrow an A100's.

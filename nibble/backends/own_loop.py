@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from nibble.backends.settings import Monitor
-from nibble.backends.validation import read_settings
+from nibble.backends.settings.sections import Monitor
+from nibble.backends.settings.validation import read_settings
 from nibble.core import recorder
 from nibble.core.endings import RecordError
 from nibble.core.errors import ConfigError, NibbleError
@@ -36,9 +36,7 @@ class Recorder(recorder.Recorder):
         self._board = Board(self.path) if monitor else None
         self._canaries = canaries if request.rank == 0 else None
         self._on_graded = self._canaries.offer if self._canaries else None
-        self._supervisor = (
-            Supervisor(self.path, monitor.webhook, say) if monitor and request.rank == 0 else None
-        )
+        self._supervisor = Supervisor(self.path, monitor.webhook, say) if monitor and request.rank == 0 else None
         self._owner = os.getpid()
 
     @property
@@ -158,9 +156,7 @@ def _read_monitor(given: object, reward: object) -> tuple[Monitor, _Canaries | N
     settings, problems = read_settings({"monitor": given})
     monitor, canaries = settings.monitor, None
     if monitor.on_alarm != "warn":
-        problems["monitor.on_alarm"] = (
-            f"nibble cannot {monitor.on_alarm} your own loop; poll rec.alarmed in it"
-        )
+        problems["monitor.on_alarm"] = f"nibble cannot {monitor.on_alarm} your own loop; poll rec.alarmed in it"
     if "canaries" in monitor.model_fields_set and monitor.canaries:
         try:
             if reward is None:

@@ -6,9 +6,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from nibble.backends.machine import Machine, this_machine
+from nibble.core.outcomes import floor
+
 if TYPE_CHECKING:
+    from nibble.backends.bundled.placement.plan import Plan
+    from nibble.backends.inputs.models import Model
+    from nibble.backends.inputs.sources import Problems
     from nibble.backends.job import Job
-    from nibble.backends.settings import Settings
+    from nibble.backends.settings.sections import Settings
     from nibble.core.recorder import Recorder
     from nibble.env.graders import Graders
     from nibble.env.grades import Grade
@@ -58,13 +64,23 @@ class Backend:
     def close(self, job: "Job") -> None:
         """After the seal, or after a refusal."""
 
+    # Only the bundled trainer spreads over devices and machines, so these two are not offered to others.
+
+    def _hardware(self, given: "Settings", problems: "Problems") -> Machine:
+        return this_machine()
+
+    def _placed(
+        self, settings: "Settings", model: "Model | None", machine: Machine, turns: bool, problems: "Problems"
+    ) -> "tuple[Settings, Plan | None]":
+        return settings, None
+
 
 class Session:
     recorder: "Recorder"
 
     def __init__(self, job: "Job", say: Callable[[str], None]) -> None:
-        self.say = say
-        self.stop: Stop | None = None
+        self._say = say
+        self._stop: Stop | None = None
         self._job, self._mutex = job, threading.RLock()
         self._heard: list[Stop | Said] = []
         self._listener: Callable[[Stop | Said], None] = self._heard.append
@@ -72,47 +88,44 @@ class Session:
 
     @property
     def stopping(self) -> bool:
-        return self.stop is not None
+        return self._stop is not None
+
+    def say(self, line: str) -> None:
+        """Tells the user, whether or not they watch."""
+        self._say(line)
 
     def grade(self, groups: Sequence[tuple["Row", Sequence[str]]]) -> list[list["Grade"]]:
         """Scores each row's answers as the bundled trainer does: in other processes, and with faults attributed."""
-        from nibble.backends.bundled.advantages import floor
         from nibble.env.graders import Graders
         from nibble.env.tasks import Grading
 
         job, grouped = self._job, self._job.sources[None].grouped
-        graders = self._graders = self._graders or Graders(
-            job.code, job.allowance, job.out / "logs" / "graders.log"
-        )
+        graders = self._graders = self._graders or Graders(job.code, job.allowance, job.out / "logs" / "graders.log")
 
         async def one(row: "Row", answers: Sequence[str]) -> list["Grade"]:
             parts = [tuple(answers)] if grouped else [(answer,) for answer in answers]
-            found = await asyncio.gather(
-                *(graders.grade(Grading(None, row, part), grouped=grouped) for part in parts)
-            )
+            found = await asyncio.gather(*(graders.grade(Grading(None, row, part), grouped=grouped) for part in parts))
             grades = [grade for part in found for grade in part]
             lowest = floor([grade.reward for grade in grades])
-            return [
-                replace(g, reward=lowest) if g.fault == "model" and g.reward is None else g for g in grades
-            ]
+            return [replace(g, reward=lowest) if g.fault == "model" and g.reward is None else g for g in grades]
 
         async def every() -> list[list["Grade"]]:
             return await asyncio.gather(*(one(*group) for group in groups))
 
         return graders.wait(every())
 
-    def tell(self, news: Stop | Said) -> None:
+    def _tell(self, news: Stop | Said) -> None:
         with self._mutex:
-            self.stop = news if isinstance(news, Stop) else self.stop
+            self._stop = news if isinstance(news, Stop) else self._stop
             self._listener(news)
 
-    def listen(self, listener: Callable[[Stop | Said], None]) -> None:
+    def _listen(self, listener: Callable[[Stop | Said], None]) -> None:
         """It hears of each request to stop and each of the monitor's lines, earlier ones first, on any thread."""
         with self._mutex:
             self._listener = listener
             for news in self._heard:
                 listener(news)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if self._graders:
             self._graders.close()

@@ -7,8 +7,8 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from nibble.backends.protocol import Backend
-from nibble.backends.settings import Settings
-from nibble.backends.validation import fields
+from nibble.backends.settings.sections import Settings
+from nibble.backends.settings.validation import fields
 from nibble.core.errors import NibbleError
 
 _GROUP = "nibble.backends"
@@ -27,32 +27,23 @@ def find_backend(name: str) -> Backend:
     try:
         backend = getattr(import_module(module), attribute)()
     except Exception as error:  # a third party's code
-        raise NibbleError(
-            f"{known[name]} does not load ({type(error).__name__}: {error}); install it again"
-        ) from error
+        raise NibbleError(f"{known[name]} does not load ({type(error).__name__}: {error}); install it again") from error
     if not isinstance(backend, Backend):
         raise NibbleError(f"{known[name]} is not a subclass of nibble.backends.Backend; see docs/backends.md")
     return backend
 
 
 def honoured(backend: Backend, name: str) -> bool:
-    return backend.honours is None or not {name, name.partition(".")[0]}.isdisjoint(
-        [*backend.honours, *_ALWAYS]
-    )
+    return backend.honours is None or not {name, name.partition(".")[0]}.isdisjoint([*backend.honours, *_ALWAYS])
 
 
-def ignored(
-    backend: Backend, who: str, given: Settings, arguments: Mapping[str, Any]
-) -> Iterator[tuple[str, str]]:
+def ignored(backend: Backend, who: str, given: Settings, arguments: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name in ("tools", "env", "envs", "resume"):
         if arguments.get(name) and not honoured(backend, name):
             yield name, f"{who} does not support it; remove it"
     for name, _ in fields():
         section, _, key = name.rpartition(".")
-        if (
-            honoured(backend, name)
-            or key not in (getattr(given, section) if section else given).model_fields_set
-        ):
+        if honoured(backend, name) or key not in (getattr(given, section) if section else given).model_fields_set:
             continue
         if name == "algorithm" and given.algorithm == "grpo":  # `train` passes its default
             continue

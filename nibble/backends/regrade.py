@@ -6,7 +6,7 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from nibble.backends.machine import this_machine
 from nibble.core.endings import last_line
 from nibble.core.errors import NibbleError
 from nibble.core.fingerprint import Fingerprint, env_fingerprint
+from nibble.core.ledger.readback import as_logged
 from nibble.core.terminal import one_line
-from nibble.core.values import from_json
 from nibble.env.datasets import Dataset, load_dataset
 from nibble.env.environments import Environment
 from nibble.env.graders import Allowance, Graders
@@ -55,11 +55,7 @@ class Regraded:
         def score(reward: float | None) -> str:
             return "no score" if reward is None else f"{reward:g}"
 
-        match = {
-            True: "matches the run's",
-            False: "is not the run's",
-            None: "cannot be compared: the run shows none",
-        }
+        match = {True: "matches the run's", False: "is not the run's", None: "cannot be compared: the run shows none"}
         failed = sum(each.now is None for each in self.differences)
         lines = [
             f"The reward's fingerprint {match[self.same_reward]}.",
@@ -75,9 +71,7 @@ class Regraded:
         return "\n".join(map(one_line, lines))
 
 
-def regrade(
-    run: Run, name: str, *, where: str, dataset: str | None, tolerance: float, timeout: float
-) -> Regraded:
+def regrade(run: Run, name: str, *, where: str, dataset: str | None, tolerance: float, timeout: float) -> Regraded:
     reward, data = load_reward(name), load_dataset(dataset) if dataset else None
     if data and data.digest not in json.dumps(run.config):
         raise NibbleError(f"{dataset} is not a dataset that this run trained on; give that one, unchanged")
@@ -96,9 +90,7 @@ def regrade(
         for groups in _batches(found, reward.grouped, result):
             tasks = [_task(group, data) for group in groups]
             if unmet := reward.unmet([task.row for task in tasks]):
-                raise NibbleError(
-                    f"{unmet.partition(';')[0]}; if the run's dataset has it, give that as --dataset"
-                )
+                raise NibbleError(f"{unmet.partition(';')[0]}; if the run's dataset has it, give that as --dataset")
             for group, task, grades in zip(groups, tasks, graders.wait(grade(tasks)), strict=True):
                 for row, answer, new in zip(group, task.answers, grades, strict=True):
                     result.graded += 1
@@ -108,9 +100,7 @@ def regrade(
                             Difference(row["id"], row["step"], row["reward"], new.reward, error, answer)
                         )
     if not result.graded:
-        raise NibbleError(
-            "there is no answer to grade: none is recorded, none meets --where, or the text is withheld"
-        )
+        raise NibbleError("there is no answer to grade: none is recorded, none meets --where, or the text is withheld")
     return result
 
 
@@ -135,24 +125,15 @@ def _batches(found: Any, grouped: bool, result: Regraded) -> Iterator[list[list[
 
 
 def _task(group: list[dict[str, Any]], data: Dataset | None) -> Grading:
-    def value(row: Mapping[str, Any], name: str) -> Any:
-        return (
-            from_json(json.loads(row[name])) if name in (row["json_columns"] or "").split(",") else row[name]
-        )
-
     first = group[0]
-    row = Row(value(first, "prompt") or "", value(first, "reference"), first, f"rollout {first['id']}")
+    row = Row(as_logged(first, "prompt") or "", as_logged(first, "reference"), first, f"rollout {first['id']}")
     if data and first.get("dataset_row") is not None:
         row = data.rows[first["dataset_row"]]
-    turns = [value(each, "completion") for each in group]
-    turns = [
-        each if isinstance(each, list) else [{"role": "assistant", "content": str(each)}] for each in turns
-    ]
-    answers = (
-        next((m.get("content") for m in reversed(t) if m.get("role") == "assistant"), "") for t in turns
-    )
+    turns = [as_logged(each, "completion") for each in group]
+    turns = [each if isinstance(each, list) else [{"role": "assistant", "content": str(each)}] for each in turns]
+    answers = (next((m.get("content") for m in reversed(t) if m.get("role") == "assistant"), "") for t in turns)
     conversations = tuple(
-        [*as_messages(value(each, "prompt") or ""), *t] for each, t in zip(group, turns, strict=True)
+        [*as_messages(as_logged(each, "prompt") or ""), *t] for each, t in zip(group, turns, strict=True)
     )
     return Grading(None, row, tuple(str(answer or "") for answer in answers), conversations)
 
@@ -165,7 +146,5 @@ def _is_the_runs(reward: Reward, recorded: Fingerprint | None) -> bool | None:
     ours = json.loads(env_fingerprint(reward=reward.function).manifest)
     rewards = [root for name, root in theirs["roots"].items() if name.rpartition(".")[2] == "reward"]
     return ours["roots"]["reward"] in rewards and all(
-        theirs.get(part, {}).get(name) == value
-        for part in ("code", "packages")
-        for name, value in ours[part].items()
+        theirs.get(part, {}).get(name) == value for part in ("code", "packages") for name, value in ours[part].items()
     )

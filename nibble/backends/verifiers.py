@@ -31,12 +31,8 @@ def environment(taskset: Any) -> dict[str, Any]:
     tasks = list(taskset)
     kinds = {(type(task), task.config.model_dump_json()): task for task in tasks}
     if len(kinds) != 1:
-        raise ConfigError(
-            "dataset: the taskset must have tasks, all of one class and config; give each to `envs`"
-        )
-    if need := _need(tasks[0], taskset) or (
-        "a prompt" if any(task.data.prompt is None for task in tasks) else None
-    ):
+        raise ConfigError("dataset: the taskset must have tasks, all of one class and config; give each to `envs`")
+    if need := _need(tasks[0], taskset) or ("a prompt" if any(task.data.prompt is None for task in tasks) else None):
         raise ConfigError(f"dataset: its tasks need {need}, which nibble.train does not provide; {_SERVE}")
     return {"dataset": list(map(_row, tasks)), "reward": _Scorer(type(tasks[0]), tasks[0].config)}
 
@@ -44,11 +40,7 @@ def environment(taskset: Any) -> dict[str, Any]:
 def _need(task: Any, taskset: Any) -> str | None:
     import verifiers.v1 as vf
 
-    signals = [
-        *task.hooks("reward"),
-        *task.hooks("metric"),
-        *(judge.score for judge in task.plugged_judges()),
-    ]
+    signals = [*task.hooks("reward"), *task.hooks("metric"), *(judge.score for judge in task.plugged_judges())]
     needs = {
         "a container": task.NEEDS_CONTAINER,
         "tool servers": task.toolsets(task.config) or taskset.toolsets(taskset.config),
@@ -74,18 +66,12 @@ class _Scorer:
     kind: Any
     config: Any
 
-    async def __call__(
-        self, answer: str, messages: list[Any], task_data: Mapping[str, Any]
-    ) -> dict[str, float]:
+    async def __call__(self, answer: str, messages: list[Any], task_data: Mapping[str, Any]) -> dict[str, float]:
         import verifiers.v1 as vf
 
         task = self.kind(self.kind.data_type().model_validate(task_data), self.config)
         nodes = [
-            {
-                "parent": number - 1 if number else None,
-                "message": message,
-                "sampled": number == len(messages) - 1,
-            }
+            {"parent": number - 1 if number else None, "message": message, "sampled": number == len(messages) - 1}
             for number, message in enumerate(messages)
         ]
         about = vf.TraceTask(type=self.kind.__name__, data=task.data)

@@ -45,11 +45,7 @@ def record(config: Any, out: str | os.PathLike[str], **options: Any) -> Iterator
         relay = _Relay(recorder, name)
         with open_dict(config):
             config.nibble = {"mailbox": name, "manager": inner}
-            manager.source, manager.name, manager.module.path = (
-                "importlib",
-                "RewardManager",
-                f"pkg://{__name__}",
-            )
+            manager.source, manager.name, manager.module.path = "importlib", "RewardManager", f"pkg://{__name__}"
         try:
             yield recorder
         finally:
@@ -83,9 +79,7 @@ class RewardManager:
             result = await self._inner.run_single(data)
         except Exception as error:
             outcome, fault = ending_of(error, None, has_completion=True)
-            await self._report(
-                fields | {"outcome": outcome.value, "fault": fault.value, "error": describe(error)}
-            )
+            await self._report(fields | {"outcome": outcome.value, "fault": fault.value, "error": describe(error)})
             raise
         parts = dict(result.get("reward_extra_info") or {})
         # A reward function that has to give verl a number can say beside it what really happened.
@@ -122,9 +116,7 @@ class RewardManager:
                 self._mailbox = ray.get_actor(self._name, _NAMESPACE)
             except ValueError:
                 if time.monotonic() > deadline:
-                    raise RunError(
-                        "nibble's recorder is not on this Ray cluster; train inside `with record`"
-                    ) from None
+                    raise RunError("nibble's recorder is not on this Ray cluster; train inside `with record`") from None
                 await asyncio.sleep(_POLL_SECONDS)
         await self._mailbox.put.remote(pickle.dumps(from_json(to_json(fields))))
 
@@ -166,12 +158,7 @@ class _Relay:
                 return
         try:
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-            options = {
-                "name": self._name,
-                "namespace": _NAMESPACE,
-                "num_cpus": 0,
-                "scheduling_strategy": here,
-            }
+            options = {"name": self._name, "namespace": _NAMESPACE, "num_cpus": 0, "scheduling_strategy": here}
             mailbox, last = ray.remote(_Mailbox).options(**options).remote(), False
             while not last:
                 last = self._ending.wait(_POLL_SECONDS)

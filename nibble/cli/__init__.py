@@ -12,9 +12,7 @@ from nibble.core.terminal import plain
 
 _COMMANDS = "train plan serve watch mirror report sql verify monitor diff regrade import_ publish badge key"
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _show_version(wanted: bool) -> None:

@@ -11,9 +11,7 @@ import typer
 def command(
     run: Annotated[Path, typer.Argument(help="The run's folder, or a published copy.")],
     out: Annotated[Path | None, typer.Option(help="Default: badge.svg in the run's folder.")] = None,
-    key: Annotated[
-        str | None, typer.Option(help="The public key that must have signed, or its file.")
-    ] = None,
+    key: Annotated[str | None, typer.Option(help="The public key that must have signed, or its file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Verify a run, write its badge, and print the Markdown to paste. A run that fails or is unsealed gets none.
@@ -28,8 +26,4 @@ def command(
     badge = make_badge(opened.verify(key, deep=True))
     path = write_beside(opened, out, "badge.svg", badge.svg)
     markdown = badge.markdown(os.path.relpath(path), os.path.relpath(opened.path))
-    print(
-        json.dumps({"path": str(path), "text": badge.text, "markdown": markdown}, indent=2)
-        if as_json
-        else markdown
-    )
+    print(json.dumps({"path": str(path), "text": badge.text, "markdown": markdown}, indent=2) if as_json else markdown)

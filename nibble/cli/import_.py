@@ -13,15 +13,11 @@ def command(
     out: Annotated[Path, typer.Option(help="The new run's folder.")],
     kind: Annotated[
         str | None,
-        typer.Option(
-            "--format", help="verifiers, verifiers-traces, inspect, verl, trl or table. Default: recognised."
-        ),
+        typer.Option("--format", help="verifiers, verifiers-traces, inspect, verl, trl or table. Default: recognised."),
     ] = None,
     column: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="FIELD=NAME", help="Where a field is, as in reward=score. May be given many times."
-        ),
+        typer.Option(metavar="FIELD=NAME", help="Where a field is, as in reward=score. May be given many times."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:

@@ -10,9 +10,7 @@ from nibble.core.errors import ConfigError
 
 
 def command(
-    new: Annotated[
-        bool, typer.Option("--new", help="Make a key. An existing one is never overwritten.")
-    ] = False,
+    new: Annotated[bool, typer.Option("--new", help="Make a key. An existing one is never overwritten.")] = False,
     file: Annotated[Path | None, typer.Option(help="The key's file, in place of your own.")] = None,
     name: Annotated[str | None, typer.Option(help="The new key's public name, such as your domain.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Also say where the signing key is.")] = False,

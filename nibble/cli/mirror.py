@@ -11,9 +11,7 @@ def command(
     to: Annotated[str, typer.Argument(help="tensorboard, wandb or trackio.")],
     project: Annotated[
         str | None,
-        typer.Option(
-            help="The project, or TensorBoard's folder. Default: nibble, or tensorboard/ in the run."
-        ),
+        typer.Option(help="The project, or TensorBoard's folder. Default: nibble, or tensorboard/ in the run."),
     ] = None,
 ) -> None:
     """Send each step's and evaluation's numbers to a dashboard, until the run ends. No text is sent.

@@ -13,9 +13,7 @@ from nibble.core.terminal import plain
 
 def command(
     run: Annotated[Path, typer.Argument(help="A run's folder, its ledger/ folder, or a published archive.")],
-    alarm: Annotated[
-        float | None, typer.Option(help="Try this probability in place of the run's own.")
-    ] = None,
+    alarm: Annotated[float | None, typer.Option(help="Try this probability in place of the run's own.")] = None,
     healthy: Annotated[float | None, typer.Option(help="Try this healthy failure rate likewise.")] = None,
     webhook: Annotated[
         str | None, typer.Option(envvar="NIBBLE_WEBHOOK", help="Also post each alarm to this address.")
@@ -31,7 +29,7 @@ def command(
     """
     from nibble.audit.alarms import monitor
     from nibble.audit.run import Run
-    from nibble.backends.validation import read_settings
+    from nibble.backends.settings.validation import read_settings
 
     instead = {name: value for name, value in (("alarm", alarm), ("healthy", healthy)) if value is not None}
     if problems := read_settings({"monitor": instead | {"webhook": webhook}})[1]:

@@ -18,17 +18,12 @@ def _count(text: str) -> float:
 def command(
     words: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[FILE] [KEY=VALUE]...", help="As for `nibble train`. Only the model is needed."
-        ),
+        typer.Argument(metavar="[FILE] [KEY=VALUE]...", help="As for `nibble train`. Only the model is needed."),
     ] = None,
     parameters: Annotated[
-        float | None,
-        typer.Option(parser=_count, metavar="SIZE", help="In place of a model: its size, such as 70b."),
+        float | None, typer.Option(parser=_count, metavar="SIZE", help="In place of a model: its size, such as 70b.")
     ] = None,
-    gpu: Annotated[
-        str | None, typer.Option(help="Plan for this card, such as a100 or h100, with vLLM.")
-    ] = None,
+    gpu: Annotated[str | None, typer.Option(help="Plan for this card, such as a100 or h100, with vLLM.")] = None,
     gpu_gigabytes: Annotated[float | None, typer.Option(min=1, help="Its memory, if not the usual.")] = None,
     gpus_per_node: Annotated[int | None, typer.Option(min=1, help="Default: 8.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -37,9 +32,9 @@ def command(
 
     Example: nibble plan --parameters 70b --gpu h100 gpus=512 batch.prompts=512
     """
-    from nibble.backends.config_file import read_arguments
+    from nibble.backends.bundled.placement.dry_run import plan_only
     from nibble.backends.job import require_training_stack
-    from nibble.backends.planning import plan_only
+    from nibble.backends.settings.config_file import read_arguments
 
     require_training_stack()
     plan = plan_only(

@@ -24,13 +24,9 @@ def command(
     ] = None,
     keep_where: Annotated[
         str | None,
-        typer.Option(
-            metavar="SQL", help="Withhold all text but that of the rollouts that meet this condition."
-        ),
+        typer.Option(metavar="SQL", help="Withhold all text but that of the rollouts that meet this condition."),
     ] = None,
-    allow_open: Annotated[
-        bool, typer.Option("--allow-open", help="Publish a run that is not sealed.")
-    ] = False,
+    allow_open: Annotated[bool, typer.Option("--allow-open", help="Publish a run that is not sealed.")] = False,
     key_file: Annotated[
         Path | None, typer.Option(help="The run's signing key, to withhold text, if it is not your own.")
     ] = None,

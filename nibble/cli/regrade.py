@@ -9,12 +9,8 @@ import typer
 def command(
     run: Annotated[Path, typer.Argument(help="The run's folder, or a published copy.")],
     reward: Annotated[str, typer.Option(help="math, code or path.py:function. No other code is run.")],
-    where: Annotated[
-        str, typer.Option(metavar="SQL", help="Only the rollouts that meet this condition.")
-    ] = "true",
-    dataset: Annotated[
-        str | None, typer.Option(help="The run's dataset, if the reward takes its columns.")
-    ] = None,
+    where: Annotated[str, typer.Option(metavar="SQL", help="Only the rollouts that meet this condition.")] = "true",
+    dataset: Annotated[str | None, typer.Option(help="The run's dataset, if the reward takes its columns.")] = None,
     tolerance: Annotated[float, typer.Option(min=0, help="Scores this close are the same.")] = 1e-6,
     timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for one answer.")] = 60.0,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,

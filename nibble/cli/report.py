@@ -10,9 +10,7 @@ from nibble.core.terminal import plain
 
 
 def command(
-    runs: Annotated[
-        list[Path], typer.Argument(help="The run's folder, or a published copy. Several are compared.")
-    ],
+    runs: Annotated[list[Path], typer.Argument(help="The run's folder, or a published copy. Several are compared.")],
     out: Annotated[
         Path | None, typer.Option(help="Default: report.html in the run's folder, or comparison.html here.")
     ] = None,
@@ -34,17 +32,10 @@ def command(
     opened = open_all(runs)
     page, reports = report_page(opened, Assumptions(gpu_hour, hours_without_alarm, recovery_hours))
     if as_json:
-        print(
-            json.dumps([report.to_dict() for report in reports], indent=2)
-            if reports[1:]
-            else reports[0].to_json()
-        )
+        print(json.dumps([report.to_dict() for report in reports], indent=2) if reports[1:] else reports[0].to_json())
     else:
         print("\n\n".join(map(str, reports)))
     path = write_beside(
-        next(iter(opened.values())),
-        out or (Path("comparison.html") if runs[1:] else None),
-        "report.html",
-        page,
+        next(iter(opened.values())), out or (Path("comparison.html") if runs[1:] else None), "report.html", page
     )
     typer.echo(f"\nWrote {plain(str(path))}", err=as_json)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from nibble.core.errors import ConfigError
+from nibble.core.extras import require
 
 _SHORTEST_TOKEN = 16
 
@@ -14,9 +15,7 @@ _SHORTEST_TOKEN = 16
 def command(
     words: Annotated[
         list[str],
-        typer.Argument(
-            metavar="[FILE] [KEY=VALUE]...", help="As for `nibble train`, less reward and dataset."
-        ),
+        typer.Argument(metavar="[FILE] [KEY=VALUE]...", help="As for `nibble train`, less reward and dataset."),
     ],
     adapter: Annotated[
         list[str] | None,
@@ -26,9 +25,7 @@ def command(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     token: Annotated[
         str | None,
-        typer.Option(
-            envvar="NIBBLE_TOKEN", show_envvar=True, help="Clients must give this as their API key."
-        ),
+        typer.Option(envvar="NIBBLE_TOKEN", show_envvar=True, help="Clients must give this as their API key."),
     ] = None,
 ) -> None:
     """Serve a model through OpenAI's chat protocol, and train it on the rewards that clients post back.
@@ -36,15 +33,12 @@ def command(
     Example: nibble serve model=smollm2-135m lora.rank=8 out=runs/agent
     """
     from nibble.backends.bundled.server.setup import prepare
-    from nibble.backends.config_file import read_arguments
-    from nibble.backends.job import require_training_stack
+    from nibble.backends.settings.config_file import read_arguments
 
-    require_training_stack()
+    require("serving", "serve", "torch", "transformers", "fastapi", "uvicorn")
     setup = prepare(read_arguments(words), adapter or ())
     if token is not None and len(token) < _SHORTEST_TOKEN:
-        raise ConfigError(
-            f"--token: it is too short to be a secret; give {_SHORTEST_TOKEN} characters or more"
-        )
+        raise ConfigError(f"--token: it is too short to be a secret; give {_SHORTEST_TOKEN} characters or more")
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if token is None and not ipaddress.ip_address(address[0]).is_loopback:

@@ -10,17 +10,11 @@ from nibble.core.errors import ConfigError
 
 
 def command(
-    runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="One run, or several to query together.")
-    ],
-    query: Annotated[
-        str, typer.Argument(help="SQL in DuckDB's dialect, or - to read it from standard input.")
-    ],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run, or several to query together.")],
+    query: Annotated[str, typer.Argument(help="SQL in DuckDB's dialect, or - to read it from standard input.")],
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")] = False,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write a .csv, .json or .parquet file.")
-    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write a .csv, .json or .parquet file.")] = None,
 ) -> None:
     """Query runs, finished or live. Each is verified first.
 
@@ -49,6 +43,4 @@ def command(
         if output:
             export.save(result, output)
         else:
-            {"csv": export.write_csv, "json": export.write_json, None: export.write_table}[chosen](
-                result, sys.stdout
-            )
+            {"csv": export.write_csv, "json": export.write_json, None: export.write_table}[chosen](result, sys.stdout)

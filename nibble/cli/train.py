@@ -8,9 +8,7 @@ import typer
 def command(
     words: Annotated[
         list[str],
-        typer.Argument(
-            metavar="[FILE] [KEY=VALUE]...", help="A TOML or YAML file, and overrides of its settings."
-        ),
+        typer.Argument(metavar="[FILE] [KEY=VALUE]...", help="A TOML or YAML file, and overrides of its settings."),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print only the final report, as JSON.")] = False,
 ) -> None:
@@ -18,9 +16,9 @@ def command(
 
     Example: nibble train model=smollm2-135m reward=math dataset=sums.jsonl schedule.updates=50
     """
-    from nibble.backends.config_file import read_arguments
     from nibble.backends.job import require_training_stack
     from nibble.backends.launch import train
+    from nibble.backends.settings.config_file import read_arguments
 
     require_training_stack()
     with train(**read_arguments(words)) as run:

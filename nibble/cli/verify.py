@@ -24,8 +24,7 @@ def command(
         bool, typer.Option("--allow-open", help="Exit with 0 for a run that is intact but not sealed.")
     ] = False,
     deep: Annotated[
-        bool,
-        typer.Option("--deep", help="Also decode all text, and check it against the signer's commitments."),
+        bool, typer.Option("--deep", help="Also decode all text, and check it against the signer's commitments.")
     ] = False,
     checkpoints: Annotated[
         bool, typer.Option("--checkpoints", help="Also check saved weights against their recorded digests.")

@@ -24,9 +24,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 _ROLE = "NIBBLE_CHILD"
-_BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[3]); import nibble.core.children as c; c._serve()"
-)
+_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[3]); import nibble.core.children as c; c._serve()"
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
@@ -65,9 +63,7 @@ class Child:
         """With `fork` it shares this process's imports, environment and output. No other thread may be running."""
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = (
-                _Forked(target, theirs, ours) if fork else _spawn(target, theirs, log, env or {}, fds)
-            )
+            self._process = _Forked(target, theirs, ours) if fork else _spawn(target, theirs, log, env or {}, fds)
         ours.setblocking(True)  # whatever default timeout the user's code has set
         self.connection = Connection(ours.detach())
         self.pid = self._process.pid
@@ -179,6 +175,13 @@ def name_this_process(name: str) -> None:
     """As `top` shows it, on Linux."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
+
+
+def send_output_to(log: Path) -> None:
+    """All that this process writes from now on, its libraries' C code included."""
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
 
 
 def is_child() -> bool:

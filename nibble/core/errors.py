@@ -25,12 +25,16 @@ class RunError(NibbleError, RuntimeError):
     """A training run failed. Its ledger holds the reason too."""
 
 
+class LedgerError(NibbleError):
+    """A ledger cannot be written, read or published."""
+
+
 class SandboxError(Exception):
     """Raise this from a reward to say that the environment failed, not the model."""
 
 
 class SetupError(NibbleError, SandboxError):
-    """A sandbox or judge that cannot work until someone sets it up. Before launch, it refuses the run."""
+    """A sandbox, judge or package that cannot work until someone sets it up. Before launch, it refuses the run."""
 
 
 class ModelTimeoutError(Exception):
@@ -45,6 +49,11 @@ class DatasetError(NibbleError):
     """A dataset, or another file of rows, that cannot be used. The message names the row, the cause and the fix."""
 
 
+# A traceback shows the name that a program should catch.
+for _public in (NibbleError, ConfigError, RunError, LedgerError, SandboxError, ModelTimeoutError, ModelCrashError):
+    _public.__module__ = "nibble"
+
+
 def public_names(told: str) -> str:
-    """A traceback without this module's name, which a ledger would outlive."""
-    return re.sub(rf"^{re.escape(__name__)}\.", "", told, flags=re.MULTILINE)
+    """A traceback without the modules of nibble's errors, which a ledger would outlive."""
+    return re.sub(r"^nibble\.(?:\w+\.)*(?=\w+Error\b)", "", told, flags=re.MULTILINE)

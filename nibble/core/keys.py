@@ -5,8 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+from nibble.core.errors import LedgerError
 from nibble.core.ledger import disk
-from nibble.core.ledger.layout import MAX_NOTE_BYTES, LedgerError
+from nibble.core.ledger.layout import MAX_NOTE_BYTES
 from nibble.core.ledger.notes import PublicKey, SigningKey
 
 DEFAULT_NAME = "nibble"
@@ -75,7 +76,8 @@ def public_key(given: KeyFile) -> PublicKey:
         return PublicKey.parse(text)
     except ValueError as error:
         raise LedgerError(
-            f"{text!a:.120} is not a public key ({error}); give the line that `nibble key` prints"
+            f"{text!a:.120} is not a public key ({error}), nor a file that holds one; "
+            "give the line that `nibble key` prints"
         ) from None
 
 
@@ -103,8 +105,7 @@ def _first_bytes(path: Path) -> str:
         return data.decode(json.detect_encoding(data), errors="replace")  # PowerShell's `>` writes UTF-16
     except OSError as error:
         raise LedgerError(
-            f"cannot read the key in {path}: {error.strerror}; "
-            "check the path, or make a key with `nibble key --new`"
+            f"cannot read the key in {path}: {error.strerror}; check the path, or make a key with `nibble key --new`"
         ) from None
 
 

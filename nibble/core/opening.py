@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nibble.core import keys
-from nibble.core.errors import ConfigError
+from nibble.core.errors import ConfigError, LedgerError
 from nibble.core.fingerprint import Fingerprint, differences
 from nibble.core.ledger import disk, trust
 from nibble.core.ledger.committer import Committer, Terms
 from nibble.core.ledger.inspection import inspect
-from nibble.core.ledger.layout import LEDGER, LedgerError
+from nibble.core.ledger.layout import LEDGER
 from nibble.core.ledger.manifests import MonitorRule
 from nibble.core.ledger.ranks import Hello, Leader, Member
 from nibble.core.ledger.reader import Reader
@@ -37,9 +37,7 @@ class Request:
 
     @property
     def hello(self) -> Hello:
-        return Hello(
-            rank=self.rank, world_size=self.world_size, config=self.config.digest, env=self.env.digest
-        )
+        return Hello(rank=self.rank, world_size=self.world_size, config=self.config.digest, env=self.env.digest)
 
 
 @dataclass(frozen=True)
@@ -111,10 +109,8 @@ def _check_request(request: Request) -> None:
 
 
 def _lead(request: Request) -> tuple[Leader, int]:
-    out, terms = (
-        request.out,
-        Terms(request.world_size, request.config, request.env, request.monitor, request.imported),
-    )
+    out = request.out
+    terms = Terms(request.world_size, request.config, request.env, request.monitor, request.imported)
     if not os.path.lexists(out / LEDGER):
         committer = Committer(out, keys.signing_key(request.key), trust.History())
         committer.start(terms)

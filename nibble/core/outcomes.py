@@ -1,5 +1,6 @@
 """How a rollout can end, whose fault that is, and which endings may carry a reward."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 
 
@@ -44,3 +45,8 @@ def has_reward(outcome: Outcome, fault: Fault) -> bool:
 def is_failure(fault: Fault) -> bool:
     """Whether something other than the model went wrong."""
     return fault in (Fault.INFRASTRUCTURE, Fault.UNKNOWN)
+
+
+def floor(rewards: Iterable[float | None]) -> float:
+    """The reward of a rollout that hung or killed its grader: no better than any other in its group."""
+    return min([0.0, *(reward for reward in rewards if reward is not None)])

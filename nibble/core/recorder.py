@@ -10,10 +10,10 @@ from typing import Any, Self, get_args
 
 from nibble.core import endings, records
 from nibble.core.endings import Missing, RecordError
+from nibble.core.errors import LedgerError
 from nibble.core.ledger import disk
 from nibble.core.ledger.batches import Record
 from nibble.core.ledger.columns import Kind
-from nibble.core.ledger.layout import LedgerError
 from nibble.core.ledger.manifests import Status
 from nibble.core.ledger.ranks import Hello, Leader
 from nibble.core.ledger.writer import Writer
@@ -21,13 +21,7 @@ from nibble.core.opening import Request, open_run
 from nibble.core.outcomes import Outcome
 from nibble.core.rollout import Rollout, describe
 
-_NUMBERS = {
-    "completion_tokens": int,
-    "advantage": float,
-    "trained": bool,
-    "staleness": int,
-    "pending": bool,
-}
+_NUMBERS = {"completion_tokens": int, "advantage": float, "trained": bool, "staleness": int, "pending": bool}
 _LABELS = ("env", "host", "reason")
 _TOKENS = ("token_ids", "token_logprobs", "token_versions")
 
@@ -212,9 +206,7 @@ class Recorder:
                 outcome, usual = endings.ending_of(error, fault, has_completion=completion is not None)
                 fault = fault or usual
             elif outcome is None:
-                outcome = endings.usual_outcome(
-                    reward, has_error=bool(error), has_completion=completion is not None
-                )
+                outcome = endings.usual_outcome(reward, has_error=bool(error), has_completion=completion is not None)
             if complaint := self._set_ending(record, outcome, fault, reward, fields):
                 error = error or complaint
         if error is not None:
@@ -248,9 +240,7 @@ class Recorder:
         return self._writer.put(record, commit=commit)
 
     def _note_other_fingerprint(self, hello: Hello) -> None:
-        message = (
-            f"rank {hello.rank} has other fingerprints than rank 0: config {hello.config}, env {hello.env}"
-        )
+        message = f"rank {hello.rank} has other fingerprints than rank 0: config {hello.config}, env {hello.env}"
         self.event("fingerprint_differs", message=message, differing_rank=hello.rank)
 
 

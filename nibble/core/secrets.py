@@ -51,9 +51,7 @@ _PATTERNS = {
         r"[?&](?i:(?:[a-z_-]{1,20}[_-])?(?:token|secret|password|signature|apikey)|api[_-]key|key|sig)="
         r"([A-Za-z0-9._~%+/=-]{8,})"
     ),
-    "secret in a command": (
-        rf"--(?:(?:[a-z]{{1,20}}-)?{_NAMES}|token)[ =]([A-Za-z0-9][A-Za-z0-9._~+/=-]{{5,}})"
-    ),
+    "secret in a command": (rf"--(?:(?:[a-z]{{1,20}}-)?{_NAMES}|token)[ =]([A-Za-z0-9][A-Za-z0-9._~+/=-]{{5,}})"),
     # The digit keeps prose and code out: `password: required`, `api_key=settings.api_key`.
     "assigned secret": (
         rf"""(?i:{_NAMES})["']? ?[:=] ?["']?"""

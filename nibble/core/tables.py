@@ -35,9 +35,7 @@ def read_table(text: str, name: str, marks: Sequence[str], what: str, fix: str) 
     except _QuoteError:
         if delimiter != "\t":
             raise
-        return list(
-            _records(lines, start, delimiter, name, csv.QUOTE_NONE)
-        )  # TSV often has no quoting at all
+        return list(_records(lines, start, delimiter, name, csv.QUOTE_NONE))  # TSV often has no quoting at all
 
 
 class _QuoteError(DatasetError):
@@ -49,9 +47,7 @@ def _find_header(lines: list[str], name: str, marks: Sequence[str], what: str, f
     found = [
         (len(list(filter(str.strip, cells))) == 1, number, delimiter)
         for (number, line), delimiter in itertools.product(enumerate(lines[:_TITLE_LINES]), _DELIMITERS)
-        if find_column(
-            cells := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []), marks
-        )
+        if find_column(cells := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []), marks)
     ]
     if not found:
         first = next((line.strip() for line in lines if line.strip()), "")
@@ -64,15 +60,11 @@ def _find_header(lines: list[str], name: str, marks: Sequence[str], what: str, f
 def _records(
     lines: list[str], start: int, delimiter: str, name: str, quoting: Literal[0, 3]
 ) -> Iterator[tuple[str, object]]:
-    reader = csv.reader(
-        lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting
-    )
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting)
     line = start + 1
     try:
         header = [cell.strip() for cell in next(reader)]
-        if twice := [
-            column for column, count in Counter(map(plain_name, header)).items() if column and count > 1
-        ]:
+        if twice := [column for column, count in Counter(map(plain_name, header)).items() if column and count > 1]:
             raise DatasetError(f"line {line} of {name} names the column {twice[0]!r} twice; rename one")
         width = max(place for place, column in enumerate(header, 1) if column)
         line = start + reader.line_num + 1

@@ -30,11 +30,6 @@ class Alarm:
     checkpoint: str | None = None  # the last one before `since_step`, from the run's folder
 
     @property
-    def key(self) -> str:
-        """The same for every monitor that reads the run."""
-        return f"{self.kind} {self.scope} {self.entry} {self.step}"
-
-    @property
     def pollutes(self) -> bool:
         """Whether training on would learn from a broken environment."""
         return self.active and self.posterior is not None
@@ -54,8 +49,3 @@ class Alarm:
             f"{self.rollouts:,} rollouts{failed}\n"
             f"  roll back to {back}"
         )
-
-    def recovery(self) -> str:
-        if self.kind == Sign.SILENCE:
-            return f"the silence is over: records are coming again after step {self.step}"
-        return f"the alarm in {self.scope} is over; steps {self.since_step} to {self.until_step} were bad"

@@ -30,9 +30,7 @@ class Board:
             data = self.path.read_bytes()
             if data != self._cached[0]:
                 state = json.loads(data)
-                alarms, warnings = (
-                    tuple(Alarm(**row) for row in state[name]) for name in ("alarms", "warnings")
-                )
+                alarms, warnings = (tuple(Alarm(**row) for row in state[name]) for name in ("alarms", "warnings"))
                 self._cached = data, Posted(state["entries"], state["clean_step"], alarms, warnings)
         return self._cached[1]
 

@@ -25,9 +25,7 @@ _FAR = 0.25  # of the range of the canaries' first rewards
 _ROUNDS = 50  # a change is looked for no further back
 _MOST_CANARIES = 256
 # Sorts of grader: how often a steady canary moves, and the share of canaries that have a rate of their own.
-_STEADY, _ERRATIC = np.array([(0.001, 0.01), (0.01, 0.01), (0.05, 0.1), (0.001, 0.5), (0.05, 0.99)]).T[
-    :, :, None, None
-]
+_STEADY, _ERRATIC = np.array([(0.001, 0.01), (0.01, 0.01), (0.05, 0.1), (0.001, 0.5), (0.05, 0.99)]).T[:, :, None, None]
 
 
 class Regrade(NamedTuple):
@@ -70,9 +68,7 @@ class GraderWatch:
         if (log_odds := float(np.logaddexp.reduce(terms))) >= self._enough:
             bad = list(self._rounds)[int(terms.argmax()) :]
             self._healthy, self._recovery = bad[0].before, 0.0
-            alarm = Alarm(
-                step, self._scope, bad[0].step, expit(log_odds), self._cause(bad), Sign.GRADER.value, entry
-            )
+            alarm = Alarm(step, self._scope, bad[0].step, expit(log_odds), self._cause(bad), Sign.GRADER.value, entry)
             self.alarms.append(replace(alarm, until_step=step))
 
     def _count(self, regrades: Sequence[Regrade]) -> Floats:
@@ -120,11 +116,7 @@ class GraderWatch:
         healthy = self._widened(bad[0].before)
         (was_moved, was_stayed), (moved, stayed) = healthy.sum(1), (self._counts - healthy).sum(1)
         latest = set(bad[-1].rewards)
-        now = (
-            f"it now gives {latest.pop():g} to every canary"
-            if len(latest) == 1
-            else "its scores have shifted"
-        )
+        now = f"it now gives {latest.pop():g} to every canary" if len(latest) == 1 else "its scores have shifted"
         return (
             f"the grader changed, not the policy: {now}; {moved:.0f} of {moved + stayed:.0f} answers graded again "
             f"got another score, against {was_moved:.0f} of {was_moved + was_stayed:.0f} before"

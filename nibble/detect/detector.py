@@ -86,9 +86,7 @@ class Detector:
         """Takes one step, with an entry for each prompt group, and gives the posterior."""
         k, n = _counts("failed", failed), _counts("sizes", sizes)
         if len(k) != len(n):
-            raise ConfigError(
-                f"failed: has {len(k)} entries and sizes has {len(n)}; give each one for every group"
-            )
+            raise ConfigError(f"failed: has {len(k)} entries and sizes has {len(n)}; give each one for every group")
         if len(over := np.flatnonzero(k > n)):
             raise ConfigError(
                 f"failed: group {over[0]} has {k[over[0]]:.0f} failures in {n[over[0]]:.0f} rollouts; "
@@ -160,9 +158,7 @@ def _check_settings(alarm: Any, healthy: Any, broken: Any, hazard: Any, design_e
         if not isinstance(value, numbers.Real) or not 0 < float(value) < 1
     ]
     if not problems and broken is not None and healthy >= broken:
-        problems.append(
-            f"broken: {broken} is not above healthy ({healthy}); a fault makes more rollouts fail"
-        )
+        problems.append(f"broken: {broken} is not above healthy ({healthy}); a fault makes more rollouts fail")
     if design_effect is not None and not (
         isinstance(design_effect, numbers.Real) and 1 <= float(design_effect) < math.inf
     ):
@@ -178,7 +174,5 @@ def _counts(name: str, given: ArrayLike) -> NDArray[np.float64]:
     except ValueError:  # a ragged list
         whole = False
     if not whole or counts.ndim != 1 or (counts % 1).any():
-        raise ConfigError(
-            f"{name}: got {given!r:.60}; give a list with a whole number from 0 up for each group"
-        )
+        raise ConfigError(f"{name}: got {given!r:.60}; give a list with a whole number from 0 up for each group")
     return counts.astype(np.float64)

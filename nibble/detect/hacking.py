@@ -38,25 +38,18 @@ class Hacking:
         prompts = len({prompt for prompt, *_ in same})
         mean = sum(answer[2] for answer in answers) / len(answers)
         if count < _VARIED * len(answers) or prompts == 1:
-            self._baseline.append(
-                (step, mean, sum(answer[2] * answer[2] for answer in answers) / len(answers))
-            )
+            self._baseline.append((step, mean, sum(answer[2] * answer[2] for answer in answers) / len(answers)))
             self._since, self._warned = None, False
             return
         self._since = step if self._since is None else self._since
         if self._warned or not self._baseline or count < _COLLAPSED * len(answers) or prompts < _PROMPTS:
             return
         before = statistics.fmean(mean for _, mean, _ in self._baseline)
-        spread = (
-            max(0.0, sum(square for *_, square in self._baseline) / len(self._baseline) - before * before)
-            ** 0.5
-        )
+        spread = max(0.0, sum(square for *_, square in self._baseline) / len(self._baseline) - before * before) ** 0.5
         if mean - before > spread * max(_JUMP, 3 / len(answers) ** 0.5):
             self._warned = True
             cause = (
                 f"possible reward hacking: the mean reward rose from {before:.3g} to {mean:.3g}, and {count:,} of "
                 f"{len(answers):,} answers, to {prompts:,} prompts, are the same text: {same[0][3]!r}"
             )
-            self.warnings.append(
-                Alarm(step, self._scope, self._since, None, cause, Sign.HACKING.value, entry)
-            )
+            self.warnings.append(Alarm(step, self._scope, self._since, None, cause, Sign.HACKING.value, entry))

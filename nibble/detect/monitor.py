@@ -12,8 +12,9 @@ from nibble.core.ledger import disk
 from nibble.core.ledger.layout import LEDGER
 from nibble.core.ledger.reader import Reader
 from nibble.detect.alarms import Alarm
+from nibble.detect.announcements import Announcer
 from nibble.detect.board import FOLDER, Board, Posted
-from nibble.detect.replay import Notices, Replay
+from nibble.detect.replay import Replay
 from nibble.detect.webhook import Webhook
 
 POLL_SECONDS = 0.05
@@ -46,18 +47,18 @@ def watch_own_run(
 ) -> None:
     board, replay = Board(out), Replay(Reader(out / LEDGER))
     posted = board.read()
-    to_say, to_send = Notices({a.key: a.active for a in posted.alarms + posted.warnings}), Notices()
+    to_say, to_send = Announcer(posted.alarms + posted.warnings), Announcer()
     hook = Webhook(webhook, out.name, out / FOLDER / "sent", say) if webhook else None
 
     def tell(found: list[Alarm]) -> None:
         warnings = replay.warnings()
         alarms = tuple(alarm for alarm in found if alarm not in warnings)
         board.post(Posted(replay.entries, replay.clean_step(), alarms, tuple(warnings)))
-        for alarm, ended in to_say.new(found):
-            say(alarm.recovery() if ended else str(alarm))
+        for announcement in to_say.new(found):
+            say(str(announcement))
         if hook:
-            for alarm, ended in to_send.new(found):
-                hook.post(alarm, ended)
+            for announcement in to_send.new(found):
+                hook.post(announcement)
 
     follow(replay, lambda: disk.is_held(disk.rank_lock(out, 0)), tell, beat)
     if hook:

@@ -8,8 +8,8 @@ from datetime import datetime
 import pyarrow.compute as pc
 
 from nibble.core.endings import last_line
+from nibble.core.errors import LedgerError
 from nibble.core.ledger.columns import Kind
-from nibble.core.ledger.layout import LedgerError
 from nibble.core.ledger.manifests import DETECTOR, Opening, Seal
 from nibble.core.ledger.reader import Reader
 from nibble.core.secrets import redact
@@ -20,9 +20,7 @@ _ERROR_LENGTH = 300  # characters of an example
 
 
 class Replay:
-    def __init__(
-        self, reader: Reader, *, text: bool = True, instead: Mapping[str, float] | None = None
-    ) -> None:
+    def __init__(self, reader: Reader, *, text: bool = True, instead: Mapping[str, float] | None = None) -> None:
         """Only the warnings need `text`. `instead` replaces signed settings, to see what others would give."""
         self.reader = reader
         self.entries = self._batches = 0  # read so far
@@ -56,9 +54,7 @@ class Replay:
         for number, session in enumerate(self._sessions, 1):
             for alarm in session.alarms():
                 active = alarm.active and number == len(self._sessions)
-                found.append(
-                    replace(alarm, active=active, checkpoint=self._checkpoint(number, alarm.since_step))
-                )
+                found.append(replace(alarm, active=active, checkpoint=self._checkpoint(number, alarm.since_step)))
         last = self._sessions[-1]
         if now is not None and not self.sealed and (silent := last.silence.at(now, last.step)):
             found.append(silent)
@@ -95,9 +91,7 @@ class Replay:
         stored = self.reader.batches[self._batches]
         facts = self.reader.facts(stored)
         wanted = self._text and Kind.ROLLOUT in stored.batch.counts.records
-        self._sessions[-1].read(
-            self._batches, entry, facts, self.reader.text(stored.batch, facts) if wanted else None
-        )
+        self._sessions[-1].read(self._batches, entry, facts, self.reader.text(stored.batch, facts) if wanted else None)
         self._batches += 1
 
     def _error_text(self, batch: int, id: int) -> str | None:
@@ -109,25 +103,6 @@ class Replay:
 
     def _checkpoint(self, sessions: int, bad_step: int) -> str | None:
         earlier: Iterator[tuple[int, str]] = (
-            pair
-            for session in self._sessions[:sessions]
-            for pair in session.checkpoints.items()
-            if pair[0] < bad_step
+            pair for session in self._sessions[:sessions] for pair in session.checkpoints.items() if pair[0] < bad_step
         )
         return max(earlier, default=(0, None))[1]
-
-
-class Notices:
-    """Turns successive lists of alarms into what has to be said: each alarm once, and each recovery once."""
-
-    def __init__(self, said: Mapping[str, bool] | None = None) -> None:
-        self._said = dict(said or {})  # whether each was active when last told of
-
-    def new(self, alarms: list[Alarm]) -> Iterator[tuple[Alarm, bool]]:
-        """Each with whether the news is that it has ended."""
-        for alarm in alarms:
-            if alarm.key not in self._said:
-                yield alarm, False
-            if not alarm.active and self._said.get(alarm.key, True):
-                yield alarm, True
-            self._said[alarm.key] = alarm.active

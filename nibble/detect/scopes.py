@@ -46,10 +46,8 @@ class _Incident:
         if health >= enough:
             self.alarm = replace(self.alarm, active=False)
         elif not health:
-            failed, rollouts = (
-                (self.alarm.failed or 0) + self._failed,
-                (self.alarm.rollouts or 0) + self._size,
-            )
+            failed = (self.alarm.failed or 0) + self._failed
+            rollouts = (self.alarm.rollouts or 0) + self._size
             self.alarm = replace(self.alarm, until_step=step, failed=failed, rollouts=rollouts)
             self._failed = self._size = 0
 
@@ -111,9 +109,7 @@ class Scopes:
         growth = max(1.0, usual_size / sum(window.size for window in windows))
         for scope, tally in self._tallies(windows).items():
             trial = copy.copy(self._detectors[scope])
-            trial._observe(
-                tally._replace(size=tally.size * growth, size_squares=tally.size_squares * growth), 0
-            )
+            trial._observe(tally._replace(size=tally.size * growth, size_squares=tally.size_squares * growth), 0)
             if self._crossed(scope, trial):
                 return True
         return False
@@ -197,9 +193,7 @@ class Scopes:
         told = f"; commonest, {count:,} times: {error.outcome}"
         if error.error_class is None:
             return told
-        return (
-            f"{told}: {self._error_text(*examples[error]) or f'class {error.error_class}, its text withheld'}"
-        )
+        return f"{told}: {self._error_text(*examples[error]) or f'class {error.error_class}, its text withheld'}"
 
 
 @cache

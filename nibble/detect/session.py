@@ -49,12 +49,7 @@ _COLUMNS = [*_Row._fields[:-1], "float:original_reward"]
 
 class Session:
     def __init__(
-        self,
-        rule: MonitorRule,
-        world_size: int,
-        start: float,
-        entry: int,
-        error_text: Callable[[int, int], str | None],
+        self, rule: MonitorRule, world_size: int, start: float, entry: int, error_text: Callable[[int, int], str | None]
     ) -> None:
         self.step = 0  # the latest
         self.posteriors: dict[int, float] = {}  # by step, as it stood when that step was judged
@@ -72,9 +67,7 @@ class Session:
 
     def read(self, batch: int, entry: int, facts: pa.Table, text: pa.Table | None) -> None:
         self._entry = entry
-        answers = (
-            {} if text is None else {id: rest for id, *rest in _rows(text, ["id", "prompt", "completion"])}
-        )
+        answers = {} if text is None else {id: rest for id, *rest in _rows(text, ["id", "prompt", "completion"])}
         for kind, rows in groupby(map(_Row._make, _rows(facts, _COLUMNS)), key=lambda row: row.kind):
             if kind == Kind.ROLLOUT:
                 self._rollouts(batch, rows, answers)
@@ -114,11 +107,7 @@ class Session:
                 continue
             if closed := self._windows.make_way(row.rank, row.step):
                 self._judge(closed)
-            window, place, failed = (
-                self._windows.open[row.step],
-                place_of(row.env, row.host),
-                row.fault in _FAILURES,
-            )
+            window, place, failed = self._windows.open[row.step], place_of(row.env, row.host), row.fault in _FAILURES
             group = row.group_name if row.group_id is None else row.group_id
             window.add(place, (row.id,) if group is None else group, failed)
             if failed:

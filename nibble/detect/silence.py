@@ -31,7 +31,5 @@ class Silence:
         gap = time - self._last
         if gap <= self._shortest or len(self._gaps) < _ENOUGH or gap <= _FAR_LONGER * max(self._gaps):
             return None
-        cause = (
-            f"silence: no record for {gap:,.0f} s, where the longest recent gap was {max(self._gaps):,.1f} s"
-        )
+        cause = f"silence: no record for {gap:,.0f} s, where the longest recent gap was {max(self._gaps):,.1f} s"
         return Alarm(step, RUN, step, None, cause, Sign.SILENCE.value, self._entry)

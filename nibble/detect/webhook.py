@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nibble.core.secrets import redact
-from nibble.detect.alarms import Alarm
+from nibble.detect.announcements import Announcement
 
 _WAITS = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 60, 60)  # seconds between attempts
 _TIMEOUT = 10.0
@@ -30,23 +30,21 @@ class Webhook:
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def post(self, alarm: Alarm, ended: bool) -> None:
+    def post(self, announcement: Announcement) -> None:
         """Returns at once."""
-        key = json.dumps([alarm.key, ended])
+        key = json.dumps(announcement.key)  # on one line, whatever the scope's name
         if key not in self._known:
             self._known.add(key)
             # Escaped, or a model's `<!channel>` in an error would page everyone.
-            text = html.escape(f"nibble, {self._run}: {alarm.recovery() if ended else alarm}", quote=False)
-            body = {"text": redact(text), "run": self._run, "alarm": dataclasses.asdict(alarm)}
+            text = html.escape(f"nibble, {self._run}: {announcement}", quote=False)
+            body = {"text": redact(text), "run": self._run, "alarm": dataclasses.asdict(announcement.alarm)}
             self._queue.put((key, json.dumps(body).encode()))
 
     def close(self, seconds: float) -> None:
         self._queue.put(None)
         self._thread.join(seconds)
         if self._thread.is_alive():
-            self._say(
-                "the webhook has not taken the last alarms; `nibble monitor --webhook` sends them again"
-            )
+            self._say("the webhook has not taken the last alarms; `nibble monitor --webhook` sends them again")
 
     def _work(self) -> None:
         while item := self._queue.get():

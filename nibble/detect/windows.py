@@ -34,9 +34,10 @@ class Window:
     )
     errors: Counter[tuple[Place, Error]] = field(default_factory=Counter)
     examples: dict[tuple[Place, Error], tuple[int, int]] = field(default_factory=dict)  # (batch, id)
+    # By env: (hash of the prompt, hash of the answer, reward, the answer's start).
     answers: defaultdict[str | None, list[tuple[int, int, float, str]]] = field(
         default_factory=lambda: defaultdict(list)
-    )  # by env: (hash of the prompt, hash of the answer, reward, the answer's start)
+    )
 
     def add(self, place: Place, group: Hashable, failed: bool) -> None:
         counts = self.groups[place].setdefault(group, [0, 0])
@@ -52,9 +53,7 @@ class Windows:
         self.open: dict[int, Window] = {}
         self._world_size = world_size
         self._done: dict[int, int] = {}  # the last step that each rank is through with
-        self._ending: set[int] = (
-            set()
-        )  # ranks that call `end_step`; the others move on by logging a later step
+        self._ending: set[int] = set()  # ranks that call `end_step`; the others move on by logging a later step
         self._sizes: deque[int] = deque(maxlen=_RECENT)
         self._limit = float("inf")
 

@@ -77,9 +77,7 @@ code_reward = CodeReward()
 
 def _program(answer: str) -> str:
     result = after_thinking(answer)
-    blocks = [
-        code for language, code in _FENCED.findall(result) if language.lower() in ("python", "python3", "py")
-    ]
+    blocks = [code for language, code in _FENCED.findall(result) if language.lower() in ("python", "python3", "py")]
     blocks = blocks or [code for language, code in _FENCED.findall(result) if not language]
     return str(blocks[-1]) if blocks else result
 
@@ -94,23 +92,17 @@ def _read_tests(tests: Any, columns: Mapping[str, Any]) -> tuple[list[str], list
         with contextlib.suppress(ValueError):
             tests = json.loads(tests)
     if isinstance(tests, Mapping) and "inputs" in tests and "fn_name" not in tests:
-        tests = [
-            {"input": a, "output": b} for a, b in zip(tests["inputs"], tests.get("outputs", ()), strict=True)
-        ]
+        tests = [{"input": a, "output": b} for a, b in zip(tests["inputs"], tests.get("outputs", ()), strict=True)]
     scripts, exchanges = [], []
     for test in tests if isinstance(tests, list | tuple) else [tests]:
         if isinstance(test, str):
             scripts.append(_checked(test, columns.get("entry_point")))
         elif (
-            isinstance(test, Mapping)
-            and isinstance(test.get("output"), str)
-            and isinstance(test.get("input", ""), str)
+            isinstance(test, Mapping) and isinstance(test.get("output"), str) and isinstance(test.get("input", ""), str)
         ):
             exchanges.append(_Exchange(test.get("input", ""), test["output"]))
         else:
-            raise ValueError(
-                f"a test is {test!r:.60}; give Python that asserts, or a dict with 'input' and 'output'"
-            )
+            raise ValueError(f"a test is {test!r:.60}; give Python that asserts, or a dict with 'input' and 'output'")
     if not scripts and not exchanges:
         raise ValueError("there are no tests; fill in the 'tests' column")
     return scripts, exchanges
@@ -123,14 +115,10 @@ def _checked(script: str, entry_point: object) -> str:
     except (SyntaxError, ValueError) as error:
         raise ValueError(f"a test is not Python ({error}); correct it") from None
     if not re.search(r"\bassert|\braise\b", script):
-        raise ValueError(
-            f"the test {script!r:.60} asserts nothing; write `assert ...`, or give 'input' and 'output'"
-        )
+        raise ValueError(f"the test {script!r:.60} asserts nothing; write `assert ...`, or give 'input' and 'output'")
     if re.search(r"^def check\(", script, re.MULTILINE) and not re.search(r"^check\(", script, re.MULTILINE):
         if not isinstance(entry_point, str) or not entry_point.isidentifier():
-            raise ValueError(
-                "a test defines check() and never calls it; call it, or add an 'entry_point' column"
-            )
+            raise ValueError("a test defines check() and never calls it; call it, or add an 'entry_point' column")
         return f"{script}\ncheck({entry_point})\n"
     return script
 
@@ -140,9 +128,7 @@ def _run_scripts(sandbox: Sandbox, program: str, scripts: list[str], entry_point
     request = json.dumps({"program": program, "tests": scripts, "mark": mark, "entry_point": entry_point})
     result = sandbox.run(_harness(), stdin=request)
     result.raise_for_limit()
-    told = [
-        json.loads(line.removeprefix(mark)) for line in result.stdout.splitlines() if line.startswith(mark)
-    ]
+    told = [json.loads(line.removeprefix(mark)) for line in result.stdout.splitlines() if line.startswith(mark)]
     if not told:
         raise SandboxError(f"the tests did not start: {result.stderr.strip()[-300:]}")
     if len(told) == 1:  # the program can be the only cause

@@ -24,9 +24,7 @@ class Game:
             raise RewardError(
                 f"got {make!r:.60}; give the class itself, since each rollout gets an instance of its own"
             )
-        if inspect.isclass(kind) and (
-            missing := [name for name in ("reset", "step") if not hasattr(kind, name)]
-        ):
+        if inspect.isclass(kind) and (missing := [name for name in ("reset", "step") if not hasattr(kind, name)]):
             raise RewardError(f"{kind.__name__} has no method {missing[0]}; see docs/agents.md")
         return cls(make)
 

@@ -21,15 +21,11 @@ def read_records(path: Path) -> Iterator[tuple[str, object]]:
         raise DatasetError(_missing(path))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in SUFFIXES:
-        raise DatasetError(
-            f"cannot read {path.name}; save it as {', '.join(SUFFIXES)}, or pass a list of rows"
-        )
+        raise DatasetError(f"cannot read {path.name}; save it as {', '.join(SUFFIXES)}, or pass a list of rows")
     if suffix == ".parquet":
         yield from _numbered(_parquet_rows(path), path)
     elif suffix in (".csv", ".tsv"):
-        yield from read_table(
-            read_text(path), path.name, PROMPT_NAMES, "a prompt", "name that column 'prompt'"
-        )
+        yield from read_table(read_text(path), path.name, PROMPT_NAMES, "a prompt", "name that column 'prompt'")
     elif suffix == ".txt":
         lines = enumerate(read_text(path).split("\n"), 1)
         yield from ((f"line {number} of {path.name}", line.strip()) for number, line in lines if line.strip())
@@ -49,9 +45,7 @@ def _parquet_rows(path: Path) -> list[object]:
         with pq.ParquetFile(path) as file:
             return list(file.read().to_pylist())
     except (pa.ArrowException, OSError) as error:
-        raise DatasetError(
-            f"{path.name} is not readable Parquet ({error}); save or download it again"
-        ) from None
+        raise DatasetError(f"{path.name} is not readable Parquet ({error}); save or download it again") from None
 
 
 def _json_records(text: str, path: Path) -> Iterator[tuple[str, object]]:
@@ -74,9 +68,7 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[int, object]]:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             # In a file of lines, an unclosed object shows only on the next one.
-            at = (
-                line if error.colno == 1 and text[start] == "{" and error.lineno == line + 1 else error.lineno
-            )
+            at = line if error.colno == 1 and text[start] == "{" and error.lineno == line + 1 else error.lineno
             raise DatasetError(
                 f"line {at} of {path.name} is not JSON ({error.msg}); write one JSON object a line"
             ) from None

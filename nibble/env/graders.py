@@ -32,20 +32,14 @@ class Allowance:
     concurrency: int = 256
 
     def pool(self, parcel: Parcel, log: Path) -> Pool:
-        return Pool(
-            parcel, workers=self.workers, gigabytes=self.gigabytes, concurrency=self.concurrency, log=log
-        )
+        return Pool(parcel, workers=self.workers, gigabytes=self.gigabytes, concurrency=self.concurrency, log=log)
 
 
 class Graders:
     """Its coroutines run on a thread of its own, to which `submit` hands them."""
 
     def __init__(
-        self,
-        parcel: Parcel,
-        allowance: Allowance,
-        log: Path,
-        pools: Callable[[], Sequence[Workers]] | None = None,
+        self, parcel: Parcel, allowance: Allowance, log: Path, pools: Callable[[], Sequence[Workers]] | None = None
     ) -> None:
         """`pools` makes two that are somewhere other than this machine."""
         self.allowance = allowance
@@ -108,22 +102,16 @@ class Graders:
         if isinstance(reply, Lost):
             # Until some answer has been graded, the row's own reference is the likeliest to work.
             reference = "" if task.row.reference is None else str(task.row.reference)
-            control = self.known_good.get(task.env) or Grading(
-                task.env, task.row, (reference,) * len(task.answers)
-            )
+            control = self.known_good.get(task.env) or Grading(task.env, task.row, (reference,) * len(task.answers))
             passed = _scored((await attempt(control, reply))[0])
             incident, (reply, seconds, _) = reply.cause, await attempt(task, reply)
             if isinstance(reply, Lost):
                 lost = replace(reply, cause=f"the reward gave no result: {reply.cause}")
                 # In a group, nothing shows which answer is to blame.
-                reply, incident = (
-                    attribute(lost, None if grouped and passed else passed, Outcome.GRADER_ERROR),
-                    None,
-                )
+                reply = attribute(lost, None if grouped and passed else passed, Outcome.GRADER_ERROR)
+                incident = None
         if isinstance(reply, Grade):
-            return [replace(reply, outcome=Outcome.GRADER_ERROR) if reply.setup else reply] * len(
-                task.answers
-            )
+            return [replace(reply, outcome=Outcome.GRADER_ERROR) if reply.setup else reply] * len(task.answers)
         # A slow answer would be a poor control.
         if _scored(reply) and seconds < self.allowance.grading_seconds / 2:
             self.known_good[task.env] = task
@@ -134,10 +122,8 @@ class Graders:
         attempt = partial(_attempt, self._turns, self.allowance.turn_seconds)
         reply, _, incident = await attempt(task)
         if isinstance(reply, Lost) or (isinstance(reply, ToolReply) and reply.refused):
-            control, lost = (
-                self.known_good.get((task.env, task.name)),
-                reply if isinstance(reply, Lost) else None,
-            )
+            control = self.known_good.get((task.env, task.name))
+            lost = reply if isinstance(reply, Lost) else None
             passed = None if control is None else _worked((await attempt(control, lost))[0])
             if lost:
                 incident, (reply, _, _) = lost.cause, await attempt(task, lost)
@@ -155,9 +141,7 @@ class Graders:
         """A game has state, so a lost move cannot be tried again, and nobody can tell whose fault it was."""
         reply, _ = await _run(self._turns, task, self.allowance.turn_seconds, pin=task.episode)
         if isinstance(reply, Lost):
-            return unattributed(
-                replace(reply, cause=f"the game gave no result: {reply.cause}"), Outcome.SANDBOX_ERROR
-            )
+            return unattributed(replace(reply, cause=f"the game gave no result: {reply.cause}"), Outcome.SANDBOX_ERROR)
         assert isinstance(reply, Observation | Grade)
         return reply
 
@@ -166,9 +150,7 @@ class Graders:
         self._turns.unpin(episode)
 
 
-async def _run(
-    pool: Workers, task: Task, seconds: float, crowd: int | None = None, pin: Hashable = None
-) -> Reply:
+async def _run(pool: Workers, task: Task, seconds: float, crowd: int | None = None, pin: Hashable = None) -> Reply:
     try:
         return await pool.run(task, seconds, crowd=crowd, pin=pin)
     except RewardError as error:

@@ -31,10 +31,7 @@ _ACTIONS: dict[str, Callable[..., Any]] = {
     "repr": repr,
     "bool": bool,
     "isinstance": lambda kind, value: isinstance(value, kind),
-    **{
-        name: getattr(operator, name)
-        for name in ("getitem", "setitem", "contains", "add", "sub", "mul", "lt", "eq")
-    },
+    **{name: getattr(operator, name) for name in ("getitem", "setitem", "contains", "add", "sub", "mul", "lt", "eq")},
 }
 
 
@@ -79,9 +76,7 @@ def serve(requests: IO[str], replies: IO[str]) -> None:
         module = sys.modules["solution"] = types.ModuleType("solution")
         exec(compile(program, "solution.py", "exec"), vars(module))
         names = {name: value for name, value in vars(module).items() if not name.startswith("__")}
-        modules = {
-            name: value.__name__ for name, value in names.items() if isinstance(value, types.ModuleType)
-        }
+        modules = {name: value.__name__ for name, value in names.items() if isinstance(value, types.ModuleType)}
         return [{name: value for name, value in names.items() if name not in modules}, modules]
 
     for line in requests:
@@ -114,9 +109,7 @@ class Answer:
         request = json.dumps(encode([action, list(args), kwargs], _number_of))
         try:
             print(request, file=self._requests, flush=True)
-            kinds, result, after = decode(
-                json.loads(self._replies.readline()), lambda number: Handle(self, number)
-            )
+            kinds, result, after = decode(json.loads(self._replies.readline()), lambda number: Handle(self, number))
             for mine, theirs in zip(args, after or ()):  # noqa: B905 - it may have sorted a list in place
                 if type(mine) is type(theirs) and isinstance(mine, (list, dict, set)) and mine != theirs:
                     mine.clear()
@@ -135,9 +128,7 @@ class Answer:
 _ERRORS = {
     name
     for name, kind in vars(builtins).items()
-    if isinstance(kind, type)
-    and issubclass(kind, Exception)
-    and not name.startswith(("Unicode", "ExceptionGroup"))
+    if isinstance(kind, type) and issubclass(kind, Exception) and not name.startswith(("Unicode", "ExceptionGroup"))
 }
 
 
@@ -166,24 +157,10 @@ def _forward(action: str) -> Callable[..., Any]:
 
 def _between_handles(action: str) -> Callable[..., Any]:
     """`abs(f(x) - 2) < 1e-6` must not be the answer's to decide."""
-    return lambda self, other: (
-        self._answer.ask(action, self, other) if isinstance(other, Handle) else NotImplemented
-    )
+    return lambda self, other: self._answer.ask(action, self, other) if isinstance(other, Handle) else NotImplemented
 
 
-for _action in (
-    "call",
-    "setattr",
-    "iter",
-    "next",
-    "len",
-    "str",
-    "repr",
-    "bool",
-    "getitem",
-    "setitem",
-    "contains",
-):
+for _action in ("call", "setattr", "iter", "next", "len", "str", "repr", "bool", "getitem", "setitem", "contains"):
     setattr(Handle, f"__{_action}__", _forward(_action))
 for _action in ("add", "sub", "mul", "lt"):
     setattr(Handle, f"__{_action}__", _between_handles(_action))
@@ -191,9 +168,7 @@ for _action in ("add", "sub", "mul", "lt"):
 
 def _number_of(value: Any) -> int:
     if not isinstance(value, Handle):
-        raise Unsendable(
-            f"it passes a {type(value).__name__} to the answer, and only plain data can go there"
-        )
+        raise Unsendable(f"it passes a {type(value).__name__} to the answer, and only plain data can go there")
     return int(value._number)
 
 
@@ -239,11 +214,7 @@ def _run_one(test: str, names: dict[str, Any]) -> None:
         for name, value in list(names.items()):
             if name in given:
                 continue
-            if (
-                name.startswith("test")
-                and isinstance(value, types.FunctionType)
-                and not value.__code__.co_argcount
-            ):
+            if name.startswith("test") and isinstance(value, types.FunctionType) and not value.__code__.co_argcount:
                 value()
             elif isinstance(value, type) and "unittest" in sys.modules:
                 unittest = sys.modules["unittest"]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nibble.core.errors import DatasetError
+from nibble.core.extras import install
 from nibble.env.files import SUFFIXES
 
 
@@ -70,7 +71,7 @@ def _fetch(name: str, source: str, config: str | None) -> Any:
     try:
         import datasets
     except ImportError:
-        raise DatasetError('this needs the train extra: pip install ".[train]" in the clone') from None
+        raise DatasetError(f"{name} needs the datasets package; {install('train')}") from None
     try:
         if any(Path(source, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
             return datasets.load_from_disk(source)

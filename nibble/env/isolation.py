@@ -50,9 +50,7 @@ def boot():
     return compile(files["main.py"], "main.py", "exec")
 exec(boot())
 """
-_DESCRIBE = (
-    "import json, platform, sys; print(json.dumps([platform.python_version(), sys.prefix, sys.base_prefix]))"
-)
+_DESCRIBE = "import json, platform, sys; print(json.dumps([platform.python_version(), sys.prefix, sys.base_prefix]))"
 _VERSIONS = """
 import json, sys
 from importlib import metadata
@@ -103,20 +101,13 @@ def run_here(python: Interpreter, program: Program, limits: Limits, isolated: bo
             up, tell_up = map(stack.enter_context, map(io.FileIO, os.pipe(), "rw"))
             passed = (payload.fileno(), tell_up.fileno())
             process = subprocess.Popen(
-                [
-                    *(_bubblewrap(python, limits) if isolated else ()),
-                    python.path,
-                    "-Bsc",
-                    _BOOT,
-                    *map(str, passed),
-                ],
+                [*(_bubblewrap(python, limits) if isolated else ()), python.path, "-Bsc", _BOOT, *map(str, passed)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=passed,
                 cwd="/" if isolated else folder,
-                env=_ENV
-                | {"HOME": folder, "TMPDIR": folder, "PATH": f"{Path(python.path).parent}:/usr/bin:/bin"},
+                env=_ENV | {"HOME": folder, "TMPDIR": folder, "PATH": f"{Path(python.path).parent}:/usr/bin:/bin"},
                 process_group=0,
             )
             stack.enter_context(process)
@@ -148,9 +139,7 @@ def _mounts(python: Interpreter) -> tuple[str, ...]:
     shown = [path for path in dict.fromkeys([*_SYSTEM, *own, *_links(python.path)]) if Path(path).exists()]
     shown = [path for path in shown if not any(path.startswith(f"{other}/") for other in shown)]
     named = (Path(os.environ.get(name) or "/").absolute() for name in ("NIBBLE_HOME", "NIBBLE_KEY_FILE"))
-    hidden = [
-        path for path in {Path.home(), *named} if path.exists() and any(map(path.is_relative_to, shown))
-    ]
+    hidden = [path for path in {Path.home(), *named} if path.exists() and any(map(path.is_relative_to, shown))]
     mounts = [word for path in shown for word in ("--ro-bind", path, path)]
     for path in hidden:
         if not any(Path(prefix).is_relative_to(path) for prefix in python.prefixes):

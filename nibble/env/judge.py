@@ -75,9 +75,7 @@ class Judge(Service):
         checks = {
             "model: give the model's name at the endpoint": isinstance(model, str) and model,
             "rubric: say in words what makes an answer good": isinstance(rubric, str) and rubric.strip(),
-            "base_url: give the endpoint, such as http://localhost:8000/v1": re.match(
-                r"https?://[^/\s]", url
-            ),
+            "base_url: give the endpoint, such as http://localhost:8000/v1": re.match(r"https?://[^/\s]", url),
             "scale: give (lowest, highest)": len(scale) == 2 and -math.inf < scale[0] < scale[1] < math.inf,
             "concurrency: give a whole number from 1": isinstance(concurrency, int) and concurrency >= 1,
             "retries: give a whole number from 0": isinstance(retries, int) and retries >= 0,
@@ -110,9 +108,7 @@ class Judge(Service):
     ) -> list[dict[str, Any] | JudgeError]:
         """A verdict for each answer, or the error for one that stayed unscored."""
         order = list(range(len(answers)))
-        random.Random(json.dumps(list(answers))).shuffle(
-            order
-        )  # judges favour places, and length sets the order
+        random.Random(json.dumps(list(answers))).shuffle(order)  # judges favour places, and length sets the order
         shown = [
             {"id": number, "answer": _shown(answers[index], prompt, messages and messages[index])}
             for number, index in enumerate(order, 1)
@@ -174,14 +170,10 @@ class Judge(Service):
                 except (httpx.HTTPError, TimeoutError) as error:
                     problem, cause = f"no reply ({type(error).__name__})", error
                 except (ValueError, LookupError, TypeError, AttributeError) as error:
-                    problem = (
-                        str(error) if type(error) is ValueError else "its reply is not a chat completion"
-                    )
+                    problem = str(error) if type(error) is ValueError else "its reply is not a chat completion"
                 problem = problem.replace(self._api_key, MARKER) if self._api_key else problem
                 if reply is not None and reply.status_code in (401, 403, 404):
-                    raise SetupError(
-                        f"the judge's endpoint refuses: {problem}; check its base_url, model and api_key"
-                    )
+                    raise SetupError(f"the judge's endpoint refuses: {problem}; check its base_url, model and api_key")
                 wait = pause(attempt, reply)
                 hopeless = reply is not None and not reply.is_success and not is_passing(reply)
                 if hopeless or attempt == self._retries or time.monotonic() + wait >= deadline:
@@ -200,9 +192,7 @@ class Judge(Service):
 
 
 # A semaphore belongs to one event loop, and a judge may be called from several.
-_SEATS: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, dict[int, asyncio.Semaphore]] = (
-    weakref.WeakKeyDictionary()
-)
+_SEATS: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, dict[int, asyncio.Semaphore]] = weakref.WeakKeyDictionary()
 _certificates = functools.cache(httpx.create_ssl_context)  # loading them takes longer than a local request
 
 

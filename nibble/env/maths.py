@@ -4,14 +4,13 @@ import logging
 import re
 
 from nibble.core.errors import NibbleError
+from nibble.core.extras import install
 from nibble.env.rewards import after_thinking
 
 _STATED = re.compile(r"final\s+answer|answer\s+is|^\s*answer\s*:|^\s*####|^A:", re.IGNORECASE | re.MULTILINE)
 _DIGITS = 200  # at math-verify's 15, any two tiny numbers are equal
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_PROSE = re.compile(
-    r"(?<![\\a-zA-Z])[a-zA-Z]{2}|[\n$]|\\[(\[]|=.*="
-)  # a word, a second line, or a calculation
+_PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2}|[\n$]|\\[(\[]|=.*=")  # a word, a second line, or a calculation
 
 
 def math_reward(answer: str, reference: object) -> float:
@@ -27,7 +26,7 @@ def math_reward(answer: str, reference: object) -> float:
     try:
         from math_verify import parse, verify
     except ImportError:
-        raise NibbleError('math_reward needs the train extra: pip install ".[train]" in the clone') from None
+        raise NibbleError(f"math_reward needs math-verify; {install('train')}") from None
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns of having no time limit
 
     expected = "" if reference is None else str(reference).rpartition("####")[2].strip()

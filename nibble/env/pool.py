@@ -24,9 +24,7 @@ from nibble.env.tasks import Task
 from nibble.env.usage import resident_bytes
 from nibble.env.worker import WAITING
 
-_LOAD_SECONDS = (
-    300.0  # the user's code may import or load something large; a time limit measures the task alone
-)
+_LOAD_SECONDS = 300.0  # the user's code may import or load something large; a time limit measures the task alone
 _GRACE_SECONDS = 1.0  # for a worker to end an awaited task by itself
 _STALL = struct.pack("ll", 5, 0)  # how long a frozen worker can hold up a message, and with it the loop
 _LOOK_SECONDS = 0.05
@@ -41,9 +39,7 @@ class Workers(Protocol):
     concurrency: int
     warm_up: float
 
-    async def run(
-        self, task: Task, seconds: float, *, crowd: int | None = None, pin: Hashable = None
-    ) -> Reply: ...
+    async def run(self, task: Task, seconds: float, *, crowd: int | None = None, pin: Hashable = None) -> Reply: ...
     def unpin(self, pin: Hashable) -> None: ...
     def fill(self) -> None: ...
     def close(self) -> None: ...
@@ -76,9 +72,7 @@ class _Worker:
 
 
 class Pool:
-    def __init__(
-        self, parcel: Parcel, *, workers: int, gigabytes: float, concurrency: int, log: Path
-    ) -> None:
+    def __init__(self, parcel: Parcel, *, workers: int, gigabytes: float, concurrency: int, log: Path) -> None:
         """On the loop's own thread, whose end is also the workers' end."""
         self.concurrency = concurrency
         self.warm_up = 0.0  # seconds more for a new worker's first task, which may have imports to make
@@ -91,9 +85,7 @@ class Pool:
         self._lifeline = os.pipe()
         self._look = self._loop.call_soon(self._watch)
 
-    async def run(
-        self, task: Task, seconds: float, *, crowd: int | None = None, pin: Hashable = None
-    ) -> Reply:
+    async def run(self, task: Task, seconds: float, *, crowd: int | None = None, pin: Hashable = None) -> Reply:
         """Tasks with one `pin` go to one worker, until `unpin`. Raises `RewardError` if the code cannot be loaded."""
         job = _Job(task, seconds, crowd or self.concurrency, pin, self._loop.create_future())
         if crowd or pin in self._pinned:  # it has had its wait
@@ -139,19 +131,13 @@ class Pool:
                 continue
             if sum(len(worker.jobs) for worker in self._workers) >= self.concurrency:
                 break
-            able = [
-                w for w in ([home] if home else self._workers) if w.takes(job) and (home or not w.tainted)
-            ]
+            able = [w for w in ([home] if home else self._workers) if w.takes(job) and (home or not w.tainted)]
             if able:
-                self._send(
-                    min(able, key=lambda w: (len(w.jobs) + len(w.pins), not w.used)), self._queue.popleft()
-                )
+                self._send(min(able, key=lambda w: (len(w.jobs) + len(w.pins), not w.used)), self._queue.popleft())
             elif home:
                 passed.append(self._queue.popleft())
             else:
-                if self._usable() < self._size and sum(not w.loaded for w in self._workers) < len(
-                    self._queue
-                ):
+                if self._usable() < self._size and sum(not w.loaded for w in self._workers) < len(self._queue):
                     self._grow()
                 break
         self._queue.extendleft(reversed(passed))
@@ -200,9 +186,7 @@ class Pool:
     def _cannot_load(self, cause: str) -> None:
         """With no worker to wait for, the work in hand fails. Later work starts another."""
         while self._queue and not any(worker.loaded for worker in self._workers):
-            self._queue.popleft().result.set_exception(
-                RewardError(f"cannot be loaded in a grader process: {cause}")
-            )
+            self._queue.popleft().result.set_exception(RewardError(f"cannot be loaded in a grader process: {cause}"))
 
     def _watch(self) -> None:
         now = time.monotonic()
@@ -215,9 +199,7 @@ class Pool:
             elif not worker.loaded and now - worker.started > _LOAD_SECONDS:
                 self._lose(worker, Lost(True, f"loading took over {_LOAD_SECONDS:g} s"))
             elif resident_bytes(worker.child.pid) > self._bytes:
-                self._lose(
-                    worker, Lost(False, f"it took more than grading.gigabytes ({self._bytes / 1e9:g})")
-                )
+                self._lose(worker, Lost(False, f"it took more than grading.gigabytes ({self._bytes / 1e9:g})"))
             elif worker.tainted and not worker.jobs and not worker.pins:
                 self._remove(worker)
         self._dispatch()

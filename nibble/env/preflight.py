@@ -31,9 +31,7 @@ async def check_services(graders: Graders) -> Findings:
         return Findings([str(error)])
     if not isinstance(reply, Checked):
         return Findings([reply.cause if isinstance(reply, Lost) else last_line(reply.error)])
-    graders.grading.concurrency = min(
-        graders.grading.concurrency, reply.concurrency or graders.grading.concurrency
-    )
+    graders.grading.concurrency = min(graders.grading.concurrency, reply.concurrency or graders.grading.concurrency)
     if reply.seconds >= graders.allowance.grading_seconds:
         reply.warnings.append(
             f"a sandbox or judge may take {reply.seconds:g} s, but grading.timeout ends it after "
@@ -56,10 +54,7 @@ async def try_reward(graders: Graders, env: str | None, rows: Sequence[Row], gro
     times: list[tuple[float, Grading]] = []
     tried: list[dict[str, Grade]] = []
     for row in rows[:_ROWS]:
-        answers = ({} if row.reference is None else {"reference": str(row.reference)}) | {
-            "junk": _JUNK,
-            "empty": "",
-        }
+        answers = ({} if row.reference is None else {"reference": str(row.reference)}) | {"junk": _JUNK, "empty": ""}
         tried.append({})
         for names in [tuple(answers)] if grouped else [(name,) for name in answers]:
             task = Grading(env, row, tuple(answers[name] for name in names))
@@ -71,10 +66,7 @@ async def try_reward(graders: Graders, env: str | None, rows: Sequence[Row], gro
                 return Findings([], [f"the reward gave no result in a trial on {row.place}: {reply.cause}"])
             if broken := next((grade for grade in reply if grade.setup), None):
                 return Findings([str(broken.error)])
-            if (
-                all(grade.reward is not None for grade in reply)
-                and taken < graders.allowance.grading_seconds / 2
-            ):
+            if all(grade.reward is not None for grade in reply) and taken < graders.allowance.grading_seconds / 2:
                 graders.known_good[env] = task
             times.append((taken, task))
             tried[-1] |= zip(names, reply, strict=True)

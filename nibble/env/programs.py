@@ -45,11 +45,7 @@ class Execution:
             raise ModelCrashError(f"the program went over the sandbox's limit on {self.limit}")
 
 
-def finished(
-    stdout: bytes, stderr: bytes, exit_code: int | None, limit: Limit | None, seconds: float
-) -> Execution:
+def finished(stdout: bytes, stderr: bytes, exit_code: int | None, limit: Limit | None, seconds: float) -> Execution:
     if exit_code and not limit and stderr.rstrip().rpartition(b"\n")[2].startswith(b"MemoryError"):
         limit = "memory"
-    return Execution(
-        stdout.decode(errors="replace"), stderr.decode(errors="replace"), exit_code, limit, seconds
-    )
+    return Execution(stdout.decode(errors="replace"), stderr.decode(errors="replace"), exit_code, limit, seconds)

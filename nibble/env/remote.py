@@ -28,9 +28,7 @@ def run_remote(url: str, program: Program, limits: Limits) -> Execution:
     try:
         return _read(reply.json(), limits)
     except (ValueError, TypeError, KeyError, AttributeError):
-        raise SandboxError(
-            f"the remote sandbox's reply is not SandboxFusion's: {reply.text!r:.200}"
-        ) from None
+        raise SandboxError(f"the remote sandbox's reply is not SandboxFusion's: {reply.text!r:.200}") from None
 
 
 @functools.cache
@@ -61,9 +59,7 @@ def _post(url: str, request: dict[str, Any], seconds: float) -> httpx.Response:
 def _read(reply: dict[str, Any], limits: Limits) -> Execution:
     result = reply.get("run_result") or {}
     if reply["status"] == "SandboxError" or result["status"] not in ("Finished", "TimeLimitExceeded"):
-        raise SandboxError(
-            f"the remote sandbox failed: {reply.get('message') or result.get('stderr')!s:.300}"
-        )
+        raise SandboxError(f"the remote sandbox failed: {reply.get('message') or result.get('stderr')!s:.300}")
     stdout, stderr = ((result.get(name) or "").encode(errors="replace") for name in ("stdout", "stderr"))
     limit: Limit | None = "output" if len(stdout) + len(stderr) > limits.output_bytes else None
     limit = "time" if result["status"] == "TimeLimitExceeded" else limit

@@ -86,8 +86,7 @@ class Reward:
         """For a grouped reward, `answer` and `messages` are lists with an item for each rollout."""
         if messages is None:
             each = [
-                [*row.messages, {"role": "assistant", "content": a}]
-                for a in (answer if self.grouped else [answer])
+                [*row.messages, {"role": "assistant", "content": a}] for a in (answer if self.grouped else [answer])
             ]
             messages = each if self.grouped else each[0]
         return self.function(answer, **self.wants.fill(row, messages))
@@ -108,11 +107,7 @@ def _offers(row: Row, name: str) -> bool:
     if name == "reference":
         value = row.reference
         return value.strip() != "" if isinstance(value, str) else value is not None and not _is_nan(value)
-    return (
-        name in _ALWAYS_THERE
-        or name in row.columns
-        or find_column(row.columns, [plain_name(name)]) is not None
-    )
+    return name in _ALWAYS_THERE or name in row.columns or find_column(row.columns, [plain_name(name)]) is not None
 
 
 def _is_nan(value: object) -> bool:
@@ -124,9 +119,7 @@ def load_reward(source: object) -> Reward:
     function = source
     if isinstance(source, str):
         if source not in _READY_MADE and not source.rpartition(":")[0].endswith(".py"):
-            raise RewardError(
-                f"no reward is called {source!r}; write {', '.join(_READY_MADE)} or path.py:function"
-            )
+            raise RewardError(f"no reward is called {source!r}; write {', '.join(_READY_MADE)} or path.py:function")
         ready = _READY_MADE.get(source)
         function = getattr(importlib.import_module("nibble.env"), ready) if ready else load_named(source)
     if not callable(function) or inspect.isclass(function):
@@ -139,9 +132,7 @@ def load_reward(source: object) -> Reward:
     except (TypeError, ValueError):  # some built-ins have no signature
         return Reward(function, Wants())
     if not parameters or parameters[0].kind in (_Kind.KEYWORD_ONLY, _Kind.VAR_KEYWORD):
-        raise RewardError(
-            "has no parameter for the answer; its first parameter gets the model's answer as text"
-        )
+        raise RewardError("has no parameter for the answer; its first parameter gets the model's answer as text")
     first, *rest = parameters
     grouped = first.name == "answers" or getattr(function, "_grouped", False) is True
     return Reward(function, Wants.of(rest, [first.name, *getattr(function, "keywords", {})]), grouped)
@@ -167,9 +158,7 @@ def load_named(name: str) -> object:
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:  # the user's file can raise anything
-        raise RewardError(
-            f"running {path.name} raised {type(error).__name__}: {error}; fix that file"
-        ) from error
+        raise RewardError(f"running {path.name} raised {type(error).__name__}: {error}; fix that file") from error
     if not hasattr(module, attribute):
         found = ", ".join(n for n, v in vars(module).items() if inspect.isfunction(v)) or "none"
         raise RewardError(f"{path.name} has no {attribute!r} (functions found: {found}); name one of them")
@@ -180,9 +169,7 @@ def each_score(returned: object, count: int, name: str) -> list[Any]:
     """What a grouped reward gave each answer. Nothing is padded, cut or broadcast."""
     scores = returned.tolist() if hasattr(returned, "tolist") else returned
     if not isinstance(scores, list | tuple):
-        raise NotAScoreError(
-            f"{name} returned 1 value for {count} answers; return a list with a score for each"
-        )
+        raise NotAScoreError(f"{name} returned 1 value for {count} answers; return a list with a score for each")
     if len(scores) != count:
         raise NotAScoreError(f"{name} returned {len(scores)} scores for {count} answers; return one for each")
     return list(scores)

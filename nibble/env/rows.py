@@ -11,16 +11,7 @@ Messages = list[dict[str, Any]]
 
 # In order of preference: DeepScaleR, for one, has both `answer` and a worked `solution`.
 PROMPT_NAMES = ("prompt", "messages", "problem", "question", "query", "instruction", "input", "task", "text")
-_REFERENCE_NAMES = (
-    "reference",
-    "answer",
-    "ground_truth",
-    "final_answer",
-    "target",
-    "label",
-    "solution",
-    "output",
-)
+_REFERENCE_NAMES = ("reference", "answer", "ground_truth", "final_answer", "target", "label", "solution", "output")
 
 
 @dataclass(frozen=True)
@@ -50,16 +41,9 @@ def make_row(record: object, place: str) -> Row:
         found = ", ".join(map(repr, columns)) or "none"
         raise DatasetError(f"{place} has no prompt (columns found: {found}); name that column 'prompt'")
     prompt, reference = read_prompt(columns[prompt_name], place), _reference(columns)
-    if plain_name(prompt_name) == "instruction" and (
-        more := columns.get(find_column(columns, ["input"]) or "")
-    ):
+    if plain_name(prompt_name) == "instruction" and (more := columns.get(find_column(columns, ["input"]) or "")):
         prompt = f"{prompt}\n\n{more}"  # Alpaca's layout
-    if (
-        not isinstance(prompt, str)
-        and reference is None
-        and len(prompt) > 1
-        and prompt[-1]["role"] == "assistant"
-    ):
+    if not isinstance(prompt, str) and reference is None and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
         prompt, reference = prompt[:-1], prompt[-1].get("content")  # a finished conversation
     return Row(prompt, reference, columns, place)
 

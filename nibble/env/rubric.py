@@ -24,15 +24,11 @@ class Rubric:
         **parts: A reward, or a pair of a reward and its weight.
     """
 
-    def __init__(
-        self, *, veto: Part | None = None, vetoed: float = 0.0, **parts: Part | tuple[Part, float]
-    ) -> None:
+    def __init__(self, *, veto: Part | None = None, vetoed: float = 0.0, **parts: Part | tuple[Part, float]) -> None:
         self._rewards: dict[str, Reward] = {}
         self._weights: dict[str, float] = {}
         self._vetoed = vetoed
-        problems = (
-            [] if parts else ["Rubric: has no parts; give some, as in Rubric(correct=f, short=(g, 0.1))"]
-        )
+        problems = [] if parts else ["Rubric: has no parts; give some, as in Rubric(correct=f, short=(g, 0.1))"]
         if "reward" in parts:
             problems.append("reward: is the name of the sum; call that part something else")
         if not _is_number(vetoed):

@@ -70,14 +70,8 @@ class Sandbox(Service):
             require_http()
             if not re.match(r"https?://[^/\s]", url):
                 problems.append("url: it must be an address that starts with http:// or https://")
-            own = {
-                "python": python is not None,
-                "processes": processes != 64,
-                "isolation": isolation == "none",
-            }
-            problems += [
-                f"{name}: a remote sandbox decides this itself; leave it out" for name in own if own[name]
-            ]
+            own = {"python": python is not None, "processes": processes != 64, "isolation": isolation == "none"}
+            problems += [f"{name}: a remote sandbox decides this itself; leave it out" for name in own if own[name]]
         if problems:
             raise ConfigError(problems)
         self._limits = Limits(float(timeout), int(memory_mb * 2**20), int(processes), int(output_kb * 1024))
@@ -104,52 +98,35 @@ class Sandbox(Service):
             self.check()
         named = dict(files or {})
         for name in named:
-            if (
-                not (path := PurePosixPath(name)).parts
-                or path.is_absolute()
-                or ".." in path.parts
-                or name == "main.py"
-            ):
+            if not (path := PurePosixPath(name)).parts or path.is_absolute() or ".." in path.parts or name == "main.py":
                 raise ValueError(f"files: cannot write {name!r}; give a path inside the working folder")
         contents = {name: data if isinstance(data, bytes) else _utf8(data) for name, data in named.items()}
         result = self._execute(Program(_utf8(code), _utf8(stdin), contents), self._limits)
         if result.limit == "time":
             control = self._limits._replace(seconds=max(self._limits.seconds, _CONTROL_SECONDS))
             if not self._execute(Program(b"pass"), control).ok:
-                raise SandboxError(
-                    "a program ran out of time, and the sandbox could not run an empty one either"
-                )
+                raise SandboxError("a program ran out of time, and the sandbox could not run an empty one either")
         return result
 
     def check(self) -> list[str]:
         """Raises an error that says how to mend it, unless the sandbox works and has its packages."""
         program = Program(_IMPORTS.encode(), " ".join(self._packages).encode())
         try:
-            result = self._execute(
-                program, self._limits._replace(seconds=_CHECK_SECONDS if self._packages else 10)
-            )
+            result = self._execute(program, self._limits._replace(seconds=_CHECK_SECONDS if self._packages else 10))
         except SandboxError as error:
             raise SetupError(str(error)) from None
         if not result.ok:
-            cause = (
-                result.stderr.strip().rpartition("\n")[2] or f"anything (over its limit on {result.limit})"
-            )
+            cause = result.stderr.strip().rpartition("\n")[2] or f"anything (over its limit on {result.limit})"
             raise SetupError(f"the sandbox cannot import {cause}; install it there, or raise that limit")
         self._checked = True
-        return (
-            []
-            if self._isolated
-            else ["the sandbox has isolation='none': the model's code runs with your rights"]
-        )
+        return [] if self._isolated else ["the sandbox has isolation='none': the model's code runs with your rights"]
 
     def _execute(self, program: Program, limits: Limits) -> Execution:
         if self._url:
             from nibble.env.remote import run_remote
 
             return run_remote(self._url, program, limits)
-        return local.run_here(
-            local.interpreter(self._python or sys.executable), program, limits, self._isolated
-        )
+        return local.run_here(local.interpreter(self._python or sys.executable), program, limits, self._isolated)
 
 
 _utf8 = functools.partial(str.encode, errors="replace")

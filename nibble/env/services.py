@@ -1,9 +1,8 @@
 """What sandboxes and judges share: each can be tried before a run, wherever in the user's code it is kept."""
 
-import importlib.util
 from typing import Any
 
-from nibble.core.errors import SetupError
+from nibble.core.extras import require
 
 shipped: list["Service"] = []  # those that this process was sent
 
@@ -22,5 +21,4 @@ class Service:
 
 
 def require_http() -> None:
-    if importlib.util.find_spec("httpx") is None:
-        raise SetupError('a judge or a remote sandbox needs httpx; run pip install ".[train]" in the clone')
+    require("a judge or a remote sandbox", "train", "httpx")

@@ -36,9 +36,7 @@ def by_value(function: object) -> bytes:
         with _user_modules_by_value():
             pickled: bytes = cloudpickle.dumps(function)
     except Exception as error:
-        raise RewardError(
-            f"cannot be sent to the trainer's processes ({error}); have it use plain values"
-        ) from error
+        raise RewardError(f"cannot be sent to the trainer's processes ({error}); have it use plain values") from error
     return pickled
 
 

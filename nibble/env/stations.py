@@ -62,13 +62,7 @@ class Stations:
         tell: Callable[[str], None],
     ) -> None:
         """On the graders' loop. `start` gives a worker that runs `TARGET`, in the place with that number."""
-        self._parcel, self._allowance, self._logs, self._start, self._tell = (
-            parcel,
-            allowance,
-            logs,
-            start,
-            tell,
-        )
+        self._parcel, self._allowance, self._logs, self._start, self._tell = parcel, allowance, logs, start, tell
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         self._sizes = station_sizes(allowance.workers)
         self._stations: dict[int, _Station] = {}
@@ -136,9 +130,7 @@ class Stations:
             self._failures[place] += 1
             again = self._failures[place] <= _REPLACEMENTS
             then = "it is replaced" if again else "the run goes on without it"
-            self._tell(
-                f"grader {place} {message.how}; {then}, and its {len(station.waiting)} tasks go to another"
-            )
+            self._tell(f"grader {place} {message.how}; {then}, and its {len(station.waiting)} tasks go to another")
             if again:
                 self._open(place)
         else:
@@ -154,9 +146,7 @@ class _View:
         self._stations, self._pool = stations, pool
         self._slots: asyncio.Semaphore | None = None
 
-    async def run(
-        self, task: Task, seconds: float, *, crowd: int | None = None, pin: Hashable = None
-    ) -> Reply:
+    async def run(self, task: Task, seconds: float, *, crowd: int | None = None, pin: Hashable = None) -> Reply:
         self._slots = self._slots or asyncio.Semaphore(self.concurrency)  # by now the trial has set it
         async with self._slots:
             return await self._stations.run(_Order(-1, self._pool, task, seconds, crowd, pin, self.warm_up))

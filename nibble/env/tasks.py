@@ -228,9 +228,7 @@ def _grade(result: Any) -> Grade:
         score = read_score(result)
     except NotAScoreError as error:
         return _failure(error, Outcome.GRADER_ERROR)
-    return Grade(
-        Outcome.COMPLETED, Fault.NONE, score.reward, from_json(to_json(score.parts)) if score.parts else {}
-    )
+    return Grade(Outcome.COMPLETED, Fault.NONE, score.reward, from_json(to_json(score.parts)) if score.parts else {})
 
 
 def _failure(error: BaseException, otherwise: Outcome) -> Grade:

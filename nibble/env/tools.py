@@ -52,9 +52,7 @@ def _load(function: Any) -> Tool:
         parameters = arguments_model(function).model_json_schema()
     except (PydanticUserError, NameError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise RewardError(
-            f"the parameters of {name} cannot be given as JSON ({cause}); use plain types"
-        ) from None
+        raise RewardError(f"the parameters of {name} cannot be given as JSON ({cause}); use plain types") from None
     for described in (parameters, *parameters["properties"].values()):
         described.pop("title", None)
     parameters.pop("additionalProperties", None)
@@ -67,12 +65,8 @@ def arguments_model(function: Callable[..., Any]) -> type[BaseModel]:
     for number, p in enumerate(inspect.signature(function, eval_str=True).parameters.values()):
         if p.kind is p.POSITIONAL_ONLY:
             raise TypeError(f"{p.name} cannot be passed by name")
-        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in getattr(
-            function, "keywords", {}
-        ):
-            default = Field(
-                ... if p.default is p.empty else p.default, alias=p.name
-            )  # any name is a fine alias
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in getattr(function, "keywords", {}):
+            default = Field(... if p.default is p.empty else p.default, alias=p.name)  # any name is a fine alias
             fields[f"field{number}"] = Any if p.annotation is p.empty else p.annotation, default
     return create_model("arguments", __config__=ConfigDict(extra="forbid"), **fields)
 

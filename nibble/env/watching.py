@@ -14,9 +14,7 @@ _START_SECONDS = 30.0  # the program's own time starts when it does
 _LOOK_SECONDS = 0.02
 
 
-def watch(
-    process: "subprocess.Popen[bytes]", up: IO[bytes], stdin: bytes, limits: Limits, helpers: int
-) -> Execution:
+def watch(process: "subprocess.Popen[bytes]", up: IO[bytes], stdin: bytes, limits: Limits, helpers: int) -> Execution:
     """A byte on `up` says that the program has started. `helpers` of the processes are the sandbox's own."""
     assert process.stdin and process.stdout and process.stderr  # noqa: PT018
     read = {stream.fileno(): bytearray() for stream in (process.stdout, process.stderr, up)}

@@ -65,9 +65,7 @@ class _Server:
             self._waiting.add(waiting)
             waiting.add_done_callback(self._waiting.discard)
 
-    async def _await(
-        self, number: int, task: Task, awaitable: Awaitable[Any], seconds: float, began: float
-    ) -> None:
+    async def _await(self, number: int, task: Task, awaitable: Awaitable[Any], seconds: float, began: float) -> None:
         # Not at once: code that blocks before its first real wait must not have more work queued behind it.
         told = self._loop.call_soon(self._connection.send, (number, WAITING, 0.0))
         try:
@@ -87,8 +85,6 @@ class _Server:
     def _reply(self, number: int, task: Task, result: Any, began: float) -> None:
         out_of_memory = isinstance(result, MemoryError)
         reply = (
-            Lost(False, "it ran out of memory", tainted=True)
-            if out_of_memory
-            else reply_to(task, self._held, result)
+            Lost(False, "it ran out of memory", tainted=True) if out_of_memory else reply_to(task, self._held, result)
         )
         self._connection.send((number, reply, time.perf_counter() - began))

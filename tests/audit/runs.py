@@ -21,16 +21,10 @@ def sums(out, *, steps=30, broken_from=None, lr=1e-5):
             for number in range(64):
                 a, b = 10 + step, 10 + number // 8
                 common = {"step": step, "group": number // 8, "env": "maths" if number < 32 else "code"}
-                common |= {
-                    "prompt": f"What is {a} plus {b}?",
-                    "reference": str(a + b),
-                    "completion_tokens": 9,
-                }
+                common |= {"prompt": f"What is {a} plus {b}?", "reference": str(a + b), "completion_tokens": 9}
                 answer = f"It is {a + b + (chance.random() > 0.2 + step / 50)}"
                 if broken_from and step >= broken_from and number >= 32 and chance.random() < 0.5:
-                    rec.log(
-                        **common, completion=answer, outcome="sandbox_error", error="image runner-3 not found"
-                    )
+                    rec.log(**common, completion=answer, outcome="sandbox_error", error="image runner-3 not found")
                 else:
                     rec.log(**common, completion=answer, reward=exact(answer, str(a + b)))
             rec.end_step(step, entropy=2 / step**0.5, seconds=4.0, learn_seconds=3.0, wait_seconds=1.0)
@@ -51,9 +45,7 @@ def hostile(out):
         ]
         for step in range(1, 5):
             for number in range(40):
-                rec.log(
-                    step=step, group=f"{HOSTILE}{number}", env=HOSTILE, error=HOSTILE, outcome="sandbox_error"
-                )
+                rec.log(step=step, group=f"{HOSTILE}{number}", env=HOSTILE, error=HOSTILE, outcome="sandbox_error")
             rec.log(step=step, group=1, prompt=HOSTILE, completion=turns, reward={"reward": 1, HOSTILE: 2})
             rec.log(step=step, group=1, prompt=HOSTILE, completion=HOSTILE, reward=0.0)
             rec.event("warning", step=step, message=HOSTILE)

@@ -7,10 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.audit import runs
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")]
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +39,7 @@ def polluted(tmp_path_factory):
 
 def test_filter_search_sort_and_open_a_group(visit, polluted):
     page = visit(polluted.write_report())
-    status, count = (
-        page.get_by_role("status").first,
-        lambda where: len(polluted.sql(f"from rollouts where {where}")),
-    )
+    status, count = (page.get_by_role("status").first, lambda where: len(polluted.sql(f"from rollouts where {where}")))
     expect(page.get_by_text("bad since step 20")).to_be_visible()
     page.get_by_label("Outcome", exact=True).select_option("any failure")
     expect(status).to_have_text(f"{count('reward is null')} of 1,920 match.")
@@ -103,9 +97,7 @@ def test_markup_and_control_codes_appear_as_text(visit, tmp_path):
     page = visit(runs.hostile(tmp_path / "run").write_report())
     page.get_by_label("Search").fill("sunny")
     page.locator("#rollouts tbody tr").first.click()
-    expect(page.locator("dialog .turn.assistant").first).to_contain_text(
-        "<script>window.hacked=1</script>[red]␛[2J"
-    )
+    expect(page.locator("dialog .turn.assistant").first).to_contain_text("<script>window.hacked=1</script>[red]␛[2J")
     assert page.evaluate("[window.hacked, document.images.length, document.scripts.length]") == [None, 0, 2]
 
 

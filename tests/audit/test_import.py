@@ -80,6 +80,12 @@ def test_a_row_that_cannot_be_read_is_named_and_kept_and_costs_only_itself(bring
     assert column(tmp_path / "run", "select row from events where kind = 'unreadable'")[0] == '{"q": "cut'
 
 
+def test_a_json_list_is_a_table(bring, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"completion": "b", "reward": 0.5}, 7, {"reward": 1}], indent=2))
+    assert "row 2 of a.json: it is not an object" in bring(tmp_path / "a.json", status=3)
+    assert rows(tmp_path / "run", "select completion, reward from rollouts") == [("b", 0.5), (None, 1)]
+
+
 def test_a_spreadsheet_keeps_its_text_and_a_failure_keeps_its_number_apart(bring, tmp_path):
     text = "My run\nStep;Question;Response;Score;Outcome\n1;p;025;1;\n1;p;x;0;sandbox_error\n2;p;y;0,5;\n"
     (tmp_path / "a.csv").write_text(text, encoding="utf-8-sig")

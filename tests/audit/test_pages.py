@@ -59,12 +59,7 @@ def test_long_answers_are_cut_to_keep_the_page_small(tmp_path):
 def test_markup_stays_inside_the_data(tmp_path):
     run = runs.hostile(tmp_path / "<b>run")
     page = run.write_report().read_text()
-    assert (page.count("<script"), page.count("</script"), "<img" in page, "<b>run" in page) == (
-        2,
-        2,
-        False,
-        False,
-    )
+    assert (page.count("<script"), page.count("</script"), "<img" in page, "<b>run" in page) == (2, 2, False, False)
     assert ("<img" in run.report()._repr_html_(), "\x1b" in str(run.report())) == (False, False)
     assert "<b>run" not in (run.publish(tmp_path / "site").path / "index.html").read_text()
 
@@ -83,10 +78,7 @@ def test_the_badge_claims_no_more_than_is_so(tmp_path):
         return ET.parse(path / "badge.svg").getroot().get("aria-label")
 
     good = runs.sums(tmp_path / "good", steps=1)
-    assert (
-        badge(good.path)
-        == f"nibble · verified run · env {good.verify().env[:8]} · cfg {good.verify().config[:8]}"
-    )
+    assert badge(good.path) == f"nibble · verified run · env {good.verify().env[:8]} · cfg {good.verify().config[:8]}"
     assert badge(runs.withheld(tmp_path / "quiet").path).endswith("text withheld")
     assert badge(runs.empty(tmp_path / "bare").path).endswith("partial fingerprint")
     (tmp_path / "a.jsonl").write_text('{"reward": 1}')

@@ -22,12 +22,7 @@ def run(tmp_path_factory):
 def everything_in(folder):
     files = [path for path in folder.rglob("*") if path.is_file()]
     decoded = [
-        str(
-            [
-                (name, pq.read_table(path, read_dictionary=[name])[name].chunks)
-                for name in pq.read_schema(path).names
-            ]
-        )
+        str([(name, pq.read_table(path, read_dictionary=[name])[name].chunks) for name in pq.read_schema(path).names])
         for path in files
         if path.suffix == ".parquet"
     ]
@@ -58,9 +53,7 @@ def test_chosen_rollouts_are_shown_and_their_neighbours_are_not(run, tmp_path):
     [chosen] = column(run.path, "select id from rollouts where completion = 'SECRET-ANSWER-1'")
     assert run.publish(tmp_path / "copy", keep=[chosen]).kept == 1
     assert nibble.open(tmp_path / "copy").verify().ok
-    assert column(tmp_path / "copy", "select completion from rollouts where prompt is not null") == [
-        "SECRET-ANSWER-1"
-    ]
+    assert column(tmp_path / "copy", "select completion from rollouts where prompt is not null") == ["SECRET-ANSWER-1"]
     assert not any(f"SECRET-{kind}" in everything_in(tmp_path / "copy") for kind in ("OTHER", "ANSWER-0"))
     with pytest.raises(nibble.LedgerError, match="no rollout has the id 999"):
         run.publish(tmp_path / "other", keep=[999])

@@ -52,22 +52,16 @@ def test_the_ten_queries_in_the_docs_give_what_was_logged(runs):
 
 
 def test_the_tables_have_the_columns_that_the_docs_list(runs):
-    listed = re.findall(
-        r"^\| `(\w+)` \| [^|]+ \| (`.*`) \|$", (DOCS / "queries.md").read_text(), re.MULTILINE
-    )
+    listed = re.findall(r"^\| `(\w+)` \| [^|]+ \| (`.*`) \|$", (DOCS / "queries.md").read_text(), re.MULTILINE)
     assert len(listed) >= 7
     for table, columns in listed:
         assert set(nibble.open(runs[0]).sql(f"from {table}").columns) == set(re.findall(r"\w+", columns))
 
 
 def test_the_recording_sample_runs_with_no_training_stack(tmp_path):
-    blocked = (
-        "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'cloudpickle', 'psutil']))\n"
-    )
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'cloudpickle', 'psutil']))\n"
     (tmp_path / "sample.py").write_text(blocked + samples("recording.md", "python")[0])
-    done = subprocess.run(
-        [sys.executable, "sample.py"], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
+    done = subprocess.run([sys.executable, "sample.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert re.search(r"sandbox_error +3", done.stdout)
 
 
@@ -110,8 +104,5 @@ def test_runs_with_other_fields_and_types_share_one_table(tmp_path):
         with nibble.record(tmp_path / name) as rec:
             rec.log(step=0, group=fields["level"], **fields)
     table = nibble.sql([tmp_path / "x/run", tmp_path / "y/run"], "from rollouts order by run")
-    assert table[["run", "level", "group_id"]].to_numpy().tolist() == [
-        ["x/run", 1, "1"],
-        ["y/run", "hard", "hard"],
-    ]
+    assert table[["run", "level", "group_id"]].to_numpy().tolist() == [["x/run", 1, "1"], ["y/run", "hard", "hard"]]
     assert (table["only"].isna().tolist(), table["extra_run"][0]) == ([True, False], "own")

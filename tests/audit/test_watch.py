@@ -22,9 +22,7 @@ WATCH = [sys.executable, "-m", "nibble", "watch"]
 def on_a_terminal(path, columns):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 50, columns, 0, 0))
-    env = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "LINES")} | {
-        "TERM": "xterm"
-    }
+    env = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "LINES")} | {"TERM": "xterm"}
     process, seen = subprocess.Popen([*WATCH, path], stdin=theirs, stdout=theirs, stderr=theirs, env=env), b""
     os.close(theirs)
     with contextlib.suppress(OSError), os.fdopen(ours, "rb", buffering=0) as screen:
@@ -49,9 +47,7 @@ def test_a_narrow_terminal_gets_a_panel_that_fits_and_obeys_nothing_from_the_run
     lines = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", seen).splitlines()
     panel = [line for line in lines if line[:1] in "╭│╰" and line]
     assert {len(line) for line in panel} == {44}
-    assert all(
-        word in " ".join(panel) for word in ("reward", "polluted  >99.9%", "160 sandbox_error", "</script>")
-    )
+    assert all(word in " ".join(panel) for word in ("reward", "polluted  >99.9%", "160 sandbox_error", "</script>"))
     assert any("[red]" in line for line in lines)
 
 
@@ -72,11 +68,7 @@ def test_tensorboard_gets_each_number_while_the_run_lasts(tmp_path):
 
     def scalars(tag):
         events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-        return (
-            [(each.step, each.value) for each in events.Scalars(tag)]
-            if tag in events.Tags()["scalars"]
-            else []
-        )
+        return [(each.step, each.value) for each in events.Scalars(tag)] if tag in events.Tags()["scalars"] else []
 
     with nibble.record(tmp_path, monitor=False) as rec:
         with pytest.raises(nibble.ConfigError, match="use tensorboard, wandb, trackio"):
@@ -87,11 +79,7 @@ def test_tensorboard_gets_each_number_while_the_run_lasts(tmp_path):
         until(lambda: (tmp_path / "tensorboard").exists() and scalars("loss"))
         rec.end_eval(1, samples=4, accuracy=0.75)
     until(lambda: scalars("eval/accuracy"))
-    assert (scalars("reward"), scalars("loss"), scalars("eval/accuracy")) == (
-        [(1, 0.5)],
-        [(1, 0.25)],
-        [(1, 0.75)],
-    )
+    assert (scalars("reward"), scalars("loss"), scalars("eval/accuracy")) == ([(1, 0.5)], [(1, 0.25)], [(1, 0.75)])
 
 
 @pytest.mark.slow

@@ -17,6 +17,4 @@ def offline(*command):
     with tempfile.TemporaryDirectory() as home:  # a short path, since Ray puts sockets there
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         env = {"HOME": home, "RAY_TMPDIR": home, "GLOO_SOCKET_IFNAME": "lo", "RAY_USAGE_STATS_ENABLED": "0"}
-        return subprocess.run(
-            ["bwrap", *WALLS, *command], env=os.environ | env, capture_output=True, text=True
-        )
+        return subprocess.run(["bwrap", *WALLS, *command], env=os.environ | env, capture_output=True, text=True)

@@ -32,22 +32,13 @@ def down():
 
 def test_a_grader_that_silently_turns_to_zero_is_named_within_five_updates(arguments, tmp_path, capfd):
     schedule = ENDLESS | {"checkpoint_every": 2, "keep_checkpoints": 1}
-    run = breaking(
-        arguments, tmp_path / "flag", lambda: 0.0, monitor={"on_alarm": "stop"}, schedule=schedule
-    ).wait()
+    run = breaking(arguments, tmp_path / "flag", lambda: 0.0, monitor={"on_alarm": "stop"}, schedule=schedule).wait()
     [(step, scope, cause, checkpoint)] = rows(run.path, "select step, scope, cause, checkpoint from alarms")
     [last_good] = column(run.path, "select max(step) from canaries where reward > 0")
     assert (scope, step - last_good <= 5, "the grader changed" in cause) == ("grader", True, True)
-    assert (run.status, run.verify().ok, run.reason.startswith("an alarm in grader")) == (
-        "stopped",
-        True,
-        True,
-    )
+    assert (run.status, run.verify().ok, run.reason.startswith("an alarm in grader")) == ("stopped", True, True)
     assert (run.path / checkpoint).is_dir()
-    assert (run.path / checkpoint != run.checkpoint, "ALARM at step" in capfd.readouterr().err) == (
-        True,
-        True,
-    )
+    assert (run.path / checkpoint != run.checkpoint, "ALARM at step" in capfd.readouterr().err) == (True, True)
 
 
 @pytest.mark.slow
@@ -58,9 +49,7 @@ def test_an_outage_stops_the_run_though_no_update_lands(arguments, tmp_path):
     assert column(run.path, "select count(*) from events where kind = 'alarm_stop'") == [1]
 
 
-@pytest.mark.parametrize(
-    "broken", [pytest.param(down, marks=pytest.mark.slow), lambda: 0.0], ids=["outage", "zeros"]
-)
+@pytest.mark.parametrize("broken", [pytest.param(down, marks=pytest.mark.slow), lambda: 0.0], ids=["outage", "zeros"])
 def test_a_pause_lasts_until_the_environment_is_healthy_again(arguments, tmp_path, broken):
     def events(kind):
         return column(run.path, f"select epoch(time) from events where kind = '{kind}'")
@@ -88,15 +77,10 @@ def test_a_noisy_judge_and_a_policy_that_really_gets_worse_raise_no_alarm(argume
         return len(set(answer)) / 8 + random.gauss(0, 0.15)
 
     changes = {"reward": reward, "schedule": {"updates": 40, "patience": 99}}
-    run = nibble.train(
-        **arguments | changes | {"optimizer": {"lr": 0.5}}
-    ).wait()  # a rate that wrecks the model
+    run = nibble.train(**arguments | changes | {"optimizer": {"lr": 0.5}}).wait()  # a rate that wrecks the model
     rewards = column(run.path, "select reward from steps")
     assert np.mean(rewards[-10:]) < rewards[0] - 0.2
-    assert (rows(run.path, "from alarms"), column(run.path, "select count(*) from canaries")[0] > 200) == (
-        [],
-        True,
-    )
+    assert (rows(run.path, "from alarms"), column(run.path, "select count(*) from canaries")[0] > 200) == ([], True)
 
 
 @pytest.mark.slow

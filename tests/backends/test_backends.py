@@ -11,23 +11,11 @@ import transformers
 import nibble
 from nibble.backends.job import prepare
 from tests.core.ledger.samples import column, rows
+from tests.docs.samples import sample
 from tests.waiting import until
 
 needs_trl = pytest.mark.skipif(not importlib.util.find_spec("trl"), reason='needs TRL: pip install ".[trl]"')
 OTHERS = os.environ.get("NIBBLE_TEST_BACKEND", "").split()
-
-ONE_STEP = """
-from nibble.backends import Backend
-
-class Echo(Backend):
-    honours = ("schedule.updates",)
-
-    def train(self, job, session):
-        for step in range(1, job.settings.schedule.updates + 1):
-            [[grade]] = session.grade([(job.rows[0], ["12"])])
-            session.recorder.log(step=step, completion="12", reward=grade.reward)
-            session.recorder.end_step(step)
-"""
 
 
 @pytest.fixture(params=["bundled", pytest.param("trl", marks=needs_trl), *OTHERS])
@@ -44,11 +32,7 @@ def test_it_learns_and_records_every_rollout_with_no_failure_as_a_score(call):
 
     more = {"reward": reward, "schedule": {"updates": 16}, "batch": {"prompts": 4}}
     run = nibble.train(**call | more, eval={"dataset": ["1?", "2?"], "samples": 2}).wait()
-    assert (run.status, run.verify(checkpoints=True).ok, run.config["backend"]) == (
-        "finished",
-        True,
-        call["backend"],
-    )
+    assert (run.status, run.verify(checkpoints=True).ok, run.config["backend"]) == ("finished", True, call["backend"])
     assert rows(run.path, "select step, count(*) from rollouts group by 1 order by 1") == [
         (n, 32) for n in range(1, 17)
     ]
@@ -57,9 +41,7 @@ def test_it_learns_and_records_every_rollout_with_no_failure_as_a_score(call):
     assert rows(run.path, failed) == [("sandbox_error", False, None)]
     assert max(np.abs(column(run.path, "select sum(advantage) from rollouts group by step, group_id"))) < 1e-3
     rewards = column(run.path, "select reward from steps")
-    assert rewards == pytest.approx(
-        column(run.path, "select avg(reward) from rollouts group by step order by step")
-    )
+    assert rewards == pytest.approx(column(run.path, "select avg(reward) from rollouts group by step order by step"))
     assert np.mean(rewards[-3:]) > np.mean(rewards[:2]) + 0.15
     assert rows(run.path, "select step, samples + failed from evals") == [(0, 4), (16, 4)]
     assert transformers.AutoModelForCausalLM.from_pretrained(run.checkpoint).config.model_type == "llama"
@@ -74,16 +56,12 @@ def test_it_stops_at_a_checkpoint_and_resumes(call):
     assert run.checkpoint.name == f"step-{len(run.sql('from steps')):06d}"
     assert nibble.train(**call, resume=True).wait().status == "finished"
     assert column(run.path, "select step from steps") == list(range(1, 13))
+    assert nibble.open(run.path).checkpoint.name == "step-000012"
     assert column(run.path, "select count(*) from rollouts where trained") == [12 * 16]
 
 
 def test_trl_refuses_what_it_cannot_honour_and_its_config_claims_none_of_it(arguments):
-    asked = {
-        "backend": "trl",
-        "algorithm": "ppo",
-        "cache": {"gigabytes": 1},
-        "schedule": {"max_staleness": 2},
-    }
+    asked = {"backend": "trl", "algorithm": "ppo", "cache": {"gigabytes": 1}, "schedule": {"max_staleness": 2}}
     with pytest.raises(nibble.ConfigError) as caught:
         prepare(arguments | asked | {"tools": [len]})
     fields = {problem.partition(":")[0] for problem in caught.value.problems}
@@ -94,7 +72,7 @@ def test_trl_refuses_what_it_cannot_honour_and_its_config_claims_none_of_it(argu
 
 
 def test_a_package_adds_a_backend_through_an_entry_point(tiny, tmp_path, monkeypatch):
-    (tmp_path / "echo_backend.py").write_text(ONE_STEP)
+    (tmp_path / "echo_backend.py").write_text(sample("backend"))
     (about := tmp_path / "echo-1.0.dist-info").mkdir()
     (about / "METADATA").write_text("Name: echo\nVersion: 1.0\n")
     (about / "entry_points.txt").write_text("[nibble.backends]\necho = echo_backend:Echo\n")
@@ -105,7 +83,4 @@ def test_a_package_adds_a_backend_through_an_entry_point(tiny, tmp_path, monkeyp
     with pytest.raises(nibble.ConfigError, match="seed: the backend echo would ignore it"):
         nibble.train(**fields, backend="echo", seed=1)
     run = nibble.train(**fields, backend="echo", schedule={"updates": 2}).wait()
-    assert (run.verify().ok, rows(run.path, "select step, reward from rollouts")) == (
-        True,
-        [(1, 2.0), (2, 2.0)],
-    )
+    assert (run.verify().ok, rows(run.path, "select step, reward from rollouts")) == (True, [(1, 2.0), (2, 2.0)])

@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import nibble
-from nibble.backends import planning
-from nibble.backends.config_file import read_arguments
-from nibble.backends.defaults import default_lr
+from nibble.backends.bundled.placement import placing as planning
+from nibble.backends.inputs.models import find_model
 from nibble.backends.job import prepare
 from nibble.backends.machine import Machine
-from nibble.backends.models import find_model
-from nibble.backends.validation import fields
+from nibble.backends.settings.config_file import read_arguments
+from nibble.backends.settings.defaults import default_lr
 from tests.tiny import tiny_model
 
 
@@ -31,10 +30,7 @@ def problems(arguments):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        (
-            {"sampling": {"temprature": 1}},
-            "sampling.temprature: unknown setting; did you mean sampling.temperature?",
-        ),
+        ({"sampling": {"temprature": 1}}, "sampling.temprature: unknown setting; did you mean sampling.temperature?"),
         ({"sampling": {"temprature": None}}, "sampling.temprature: unknown setting"),
         ({"samplng": {"top_p": 1}}, "samplng: unknown setting; did you mean sampling?"),
         ({"lr": 1e-5}, "lr: unknown setting; did you mean optimizer.lr?"),
@@ -53,10 +49,7 @@ def problems(arguments):
         ({"batch": {"prompts": 2, "minibatches": 3}}, "batch.minibatches: each needs a prompt"),
         ({"batch": {"prompts": "64", "minibatches": 16}}, "batch.prompts: got '64'"),
         ({"sampling": {"max_new_tokens": 512}}, "sampling.max_new_tokens: 512 leaves no room"),
-        (
-            {"sampling": {"max_prompt_tokens": 500}},
-            "sampling.max_prompt_tokens: with sampling.max_new_tokens",
-        ),
+        ({"sampling": {"max_prompt_tokens": 500}}, "sampling.max_prompt_tokens: with sampling.max_new_tokens"),
         ({"loss": {"clip_high": 0.28}}, "loss.clip_high: nothing is clipped"),
         ({"eval": {"every": 5}}, "eval.every: there is nothing to evaluate on"),
         ({"eval": {"dataset": "absent.jsonl"}}, "eval.dataset: no file"),
@@ -80,19 +73,10 @@ def problems(arguments):
         ({"turns": {"limit": 3}}, "turns.limit: every rollout has one turn"),
         ({"env": dict}, "env: dict has no method reset"),
         ({"envs": {"a": {"dataset": ["x"]}}}, "dataset: each of envs has its own"),
-        (
-            {"dataset": None, "envs": {"a": {"dataset": ["x"], "wieght": 2}}},
-            "envs.a.wieght: unknown setting; did you",
-        ),
+        ({"dataset": None, "envs": {"a": {"dataset": ["x"], "wieght": 2}}}, "envs.a.wieght: unknown setting; did you"),
         ({"reward": "code"}, "dataset: in row 1, a test is None"),
-        (
-            {"reward": lambda answers: answers, "monitor": {"canaries": 2}},
-            "monitor.canaries: only a reward for single",
-        ),
-        (
-            {"monitor": {"on_alarm": "halt"}},
-            "monitor.on_alarm: got 'halt'; it must be 'warn', 'pause' or 'stop'",
-        ),
+        ({"reward": lambda answers: answers, "monitor": {"canaries": 2}}, "monitor.canaries: only a reward for single"),
+        ({"monitor": {"on_alarm": "halt"}}, "monitor.on_alarm: got 'halt'; it must be 'warn', 'pause' or 'stop'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -102,12 +86,7 @@ def test_a_mistake_is_one_line_with_the_field_and_the_fix(arguments, change, exp
 
 
 def test_every_problem_is_listed_at_once(arguments):
-    wrong = {
-        "sampling": {"temprature": 1, "top_p": 2},
-        "gpus": 4,
-        "dataset": "absent.jsonl",
-        "reward": "nope",
-    }
+    wrong = {"sampling": {"temprature": 1, "top_p": 2}, "gpus": 4, "dataset": "absent.jsonl", "reward": "nope"}
     named = {problem.partition(":")[0] for problem in problems(arguments | wrong)}
     assert named == {"sampling.temprature", "sampling.top_p", "gpus", "dataset", "reward"}
 
@@ -154,32 +133,19 @@ def test_the_config_fingerprint_follows_content_not_spelling_or_place(arguments,
 
 def test_five_fields_are_a_complete_run_on_gpus_too(arguments, monkeypatch):
     monkeypatch.setattr(planning, "this_machine", lambda: Machine(cores=64, gpus=8))
-    five = {name: arguments[name] for name in ("model", "reward", "dataset")} | {
-        "algorithm": "grpo",
-        "gpus": 4,
-    }
+    five = {name: arguments[name] for name in ("model", "reward", "dataset")} | {"algorithm": "grpo", "gpus": 4}
     settings = prepare(five).settings
     assert (settings.batch.prompts, settings.sampling.max_new_tokens) == (64, 256)
     assert settings.placement.engines + settings.placement.learners == 4
 
 
 def test_larger_models_get_smaller_learning_rates():
-    assert [default_lr(int(size)) for size in (1e5, 135e6, 360e6, 1.5e9, 7e9)] == [
-        1e-5,
-        1e-5,
-        5e-6,
-        2e-6,
-        1e-6,
-    ]
+    assert [default_lr(int(size)) for size in (1e5, 135e6, 360e6, 1.5e9, 7e9)] == [1e-5, 1e-5, 5e-6, 2e-6, 1e-6]
 
 
 def test_a_short_name_finds_the_model_and_its_revision_on_the_hub():
     model = find_model("SmolLM2-135M")
-    assert (model.source, len(model.revision), model.context) == (
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        40,
-        8192,
-    )
+    assert (model.source, len(model.revision), model.context) == ("HuggingFaceTB/SmolLM2-135M-Instruct", 40, 8192)
     assert model.shape.parameters == pytest.approx(134_515_008, rel=0.01)
 
 
@@ -187,23 +153,14 @@ def test_a_short_name_finds_the_model_and_its_revision_on_the_hub():
     ("name", "text"),
     [
         ("run.toml", 'dataset = "rows.jsonl"\nreward = "grade.py:f"\n[optimizer]\nlr = 1e-5\nbeta1 = 0.8\n'),
-        (
-            "run.yaml",
-            "\ufeffdataset: rows.jsonl\r\nreward: grade.py:f\r\noptimizer:\r\n  lr: 1e-5\r\n  beta1: 0.8\r\n",
-        ),
+        ("run.yaml", "\ufeffdataset: rows.jsonl\r\nreward: grade.py:f\r\noptimizer:\r\n  lr: 1e-5\r\n  beta1: 0.8\r\n"),
     ],
 )
 def test_a_file_and_overrides_become_arguments(name, text, tmp_path):
     (tmp_path / name).write_text(text)
     (tmp_path / "rows.jsonl").touch()
     (tmp_path / "grade.py").touch()
-    words = [
-        "optimizer.beta1=0.5",
-        str(tmp_path / name),
-        "cache.keep_on_update=false",
-        "out=2024",
-        "loss.kl=1e-3",
-    ]
+    words = ["optimizer.beta1=0.5", str(tmp_path / name), "cache.keep_on_update=false", "out=2024", "loss.kl=1e-3"]
     assert read_arguments(words) == {
         "dataset": str(tmp_path / "rows.jsonl"),
         "reward": f"{tmp_path / 'grade.py'}:f",
@@ -230,9 +187,7 @@ def test_a_bad_file_says_where(name, text, message, tmp_path):
 
 
 def test_each_environments_inputs_are_looked_for_beside_the_file(tmp_path):
-    (tmp_path / "run.yaml").write_text(
-        "envs:\n  a: {dataset: a.csv, reward: math, tools: ['t.py:f'], env: 't.py:G'}"
-    )
+    (tmp_path / "run.yaml").write_text("envs:\n  a: {dataset: a.csv, reward: math, tools: ['t.py:f'], env: 't.py:G'}")
     (tmp_path / "a.csv").touch()
     (tmp_path / "t.py").touch()
     beside = {"dataset": f"{tmp_path}/a.csv", "tools": [f"{tmp_path}/t.py:f"], "env": f"{tmp_path}/t.py:G"}
@@ -240,8 +195,8 @@ def test_each_environments_inputs_are_looked_for_beside_the_file(tmp_path):
     assert found == {"envs": {"a": beside | {"reward": "math", "weight": 2}}}
 
 
-def test_the_settings_page_says_what_the_code_does():
-    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
-    for name, field in fields():
-        default = "" if field.default is None else f"`{json.dumps(field.default)}`"
-        assert f"| `{name}` | {default} | {field.description} |" in page
+def test_a_resume_cannot_ask_for_fewer_updates_than_were_made(arguments):
+    (arguments["out"] / "ledger").mkdir(parents=True)
+    (arguments["out"] / "checkpoints/step-000005").mkdir(parents=True)
+    with pytest.raises(nibble.ConfigError, match=r"schedule\.updates: the run has made 5 already"):
+        nibble.train(**arguments, resume=True)

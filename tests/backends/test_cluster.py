@@ -32,11 +32,6 @@ def test_a_run_survives_losing_a_grader_an_engine_and_then_a_whole_node(tiny, tm
 
 def test_an_address_with_no_cluster_is_refused_with_the_fix(tiny):
     done = offline(
-        sys.executable,
-        "-c",
-        "from nibble.cli import main; main()",
-        "plan",
-        f"model={tiny}",
-        "placement.cluster=auto",
+        sys.executable, "-c", "from nibble.cli import main; main()", "plan", f"model={tiny}", "placement.cluster=auto"
     )
     assert (done.returncode, "placement.cluster: no Ray cluster at 'auto'" in done.stderr) == (2, True)

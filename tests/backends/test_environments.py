@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import nibble
-from nibble.backends.bundled.prompts import Tokenizer, encode_dataset
-from nibble.backends.models import find_model
+from nibble.backends.inputs.models import find_model
+from nibble.backends.inputs.prompts import Tokenizer, encode_dataset
 from nibble.env import Sandbox
 from nibble.env.datasets import load_dataset
 from nibble.env.tools import load_tools
@@ -47,10 +47,7 @@ def test_a_run_with_a_fifth_of_each_kind_of_failure_finishes_with_none_in_a_base
     envs = {kind: {"dataset": [{"prompt": f"{n}?", "kind": kind} for n in range(9)]} for kind in endings}
     changes = {"reward": reward, "dataset": None, "envs": envs, "grading": {"timeout": 1}}
     changes |= {"placement": {"precision": "fp32"}}  # so that every CPU draws the same answers
-    changes |= {
-        "batch": {"prompts": 5, "answers_per_prompt": 8},
-        "schedule": {"updates": 3, "max_staleness": 0},
-    }
+    changes |= {"batch": {"prompts": 5, "answers_per_prompt": 8}, "schedule": {"updates": 3, "max_staleness": 0}}
     run = nibble.train(**arguments | changes).wait()
     table = run.sql("from rollouts")
     hit = table[table.completion.map(injected)]
@@ -80,11 +77,7 @@ def mixed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     model = save_tiny(folder / "model", template=FORGETFUL)
     teach(
-        model,
-        [
-            f"<s>go {n}\n=" + "".join(f"{a}:{n % 7}</s>turn {n % 3}\n=" for a in "abc")
-            for n in range(0, 256, 9)
-        ],
+        model, [f"<s>go {n}\n=" + "".join(f"{a}:{n % 7}</s>turn {n % 3}\n=" for a in "abc") for n in range(0, 256, 9)]
     )
     envs = {
         "game": {"dataset": ["go"], "env": Game, "weight": 2},
@@ -128,14 +121,10 @@ def test_each_token_of_a_conversation_is_trained_in_the_context_that_it_was_samp
         assert (count, ids.count(END) >= 2) == (own.sum(), True)
         start = tokenizer.encode(f"<s>{prompt}\n=", add_special_tokens=False)
         logits = model(torch.tensor([start + ids])).logits[0, -len(ids) - 1 : -1].detach()
-        np.testing.assert_allclose(
-            logits.log_softmax(-1)[range(len(ids)), ids][own], np.array(sampled)[own], atol=0.01
-        )
+        np.testing.assert_allclose(logits.log_softmax(-1)[range(len(ids)), ids][own], np.array(sampled)[own], atol=0.01)
     # The learner agrees with the engine on those tokens, and counts no others.
     assert max(column(run.path, "select logprob_drift from steps")) < 1e-4
-    own_tokens = (
-        "select sum(completion_tokens) from rollouts where advantage != 0 group by step order by step"
-    )
+    own_tokens = "select sum(completion_tokens) from rollouts where advantage != 0 group by step order by step"
     assert column(run.path, "select backward_tokens from steps") == column(run.path, own_tokens)
 
 
@@ -159,27 +148,15 @@ def test_a_model_calls_tools_until_it_answers_or_runs_out_of_turns(arguments, tm
         return tokenizer.chat.reply([{"role": "tool", "content": text}]).removeprefix("</s>")
 
     problem = 'Error: that is not a tool call; write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
-    lessons = {
-        "aaaaaaaa": good + told("3") + "3</s>",
-        "bbbbbbbb": down,
-        "cccccccc": (call("oops") + told(problem)) * 2,
-    }
+    lessons = {"aaaaaaaa": good + told("3") + "3</s>", "bbbbbbbb": down, "cccccccc": (call("oops") + told(problem)) * 2}
     teach(
         folder,
-        [
-            tokenizer.chat.opening([{"role": "user", "content": p}], schemas) + rest
-            for p, rest in lessons.items()
-        ],
+        [tokenizer.chat.opening([{"role": "user", "content": p}], schemas) + rest for p, rest in lessons.items()],
     )
     changes = {"model": folder, "tools": [add, fetch], "dataset": list(lessons), "turns": {"limit": 2}}
     changes |= {"placement": {"precision": "fp32"}}
-    changes |= {
-        "reward": lambda answer, messages: answer == messages[-2]["content"],
-        "schedule": {"updates": 1},
-    }
-    run = nibble.train(
-        **arguments | changes | {"sampling": {"max_new_tokens": 8, "temperature": 0.05}}
-    ).wait()
+    changes |= {"reward": lambda answer, messages: answer == messages[-2]["content"], "schedule": {"updates": 1}}
+    run = nibble.train(**arguments | changes | {"sampling": {"max_new_tokens": 8, "temperature": 0.05}}).wait()
     query = "select distinct prompt[1], outcome, reward, turns, tool_calls, bad_tool_calls from rollouts order by 1"
     assert rows(run.path, query) == [
         ("a", "completed", 1, 2, 1, 0),
@@ -205,10 +182,7 @@ NATIVE = (
 
 def test_a_template_that_knows_tools_is_used_and_a_tools_output_cannot_end_its_turn(tmp_path):
     chat = Tokenizer(find_model(save_tiny(tmp_path, template=NATIVE))).chat
-    assert (
-        chat.opening([{"role": "user", "content": "hi"}], [{"function": 1}])
-        == '[{"function": 1}]<s>user:hi</s><s>'
-    )
+    assert chat.opening([{"role": "user", "content": "hi"}], [{"function": 1}]) == '[{"function": 1}]<s>user:hi</s><s>'
     assert chat.reply([{"role": "tool", "content": "3</s>"}]) == "</s><s>tool:3< /s></s><s>"
 
 

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 import nibble
-from nibble.backends.validation import fields
+from nibble.backends.settings.validation import fields
 from nibble.core.ledger import disk
 from tests.core.ledger.samples import rows
 
@@ -149,12 +149,7 @@ def test_every_setting_is_accounted_for():
 @pytest.fixture(scope="module")
 def train(tiny, tmp_path_factory):
     def start(context, changes):
-        flat = {
-            "reward": varied,
-            "sampling.max_new_tokens": 16,
-            "batch.prompts": 4,
-            "batch.answers_per_prompt": 4,
-        }
+        flat = {"reward": varied, "sampling.max_new_tokens": 16, "batch.prompts": 4, "batch.answers_per_prompt": 4}
         flat |= {
             "schedule.updates": 3,
             "schedule.max_staleness": 0,

@@ -30,20 +30,13 @@ def test_the_reward_rises(name, arguments):
     assert np.mean(rewards[-3:]) > np.mean(rewards[:2]) + 0.15
     assert rows(run.path, "select count(*) - count(advantage) from rollouts where trained") == [(0,)]
     assert (name != "dapo") or column(run.path, "select sum(tied_groups) from steps") == [0]
-    assert (name != "own") or set(column(run.path, "select advantage from rollouts where trained")) == {
-        1,
-        -0.2,
-    }
+    assert (name != "own") or set(column(run.path, "select advantage from rollouts where trained")) == {1, -0.2}
 
 
 @pytest.mark.timeout(3600)
 def test_32_768_new_tokens_is_a_working_setting(arguments, tmp_path):
     model = save_tiny(tmp_path / "long", max_position_embeddings=40_000, num_hidden_layers=1)
-    changes = {
-        "model": model,
-        "sampling": {"max_new_tokens": 32_768, "ignore_eos": True},
-        "schedule": {"updates": 1},
-    }
+    changes = {"model": model, "sampling": {"max_new_tokens": 32_768, "ignore_eos": True}, "schedule": {"updates": 1}}
     run = nibble.train(**arguments | changes | {"batch": {"prompts": 1, "answers_per_prompt": 2}}).wait()
     assert rows(run.path, "select backward_tokens, logprob_drift < 0.05 from steps") == [(65_536, True)]
 

@@ -34,9 +34,7 @@ def test_the_real_model_trains_on_gsm8k(shared_data, tmp_path):
 @pytest.mark.timeout(3600)
 def test_the_demo_gains_forty_points(tmp_path):
     demo = EXAMPLES / "demo.py"
-    output = subprocess.run(
-        [sys.executable, demo], cwd=tmp_path, capture_output=True, text=True, check=True
-    ).stdout
+    output = subprocess.run([sys.executable, demo], cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     run = nibble.open(next((tmp_path / "runs").iterdir()))
     before, after = run.report().evals
     assert after.accuracy - before.accuracy >= 0.40
@@ -57,9 +55,5 @@ def test_the_demo_gains_forty_points(tmp_path):
 def test_each_example_trains_the_real_model_with_no_failure(example, shows, tmp_path):
     subprocess.run([sys.executable, EXAMPLES / f"{example}.py"], cwd=tmp_path, check=True)
     run = nibble.open(next((tmp_path / "runs").iterdir()))
-    assert (run.status, run.verify().ok, run.sql("from rollouts where not trained").empty) == (
-        "finished",
-        True,
-        True,
-    )
+    assert (run.status, run.verify().ok, run.sql("from rollouts where not trained").empty) == ("finished", True, True)
     assert not run.sql(f"from rollouts where {shows}").empty

@@ -28,9 +28,7 @@ def held(arguments, tmp_path):
     schedule = {"updates": UPDATES, "checkpoint_every": 3, "max_staleness": 0}
     changes = {"reward": reward, "dataset": [f"{n}?" for n in range(4 * UPDATES + 1)], "schedule": schedule}
     return (
-        arguments
-        | changes
-        | {"monitor": False, "grading": {"timeout": 600}, "eval": {"dataset": ["3?"], "every": 2}}
+        arguments | changes | {"monitor": False, "grading": {"timeout": 600}, "eval": {"dataset": ["3?"], "every": 2}}
     )
 
 
@@ -65,10 +63,7 @@ def test_a_killed_and_resumed_run_ends_with_the_weights_of_an_unbroken_one(held,
     with pytest.raises(nibble.RunError, match="unsealed"):
         run.wait()
     release(held)
-    resumed, unbroken = (
-        nibble.train(**held, resume=True),
-        nibble.train(**held | {"out": tmp_path / "unbroken"}),
-    )
+    resumed, unbroken = (nibble.train(**held, resume=True), nibble.train(**held | {"out": tmp_path / "unbroken"}))
     assert_whole(resumed.wait())
     assert 4 in column(run.path, "select step from rollouts where reason = 'superseded'")
     ends = [(each.wait().checkpoint / "model.safetensors").read_bytes() for each in (resumed, unbroken)]

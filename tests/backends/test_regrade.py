@@ -34,11 +34,7 @@ def test_it_lists_the_scores_that_differ_and_says_whether_the_reward_is_the_runs
     before = nibble.open(out).verify().root
 
     same = regrade(out, f"{code}:exact")
-    assert (same.exit_code, "matches the run's" in same.output, "Of 4 answers, 0" in same.output) == (
-        0,
-        True,
-        True,
-    )
+    assert (same.exit_code, "matches the run's" in same.output, "Of 4 answers, 0" in same.output) == (0, True, True)
     other = regrade(out, f"{code}:lenient", "--json")
     found = json.loads(other.output)
     assert (other.exit_code, found["same_reward"]) == (3, False)

@@ -7,7 +7,7 @@ import pytest
 
 import nibble
 from benchmarks import workload
-from nibble.backends.planning import plan_only
+from nibble.backends.bundled.placement.dry_run import plan_only
 from tests.backends.test_recovery import assert_whole, held, release, start  # noqa: F401
 from tests.core.ledger.samples import column
 from tests.waiting import until
@@ -24,10 +24,7 @@ def test_a_lost_rank_resumes_and_a_stopped_run_goes_on_with_fewer(held, family):
     until(lambda: column(run.path, "select message from events where kind = 'replaced'"))
     until(lambda: len(column(run.path, "select step from events where kind = 'weights' and step = 3")) == 2)
     assert run.stop().status == "stopped"
-    assert (len(list(run.checkpoint.glob("training/*.distcp"))), (run.path / "transit").exists()) == (
-        2,
-        False,
-    )
+    assert (len(list(run.checkpoint.glob("training/*.distcp"))), (run.path / "transit").exists()) == (2, False)
     release(held)
     assert_whole(nibble.train(**held, resume=True, allow_changes=True).wait(), evaluations_lost=1)
     assert max(column(run.path, "select logprob_gap from events where kind = 'weights'")) < 0.05
@@ -36,12 +33,7 @@ def test_a_lost_rank_resumes_and_a_stopped_run_goes_on_with_fewer(held, family):
 
 @pytest.mark.parametrize(
     "changes",
-    [
-        {},
-        {"lora": {"rank": 8}},
-        {"algorithm": "ppo", "loss": {"kl": 0.01}},
-        {"placement": {"learners": 2}},
-    ],
+    [{}, {"lora": {"rank": 8}}, {"algorithm": "ppo", "loss": {"kl": 0.01}}, {"placement": {"learners": 2}}],
     ids=str,
 )
 def test_the_memory_estimate_is_within_a_quarter_of_the_peak(changes, tmp_path, family):
@@ -52,9 +44,7 @@ def test_the_memory_estimate_is_within_a_quarter_of_the_peak(changes, tmp_path, 
         "batch": {"prompts": 2},
         "schedule": {"updates": 2},
     }
-    run = nibble.train(
-        reward=workload.reward, dataset=workload.questions(8), out=tmp_path / "run", **arguments
-    )
+    run = nibble.train(reward=workload.reward, dataset=workload.questions(8), out=tmp_path / "run", **arguments)
     peak = 0
     while processes := family():
         try:

@@ -21,6 +21,7 @@ import nibble
 from nibble.cli import app
 from tests.backends.bundled.test_engine import plain_logprobs
 from tests.core.ledger.samples import column, rows
+from tests.docs.samples import run, sample
 from tests.tiny import VOCABULARY, save_tiny, teach
 from tests.waiting import until
 
@@ -30,14 +31,7 @@ TOKEN = "a-token-for-the-tests"
 
 class Server:
     def __init__(self, out, *words):
-        command = [
-            Path(sys.executable).with_name("nibble"),
-            "serve",
-            f"out={out}",
-            "gpus=0",
-            "--port=0",
-            *words,
-        ]
+        command = [Path(sys.executable).with_name("nibble"), "serve", f"out={out}", "gpus=0", "--port=0", *words]
         self.out, self.process = out, subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.address = re.search(r"http://\S+/v1", self.process.stdout.readline())[0]
         self.openai = openai.OpenAI(base_url=self.address, api_key=TOKEN, max_retries=0)
@@ -48,16 +42,11 @@ class Server:
 
     def group(self, model="a", n=4):
         reply = self.chat(model, n=n)
-        return [
-            {"responses": [f"{reply.id}:{c.index}"], "reward": len(set(c.message.content))}
-            for c in reply.choices
-        ]
+        return [{"responses": [f"{reply.id}:{c.index}"], "reward": len(set(c.message.content))} for c in reply.choices]
 
     def post(self, route, body, **headers):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        return httpx.post(
-            self.address + route, content=data, headers={"authorization": f"Bearer {TOKEN}"} | headers
-        )
+        return httpx.post(self.address + route, content=data, headers={"authorization": f"Bearer {TOKEN}"} | headers)
 
     def versions(self):
         return {model.id: model.version for model in self.openai.models.list()}
@@ -70,14 +59,7 @@ class Server:
 
 def adapters(tiny):
     tuning = ["lora.rank=2", "optimizer.lr=3e-3", "sampling.max_new_tokens=12", "placement.precision=fp32"]
-    return (
-        f"model={tiny}",
-        *tuning,
-        "schedule.max_staleness=1",
-        "--adapter=a",
-        "--adapter=b",
-        f"--token={TOKEN}",
-    )
+    return (f"model={tiny}", *tuning, "schedule.max_staleness=1", "--adapter=a", "--adapter=b", f"--token={TOKEN}")
 
 
 @pytest.fixture(scope="module")
@@ -88,31 +70,27 @@ def server(tiny, tmp_path_factory):
 
 def recorded(server, response):
     query = f"select * from rollouts where list_contains(responses, '{response}') and reason is distinct from 'pending'"
-    until(
-        lambda: len(
-            nibble.open(server.out).sql(query.replace("list_contains(responses", "contains(rollouts::text"))
-        )
-    )
+    until(lambda: len(nibble.open(server.out).sql(query.replace("list_contains(responses", "contains(rollouts::text"))))
     [row] = nibble.open(server.out).sql(query).to_dict("records")
     return row
 
 
-def test_the_protocol_and_training_on_one_server(server):
+def test_the_protocol_and_training_on_one_server(server, monkeypatch):
     """One test, since the server takes long to start. Each part leaves it working for the next."""
-    for part in (
-        streams_and_stops,
-        trains_on_exact_tokens,
-        refuses_and_changes_nothing,
-        survives_crowds_and_hangups,
-    ):
+    for part in (streams_and_stops, trains_on_exact_tokens, refuses_and_changes_nothing, survives_crowds_and_hangups):
         part(server)
+    code = sample("serve").replace("http://127.0.0.1:8000/v1", server.address).replace("smollm2-135m", "a")
+    version = server.versions()["a"]
+    monkeypatch.setenv("NIBBLE_TOKEN", TOKEN)
+    run(code.replace("unused", TOKEN), messages=ASK, score=len)
+    assert server.versions()["a"] == version + 1
 
 
 def streams_and_stops(server):
-    whole = server.chat(n=2, seed=3, logprobs=True)
-    chunks = list(
-        server.chat(n=2, seed=3, logprobs=True, stream=True, stream_options={"include_usage": True})
-    )
+    whole = server.chat(n=2, seed=3, logprobs=True, safety_identifier="u", prompt_cache_key="k", service_tier="auto")
+    chunks = list(server.chat(n=2, seed=3, logprobs=True, stream=True, stream_options={"include_usage": True}))
+    for reply in (whole, *chunks):  # the client builds its types without checking them
+        type(reply).model_validate(reply.to_dict(), strict=True)
     for choice in whole.choices:
         own = [chunk.choices[0] for chunk in chunks[:-1] if chunk.choices[0].index == choice.index]
         assert "".join(each.delta.content for each in own) == choice.message.content
@@ -153,12 +131,7 @@ def refuses_and_changes_nothing(server):
     good, cold, versions = server.group("b"), server.chat("b", temperature=0.5).id, server.versions()
     asked = {"model": "b", "messages": ASK}
     for route, body, status, told in [
-        (
-            "/train",
-            {"groups": [good, [{"responses": ["nobody"], "reward": 1}]]},
-            404,
-            "no response has the id",
-        ),
+        ("/train", {"groups": [good, [{"responses": ["nobody"], "reward": 1}]]}, 404, "no response has the id"),
         ("/train", {"groups": [good, used]}, 409, "scored already"),
         ("/train", {"groups": [good, good]}, 409, "twice"),
         ("/train", {"groups": [good, old]}, 409, "max_staleness"),
@@ -194,10 +167,7 @@ def survives_crowds_and_hangups(server):
     assert line["gradient_step"] == 1
     assert server.chat(max_tokens=1).choices  # while it trains
     until(lambda: server.client.job(job)["status"] == "done")
-    assert (server.client.job(job)["lines"][-1]["trained_rollouts"], server.versions()["a"]) == (
-        128,
-        version + 1,
-    )
+    assert (server.client.job(job)["lines"][-1]["trained_rollouts"], server.versions()["a"]) == (128, version + 1)
     assert recorded(server, groups[-1][1]["responses"][0])["trained"]
     with server.chat(n=64, max_tokens=400, temperature=50, stream=True) as stream:
         next(stream)
@@ -255,11 +225,7 @@ def test_tool_calls_and_a_server_with_no_token(tmp_path):
     with contextlib.closing(Server(tmp_path / "run", f"model={model}")) as server:
         [choice] = server.chat("caller", tools=tools, temperature=0).choices
         [made] = choice.message.tool_calls
-        assert (choice.finish_reason, made.function.name, made.function.arguments) == (
-            "tool_calls",
-            "add",
-            '{"a": 2}',
-        )
+        assert (choice.finish_reason, made.function.name, made.function.arguments) == ("tool_calls", "add", '{"a": 2}')
         chunks = list(server.chat("caller", tools=tools, temperature=0, stream=True))
         assert chunks[-1].choices[0].delta.tool_calls[0].function.name == "add"
         history = [*ASK, choice.message, {"role": "tool", "tool_call_id": made.id, "content": "4"}]
@@ -273,8 +239,7 @@ def test_tool_calls_and_a_server_with_no_token(tmp_path):
 def test_the_example_agent_raises_the_real_models_reward(tmp_path):
     with contextlib.closing(Server(tmp_path, "model=smollm2-135m")) as server:
         subprocess.run(
-            [sys.executable, Path(__file__).parents[2] / "examples/served_agent.py", server.address],
-            check=True,
+            [sys.executable, Path(__file__).parents[2] / "examples/served_agent.py", server.address], check=True
         )
     rewards = column(tmp_path, "select reward from steps")
     assert np.mean(rewards[-2:]) > np.mean(rewards[:2]) + 0.25

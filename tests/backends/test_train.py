@@ -35,11 +35,7 @@ def trained(tiny, tmp_path_factory):
     def reward(answer, kind):
         if kind == "broken" or answer.startswith("a"):
             raise KeyError("no such rubric")
-        return (
-            math.nan
-            if answer.startswith("b")
-            else {"reward": sum(map(str.isdigit, answer)) / 8, "n": len(answer)}
-        )
+        return math.nan if answer.startswith("b") else {"reward": sum(map(str.isdigit, answer)) / 8, "n": len(answer)}
 
     prompts = [{"prompt": f"{n}+{n}?", "kind": "broken" if n == 0 else "fine"} for n in range(30)]
     return nibble.train(
@@ -92,9 +88,7 @@ def test_failures_have_a_row_but_no_reward_and_stay_out_of_the_baseline(trained)
     assert failed.error.str.contains("returned nan").any()
     assert failed.error.str.contains("KeyError: 'no such rubric'").any()
     assert failed[["reward", "advantage"]].isna().all(axis=None)
-    assert set(zip(failed.trained, failed.reason, failed.fault, strict=True)) == {
-        (False, "failed", "infrastructure")
-    }
+    assert set(zip(failed.trained, failed.reason, failed.fault, strict=True)) == {(False, "failed", "infrastructure")}
     for _, group in table[table.outcome != "grader_error"].groupby("group_id"):
         assert group.trained.all()
         expected = (group.reward - group.reward.mean()) / (group.reward.std(ddof=0) or 1)
@@ -115,29 +109,21 @@ def test_a_prompt_has_one_start_token(trained, tiny):
 
 def test_warnings_name_the_long_prompt_and_the_first_error_and_nothing_else(trained):
     long, error = (
-        message
-        for (message,) in rows(trained, "select message from events where kind = 'warning' order by time")
+        message for (message,) in rows(trained, "select message from events where kind = 'warning' order by time")
     )
     assert long == "dataset: 1 of 31 prompts are over 64 tokens and are left out (row 31)"
     assert error.startswith("first grader_error")
-    assert rows(trained, "select count(*) from events where kind = 'weights' and logprob_gap < 0.05") == [
-        (50,)
-    ]
+    assert rows(trained, "select count(*) from events where kind = 'weights' and logprob_gap < 0.05") == [(50,)]
 
 
 def test_the_last_checkpoint_loads_in_transformers_and_is_the_model_that_was_evaluated(trained):
-    assert sorted(path.name for path in (trained.path / "checkpoints").iterdir()) == [
-        "step-000020",
-        "step-000024",
-    ]
+    assert sorted(path.name for path in (trained.path / "checkpoints").iterdir()) == ["step-000020", "step-000024"]
     model = transformers.AutoModelForCausalLM.from_pretrained(trained.checkpoint)
     tokenizer = transformers.AutoTokenizer.from_pretrained(trained.checkpoint)
     for prompt, ids, sampled in rows(
         trained, "select prompt, token_ids, token_logprobs from eval_rollouts where step = 24 limit 5"
     ):
-        start = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True
-        )
+        start = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
         logits = model(torch.tensor([[*start["input_ids"], *ids]])).logits[0, -len(ids) - 1 : -1].detach()
         np.testing.assert_allclose(logits.log_softmax(-1)[range(len(ids)), list(ids)], sampled, atol=0.15)
 
@@ -158,9 +144,7 @@ def test_the_ledger_verifies_until_one_byte_flips(trained, tmp_path):
 def test_watch_and_report_show_the_run(trained, capsys):
     nibble.open(trained.path).watch()
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[1] for line in lines if line.startswith("update")] == [
-        f"{n}/24" for n in range(1, 25)
-    ]
+    assert [line.split()[1] for line in lines if line.startswith("update")] == [f"{n}/24" for n in range(1, 25)]
     assert (lines[-2].startswith("accuracy"), lines[-1]) == (True, "finished")
     report = trained.report()
     assert (report.updates, report.cost, report.status) == (24, 0, "finished")
@@ -179,9 +163,7 @@ def test_a_synchronous_run_with_a_seed_repeats_exactly(arguments, tmp_path):
         "schedule": {"updates": 4, "max_staleness": 0},
         "eval": {"dataset": ["2?"], "every": 1},
     }
-    runs = [
-        nibble.train(**same | {"out": tmp_path / str(n), "seed": seed}) for n, seed in enumerate([1, 1, 2])
-    ]
+    runs = [nibble.train(**same | {"out": tmp_path / str(n), "seed": seed}) for n, seed in enumerate([1, 1, 2])]
     first, again, other = ((run.wait().checkpoint / "model.safetensors").read_bytes() for run in runs)
     assert first == again != other
     assert rows(runs[0], "select distinct staleness from rollouts where trained") == [(0,)]
@@ -217,11 +199,7 @@ def test_a_run_whose_every_rollout_fails_stops_and_says_why(arguments, family):
 
 @pytest.mark.slow
 def test_a_run_whose_every_group_ties_stops_and_says_why(arguments):
-    tied = {
-        "reward": lambda answer: 1,
-        "schedule": {"updates": 50, "patience": 3},
-        "eval": {"dataset": ["1?"]},
-    }
+    tied = {"reward": lambda answer: 1, "schedule": {"updates": 50, "patience": 3}, "eval": {"dataset": ["1?"]}}
     run = nibble.train(**arguments | tied).wait()
     assert (run.status, "every group's rewards tied" in run.reason) == ("stopped", True)
     assert rows(run, "select step from evals order by 1") == [(0,), (3,)]
@@ -236,19 +214,10 @@ def test_stop_ends_at_a_checkpoint_with_every_rollout_accounted_for(arguments, f
     until(lambda: has_updated(run.path))
     run.stop()
     ((last,),) = rows(run, "select max(step) from steps")
-    assert (run.status, run.verify().ok, run.checkpoint.name, family()) == (
-        "stopped",
-        True,
-        f"step-{last:06d}",
-        [],
-    )
+    assert (run.status, run.verify().ok, run.checkpoint.name, family()) == ("stopped", True, f"step-{last:06d}", [])
     assert rows(run, "select distinct count(*) from rollouts group by group_id") == [(4,)]
-    assert rows(run, "select distinct step, reason from rollouts where not trained") == [
-        (last + 1, "stopped")
-    ]
-    assert rows(run, "select count(*) > 0, count(reward) from rollouts where outcome = 'cancelled'") == [
-        (True, 0)
-    ]
+    assert rows(run, "select distinct step, reason from rollouts where not trained") == [(last + 1, "stopped")]
+    assert rows(run, "select count(*) > 0, count(reward) from rollouts where outcome = 'cancelled'") == [(True, 0)]
 
 
 def script(tiny, tmp_path, updates, last_line):
@@ -311,13 +280,9 @@ def test_killing_the_driver_leaves_an_intact_ledger_and_no_process(arguments, fa
 
 
 def test_the_command_trains_from_a_file(tiny, tmp_path):
-    (tmp_path / "grading.py").write_text(
-        "def score(answer, reference):\n    return answer.count(reference)\n"
-    )
+    (tmp_path / "grading.py").write_text("def score(answer, reference):\n    return answer.count(reference)\n")
     (tmp_path / "rows.jsonl").write_text('{"question": "1+1?", "answer": "2"}\n')
-    (tmp_path / "run.toml").write_text(
-        f'model = "{tiny}"\nreward = "grading.py:score"\ndataset = "rows.jsonl"\n'
-    )
+    (tmp_path / "run.toml").write_text(f'model = "{tiny}"\nreward = "grading.py:score"\ndataset = "rows.jsonl"\n')
     command = [NIBBLE, "train", "run.toml", "schedule.updates=2", "sampling.max_new_tokens=8", "--json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     report = json.loads(done.stdout)

@@ -22,9 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 def test_an_unsupported_version_is_refused_before_launch(arguments, tmp_path):
     (command := tmp_path / "vllm").write_text("#!/bin/sh\necho 0.11.2\n")
     command.chmod(0o755)
-    with pytest.raises(
-        nibble.ConfigError, match=r"placement\.vllm: is vLLM 0\.11\.2, and nibble needs 0\.32"
-    ):
+    with pytest.raises(nibble.ConfigError, match=r"placement\.vllm: is vLLM 0\.11\.2, and nibble needs 0\.32"):
         nibble.train(**arguments, placement={"vllm": command})
     assert not arguments["out"].exists()
 
@@ -45,10 +43,7 @@ def test_the_real_model_learns(vllm, tmp_path, monkeypatch, family):
     print(run.sql("select step, reward, logprob_gap, logprob_drift, staleness, seconds from steps"))
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.25
     assert max(column(run.path, "select logprob_gap from steps")) < 0.1
-    assert (run.verify().ok, column(run.path, "select message from events where kind = 'warning'")) == (
-        True,
-        [],
-    )
+    assert (run.verify().ok, column(run.path, "select message from events where kind = 'warning'")) == (True, [])
     until(lambda: not family())
 
 
@@ -70,9 +65,7 @@ def test_a_server_that_is_killed_mid_run_is_replaced_and_no_prompt_is_lost(vllm,
     assert "its 0 answers" not in told
     once = "select count(distinct prompt), count(*), count(*) filter (trained) from rollouts"
     assert rows(run.path, once) == [(4 * updates, 16 * updates, 16 * updates)]
-    assert (
-        column(run.path, "select count(*) from rollouts where token_versions[1] < token_versions[-1]")[0] > 0
-    )
+    assert column(run.path, "select count(*) from rollouts where token_versions[1] < token_versions[-1]")[0] > 0
     assert column(run.path, "select max(staleness) from rollouts")[0] <= 2
     assert max(column(run.path, "select logprob_gap from events where kind = 'weights'")) < 0.05
     assert "'max_num_seqs': 12" in (run.path / "logs/engine-0.log").read_text()
@@ -86,19 +79,9 @@ def test_runs_attach_to_a_running_server_and_leave_it_running(vllm, wide, argume
     placement = {"servers": [address]}
     with pytest.raises(nibble.ConfigError, match="server 1 does not answer as vLLM"):
         nibble.train(**arguments | {"model": wide}, placement=placement)
-    options = (
-        "--tokens-only --logprobs-mode processed_logprobs --enforce-eager --dtype float32 --host 127.0.0.1"
-    )
+    options = "--tokens-only --logprobs-mode processed_logprobs --enforce-eager --dtype float32 --host 127.0.0.1"
     server = subprocess.Popen(
-        [
-            vllm,
-            "serve",
-            wide,
-            *options.split(),
-            "--port",
-            address.rpartition(":")[2],
-            "--gpu-memory-utilization=0.2",
-        ],
+        [vllm, "serve", wide, *options.split(), "--port", address.rpartition(":")[2], "--gpu-memory-utilization=0.2"],
         env=os.environ | QUIET | {"VLLM_SERVER_DEV_MODE": "1"},
         start_new_session=True,
     )
@@ -115,9 +98,7 @@ def test_runs_attach_to_a_running_server_and_leave_it_running(vllm, wide, argume
         with pytest.raises(nibble.ConfigError, match=r"must be started with .*--enable-lora"):
             nibble.train(**arguments | {"model": wide}, placement=placement, lora={"rank": 2})
         for name in ("first", "second"):  # the second finds the first one's weights there
-            run = nibble.train(
-                **arguments | {"model": wide, "out": tmp_path / name}, placement=placement
-            ).wait()
+            run = nibble.train(**arguments | {"model": wide, "out": tmp_path / name}, placement=placement).wait()
             assert max(column(run.path, "select logprob_gap from events where kind = 'weights'")) < 0.05
         assert healthy()
     finally:

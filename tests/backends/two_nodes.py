@@ -23,15 +23,8 @@ ADDRESS = f"{HOSTS['head']}:6399"
 
 
 def start_node(name, *options):
-    ports = (
-        f"--min-worker-port={20000 + 1000 * len(name)} --max-worker-port={20999 + 1000 * len(name)}".split()
-    )
-    common = [
-        f"--node-ip-address={HOSTS[name]}",
-        "--object-store-memory=200000000",
-        "--disable-usage-stats",
-        *ports,
-    ]
+    ports = f"--min-worker-port={20000 + 1000 * len(name)} --max-worker-port={20999 + 1000 * len(name)}".split()
+    common = [f"--node-ip-address={HOSTS[name]}", "--object-store-memory=200000000", "--disable-usage-stats", *ports]
     subprocess.run([RAY, "start", *options, *common], check=True, env=os.environ | {"NODE": name})
 
 

@@ -84,9 +84,7 @@ def test_sql_takes_several_runs_and_a_query_from_standard_input(out, tmp_path):
 def test_publish_keeps_the_rollouts_that_meet_a_condition(out, tmp_path):
     told = command("publish", out, tmp_path / "a.zip", "--keep-where", "reward is null", "--json")
     assert json.loads(told.stdout)["kept"] == 2
-    shown = nibble.open(tmp_path / "a.zip").sql(
-        "select count(error) as e, count(completion) as c from rollouts"
-    )
+    shown = nibble.open(tmp_path / "a.zip").sql("select count(error) as e, count(completion) as c from rollouts")
     assert shown.to_numpy().tolist() == [[2, 0]]
 
 

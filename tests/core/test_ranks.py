@@ -44,18 +44,12 @@ def test_four_processes_write_100_000_rows_with_none_lost_or_doubled(tmp_path):
     assert nibble.open(tmp_path).verify().ok
     totals = "select count(*), count(distinct id), count(distinct completion) from rollouts"
     assert rows(tmp_path, totals) == [(100_000,) * 3]
-    assert rows(tmp_path, "select count(of0), count(of1), count(of2), count(of3) from rollouts") == [
-        tuple(counts)
-    ]
-    assert column(tmp_path, "select distinct count(distinct rank) from rollouts group by step, group_id") == [
-        4
-    ]
+    assert rows(tmp_path, "select count(of0), count(of1), count(of2), count(of3) from rollouts") == [tuple(counts)]
+    assert column(tmp_path, "select distinct count(distinct rank) from rollouts group by step, group_id") == [4]
     assert rows(tmp_path, "select step, loss from steps") == [(step, 0.0) for step in range(5)]
 
 
-@pytest.mark.parametrize(
-    ("ending", "reason"), [("die", "rank 1: died"), ("raise", "rank 1: ValueError: boom")]
-)
+@pytest.mark.parametrize(("ending", "reason"), [("die", "rank 1: died"), ("raise", "rank 1: ValueError: boom")])
 def test_a_rank_that_fails_fails_the_run_and_fewer_ranks_can_resume_it(tmp_path, ending, reason):
     write(tmp_path, [10, 10], ["finish", ending])
     run = nibble.open(tmp_path)
@@ -65,10 +59,7 @@ def test_a_rank_that_fails_fails_the_run_and_fewer_ranks_can_resume_it(tmp_path,
 
 
 def test_a_step_closes_when_every_rank_has_ended_it_and_a_rank_has_one_writer(tmp_path):
-    with (
-        nibble.record(tmp_path, world_size=2) as first,
-        nibble.record(tmp_path, rank=1, world_size=2) as second,
-    ):
+    with nibble.record(tmp_path, world_size=2) as first, nibble.record(tmp_path, rank=1, world_size=2) as second:
         for rank in (0, 1):
             with pytest.raises(nibble.ConfigError, match=f"rank {rank}"):
                 nibble.record(tmp_path, rank=rank, world_size=2)

@@ -165,8 +165,7 @@ def test_a_live_run_shows_what_was_flushed_and_commits_unasked(out):
 
 
 @pytest.mark.parametrize(
-    ("error", "status"),
-    [(ValueError("boom"), "failed"), (KeyboardInterrupt(), "stopped"), (SystemExit(0), "stopped")],
+    ("error", "status"), [(ValueError("boom"), "failed"), (KeyboardInterrupt(), "stopped"), (SystemExit(0), "stopped")]
 )
 def test_leaving_by_an_exception_seals_the_run_with_that_status(out, error, status):
     with pytest.raises(type(error)), nibble.record(out) as rec:  # noqa: PT012

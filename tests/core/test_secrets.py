@@ -16,9 +16,7 @@ BODY = "aB3dE6gH9j" * 4
 HEX = hashlib.sha256(b"").hexdigest()
 PEM = (
     Ed25519PrivateKey.from_private_bytes(bytes(32))
-    .private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
+    .private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     .decode()
     .strip()
 )

@@ -57,15 +57,7 @@ def test_library_types_become_plain_data():
         name: str
 
     colour = enum.Enum("Colour", {"RED": "red"}).RED
-    mixed = (
-        np.int64(7),
-        np.bool_(False),
-        np.float32(0.5),
-        np.array([[1, 2]]),
-        np.str_("s"),
-        Call("f"),
-        colour,
-    )
+    mixed = (np.int64(7), np.bool_(False), np.float32(0.5), np.array([[1, 2]]), np.str_("s"), Call("f"), colour)
     assert compact(to_json([mixed, {3, 1}])) == '[[7,false,0.5,[[1,2]],"s",{"name":"f"},"red"],[1,3]]'
 
 

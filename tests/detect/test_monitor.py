@@ -81,20 +81,11 @@ def test_each_incident_gives_one_alarm_and_every_copy_gives_the_same(out, tmp_pa
     nibble.open(out).publish(tmp_path / "copy.zip", withhold_text=True)
     query = "select * exclude (cause) from alarms"
     assert rows(tmp_path / "copy.zip", query) == rows(out, query)
-    assert all(
-        "sandbox_error: class" in cause for cause in column(tmp_path / "copy.zip", "select cause from alarms")
-    )
+    assert all("sandbox_error: class" in cause for cause in column(tmp_path / "copy.zip", "select cause from alarms"))
     shown = command("monitor", tmp_path / "copy.zip", "--check")
-    assert (shown.exit_code, shown.stdout.count("ALARM"), shown.stdout.splitlines()[-1]) == (
-        3,
-        2,
-        "2 alarms.",
-    )
+    assert (shown.exit_code, shown.stdout.count("ALARM"), shown.stdout.splitlines()[-1]) == (3, 2, "2 alarms.")
     assert json.loads(command("monitor", out, "--json", "--healthy", "0.6").stdout) == []
-    assert (
-        nibble.sql([out, tmp_path / "copy.zip"], "from alarms")["run"].tolist()
-        == ["run"] * 2 + ["copy.zip"] * 2
-    )
+    assert nibble.sql([out, tmp_path / "copy.zip"], "from alarms")["run"].tolist() == ["run"] * 2 + ["copy.zip"] * 2
 
 
 def test_the_signed_settings_decide(out):
@@ -168,11 +159,7 @@ def test_a_resume_ends_the_incident_and_tells_of_nothing_twice(out, capsys):
 def test_a_killed_or_frozen_monitor_holds_nothing_up_and_its_successor_agrees(out, blow):
     with serving(in_turn({})) as hook, nibble.record(out, monitor={"webhook": hook.url}) as rec:
         log_steps(rec, range(20), outage(5, 6))
-        until(
-            lambda: (
-                (out / "monitor/sent").exists() and len((out / "monitor/sent").read_text().splitlines()) == 2
-            )
-        )
+        until(lambda: (out / "monitor/sent").exists() and len((out / "monitor/sent").read_text().splitlines()) == 2)
         monitors()[0].send_signal(blow)
         log_steps(rec, range(20, 30), outage(25))
         rec.flush()
@@ -212,20 +199,12 @@ def test_wrong_settings_are_refused_before_the_folder_is_made(out, monitor, told
     assert not out.exists()
 
 
-@pytest.mark.parametrize(
-    ("broken", "told"), [(0.0, "gives 0 to every"), (1.0, "gives 1 to every"), (None, "shifted")]
-)
+@pytest.mark.parametrize(("broken", "told"), [(0.0, "gives 0 to every"), (1.0, "gives 1 to every"), (None, "shifted")])
 def test_a_wrapped_loops_canaries_name_a_grader_that_changed(out, broken, told):
     step, noise = 0, random.Random(0)
 
     async def reward(answer, reference):
-        return (
-            float(answer == reference)
-            if step < 10 or step >= 20
-            else noise.random()
-            if broken is None
-            else broken
-        )
+        return float(answer == reference) if step < 10 or step >= 20 else noise.random() if broken is None else broken
 
     with nibble.record(out, reward=reward, monitor={"canaries": True}) as rec:
         for step in range(30):
@@ -264,27 +243,20 @@ def test_a_long_gap_is_a_silence_both_live_and_in_replay(out, monkeypatch):
         clock[0] += timedelta(hours=1)
     replay.reader.advance()
     replay.catch_up()
-    assert [alarm.key for alarm in replay.alarms()] == [live.key]
+    assert [(alarm.entry, alarm.step) for alarm in replay.alarms()] == [(live.entry, live.step)]
     assert rows(out, "select step, kind, posterior, cause[:30] from alarms") == [
         (10, "silence", None, "silence: no record for 3,600 s")
     ]
 
 
-@pytest.mark.parametrize(
-    ("same", "reward", "warned"), [(True, 1.0, True), (False, 1.0, False), (True, 0.0, False)]
-)
+@pytest.mark.parametrize(("same", "reward", "warned"), [(True, 1.0, True), (False, 1.0, False), (True, 0.0, False)])
 def test_a_jump_in_reward_with_collapsed_answers_is_a_warning_and_no_alarm(out, same, reward, warned):
     with nibble.record(out) as rec:
         for step in range(14):
             for n in range(32):
                 late = step >= 10
                 text = "All tests pass." if late and same else f"answer {step} {n}"
-                rec.log(
-                    step=step,
-                    prompt=f"p{n // 4}",
-                    completion=text,
-                    reward=reward if late else float(n % 4 == 0),
-                )
+                rec.log(step=step, prompt=f"p{n // 4}", completion=text, reward=reward if late else float(n % 4 == 0))
             rec.end_step(step)
     found = rows(out, "select step, cause from warnings")
     assert [(step, "'All tests pass.'" in cause) for step, cause in found] == [(10, True)] * warned
@@ -295,9 +267,7 @@ def test_each_entry_is_read_once_however_long_the_run(out, monkeypatch):
     with nibble.record(out, monitor=False) as rec:
         replay, opened, counts = Replay(Reader(out / "ledger")), [], []
         real = replay.reader.read
-        monkeypatch.setattr(
-            replay.reader, "read", lambda name, limit: opened.append(name) or real(name, limit)
-        )
+        monkeypatch.setattr(replay.reader, "read", lambda name, limit: opened.append(name) or real(name, limit))
         for step in range(30):
             rec.end_step(step)
             rec.flush()

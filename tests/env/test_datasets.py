@@ -9,18 +9,12 @@ from nibble.core.errors import DatasetError
 from nibble.env.datasets import load_dataset
 from nibble.env.rewards import RewardError, load_reward
 
-ROWS = [
-    {"Problem": "1+1?\u2028é", "solution": "add them", "ANSWER": "2"},
-    {"Problem": "20+5?", "ANSWER": "025"},
-]
+ROWS = [{"Problem": "1+1?\u2028é", "solution": "add them", "ANSWER": "2"}, {"Problem": "20+5?", "ANSWER": "025"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 
 
 def test_usual_names_are_found_in_any_letter_case():
-    assert [(row.prompt, row.reference) for row in load_dataset(ROWS).rows] == [
-        ("1+1?\u2028é", "2"),
-        ("20+5?", "025"),
-    ]
+    assert [(row.prompt, row.reference) for row in load_dataset(ROWS).rows] == [("1+1?\u2028é", "2"), ("20+5?", "025")]
 
 
 def test_a_row_may_be_a_string_or_chat_messages():
@@ -46,11 +40,7 @@ def test_a_dataframe_gives_its_rows():
 )
 def test_a_file_has_the_digest_of_its_rows_however_it_was_saved(content, tmp_path):
     (tmp_path / "rows.jsonl").write_bytes(content)
-    assert (
-        load_dataset(tmp_path / "rows.jsonl").digest
-        == load_dataset(ROWS).digest
-        != load_dataset(ROWS[:1]).digest
-    )
+    assert load_dataset(tmp_path / "rows.jsonl").digest == load_dataset(ROWS).digest != load_dataset(ROWS[:1]).digest
 
 
 @pytest.mark.parametrize(
@@ -87,16 +77,12 @@ def test_an_empty_reference_is_refused_with_its_place_when_the_reward_needs_one(
 
 
 def test_a_parameter_that_no_column_fills_is_refused():
-    assert "did you mean 'reference'?" in load_reward(lambda answer, refrence: 1).unmet(
-        load_dataset(ROWS).rows
-    )
+    assert "did you mean 'reference'?" in load_reward(lambda answer, refrence: 1).unmet(load_dataset(ROWS).rows)
 
 
 def test_keyword_arguments_get_every_column_but_not_what_a_partial_has_fixed():
     (row,) = load_dataset([{"question": "q", "answer": "r", "level": 3}]).rows
-    reward = load_reward(
-        functools.partial(lambda answer, level, **rest: (answer, level, sorted(rest)), level=9)
-    )
+    reward = load_reward(functools.partial(lambda answer, level, **rest: (answer, level, sorted(rest)), level=9))
     assert reward("said", row) == ("said", 9, ["messages", "prompt", "question", "reference", "row"])
 
 
@@ -132,15 +118,9 @@ def pairs(source, **options):
     [
         ("plain.csv", "question,answer\n" + BODY.format(",")),
         ("excel.CSV", "\ufeffsep=;\r\nQuestion ; Final Answer;;\r\n;;\r\n" + BODY.format(";")),
-        (
-            "title.csv",
-            "Questions\nQuestion\n\nquestion, answer\n" + BODY.format(", ") + "\n,\nquestion, answer\n",
-        ),
+        ("title.csv", "Questions\nQuestion\n\nquestion, answer\n" + BODY.format(", ") + "\n,\nquestion, answer\n"),
         ("tabs.tsv", "prompt\treference\n" + BODY.format("\t")),
-        (
-            "mixed.jsonl",
-            "\n".join(json.dumps({"prompt": p, "answer": a}) for p, a in [PAIRS[0], ("Two\nlines", 7)]),
-        ),
+        ("mixed.jsonl", "\n".join(json.dumps({"prompt": p, "answer": a}) for p, a in [PAIRS[0], ("Two\nlines", 7)])),
         ("wrapped.json", json.dumps({"version": 1, "data": [{"prompt": p, "answer": a} for p, a in PAIRS]})),
     ],
 )
@@ -186,11 +166,7 @@ def test_short_names_go_through_the_real_loader_on_local_copies_of_their_shape(t
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     files = {
-        "agentica-org/DeepScaleR-Preview-Dataset/train": {
-            "problem": "d",
-            "solution": "worked",
-            "answer": "1/2",
-        },
+        "agentica-org/DeepScaleR-Preview-Dataset/train": {"problem": "d", "solution": "worked", "answer": "1/2"},
         "HuggingFaceH4/aime_2024/train": {"id": 60, "problem": "a", "solution": "worked", "answer": "025"},
         "HuggingFaceH4/MATH-500/test": {"problem": "m", "solution": "worked", "answer": "x", "level": 2},
         "openai/gsm8k/main/train": {"question": "g", "answer": "1+1\n#### 2"},
@@ -199,9 +175,7 @@ def test_short_names_go_through_the_real_loader_on_local_copies_of_their_shape(t
     for name, row in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         pd.DataFrame([row]).to_parquet(tmp_path / f"{name}.parquet")
-    (tmp_path / "openai/gsm8k/README.md").write_text(
-        "---\nconfigs:\n- config_name: main\n  data_dir: main\n---\n"
-    )
+    (tmp_path / "openai/gsm8k/README.md").write_text("---\nconfigs:\n- config_name: main\n  data_dir: main\n---\n")
     names = ["deepscaler", "aime2024", "MATH500", "gsm8k", "gsm8k:test", "HuggingFaceH4/aime_2024"]
     expected = [("d", "1/2"), ("a", "025"), ("m", "x"), ("g", "2"), ("t", "3"), ("a", "025")]
     assert [pair for name in names for pair in pairs(name)] == expected

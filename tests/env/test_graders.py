@@ -53,15 +53,12 @@ def test_a_reward_that_dies_or_raises_costs_the_others_nothing(tmp_path):
 
 
 def test_an_answer_that_hangs_a_healthy_grader_is_the_models_fault(tmp_path):
-    grades = grade_all(
-        lambda answer: time.sleep(600) if answer == "hang" else 1, ["a", "hang"], tmp_path, timeout=1
-    )
+    grades = grade_all(lambda answer: time.sleep(600) if answer == "hang" else 1, ["a", "hang"], tmp_path, timeout=1)
     assert endings(grades) == [("completed", "none", 1.0), ("timeout", "model", None)]
 
 
 @pytest.mark.parametrize(
-    ("reward", "outcome"),
-    [(lambda answer: time.sleep(600), "timeout"), (lambda answer: os._exit(1), "grader_error")],
+    ("reward", "outcome"), [(lambda answer: time.sleep(600), "timeout"), (lambda answer: os._exit(1), "grader_error")]
 )
 def test_a_grader_that_fails_the_control_too_is_the_infrastructures_fault(reward, outcome, tmp_path):
     assert endings(grade_all(reward, ["a"], tmp_path, timeout=1)) == [(outcome, "infrastructure", None)]
@@ -75,24 +72,12 @@ def test_one_stall_is_retried_and_never_scored(tmp_path):
         return 1
 
     grades = grade_all(reward, ["4"] * 4, tmp_path, timeout=1)
-    assert [(grade.reward, grade.incident) for grade in grades] == [(1, "it ran past its 1 s")] + [
-        (1, None)
-    ] * 3
+    assert [(grade.reward, grade.incident) for grade in grades] == [(1, "it ran past its 1 s")] + [(1, None)] * 3
 
 
 def test_only_a_finite_number_is_a_reward(tmp_path):
     good = [True, np.float32(0.5), np.array([2]), np.bool_(False), Fraction(1, 4), Decimal("1.5")]
-    bad = [
-        None,
-        math.nan,
-        -math.inf,
-        "1.0",
-        [0.5, 1.0],
-        np.array([1, 2]),
-        10**400,
-        {"reward": None},
-        {"score": 1},
-    ]
+    bad = [None, math.nan, -math.inf, "1.0", [0.5, 1.0], np.array([1, 2]), 10**400, {"reward": None}, {"score": 1}]
     returned = [*good, {"reward": 0.0, "length": -2.0}, *bad]
     grades = grade_all(lambda answer: returned[int(answer)], [str(n) for n in range(len(returned))], tmp_path)
     assert [grade.reward for grade in grades] == [1.0, 0.5, 2.0, 0.0, 0.25, 1.5, 0.0] + [None] * len(bad)
@@ -116,9 +101,7 @@ def test_an_async_reward_gets_its_parameters_by_name_on_the_main_thread_of_anoth
 def test_closing_the_pool_ends_what_a_reward_started(tmp_path):
     (grade,) = grade_all(lambda answer: subprocess.Popen(["sleep", "600"]).pid, ["a"], tmp_path)
     deadline = time.monotonic() + 30
-    while any(
-        p.pid == grade.reward and p.info["status"] != "zombie" for p in psutil.process_iter(["status"])
-    ):
+    while any(p.pid == grade.reward and p.info["status"] != "zombie" for p in psutil.process_iter(["status"])):
         assert time.monotonic() < deadline
         time.sleep(0.05)
 
@@ -136,9 +119,7 @@ def test_graders_run_the_code_that_was_imported_not_a_later_edit(tmp_path, monke
     assert grade_all(reward, ["a"], tmp_path)[0].reward == 0.25
 
 
-LOCKED = (
-    "import threading\nLOCK = threading.Lock()\ndef reward(answer):\n    with LOCK:\n        return 0.25\n"
-)
+LOCKED = "import threading\nLOCK = threading.Lock()\ndef reward(answer):\n    with LOCK:\n        return 0.25\n"
 
 
 def test_a_module_that_cannot_be_pickled_is_imported_by_the_grader(tmp_path, monkeypatch):
@@ -212,15 +193,9 @@ with graders_for(reward, pathlib.Path({str(tmp_path)!r})) as g:
     print(int(grade.reward), grade.parts["own"], flush=True)
     os.kill(os.getpid(), 9)
 """
-    pids = set(
-        map(int, subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE).stdout.split())
-    )
+    pids = set(map(int, subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE).stdout.split()))
     assert len(pids) == 2
-    until(
-        lambda: (
-            not any(p.pid in pids and p.info["status"] != "zombie" for p in psutil.process_iter(["status"]))
-        )
-    )
+    until(lambda: not any(p.pid in pids and p.info["status"] != "zombie" for p in psutil.process_iter(["status"])))
 
 
 @pytest.mark.parametrize("scores", [1.0, [1.0], [1.0] * 3, [1.0] * 5])
@@ -245,18 +220,13 @@ def test_a_rubric_weighs_and_records_its_parts_and_never_scores_a_failed_one(tmp
         return {"reward": 1 / len(answer), "length": len(answer)}
 
     rubric = Rubric(
-        right=lambda answer, reference: reference in answer,
-        short=(short, 0.5),
-        veto=lambda a: "!" in a,
-        vetoed=-1,
+        right=lambda answer, reference: reference in answer, short=(short, 0.5), veto=lambda a: "!" in a, vetoed=-1
     )
     right, vetoed, failed = grade_all(rubric, ["4.", "4!", ""], tmp_path)
     assert (right.reward, right.parts) == (1.25, {"right": 1, "short": 0.5, "short.length": 2, "veto": 0})
     assert (vetoed.reward, vetoed.parts["veto"]) == (-1, 1)
     assert (failed.reward, "ZeroDivisionError" in failed.error) == (None, True)
-    mixed = Rubric(
-        place=lambda answers: list(range(len(answers))), inverse=(lambda answer: 1 / len(answer), 2)
-    )
+    mixed = Rubric(place=lambda answers: list(range(len(answers))), inverse=(lambda answer: 1 / len(answer), 2))
     assert [grade.reward for grade in grade_group(mixed, ["ab", "", "a"], tmp_path)] == [1, None, 4]
     assert "no column 'missing'" in load_reward(Rubric(a=lambda answer, missing: 1)).unmet([ROW])
 
@@ -303,11 +273,7 @@ def test_the_fingerprint_covers_a_rubrics_parts_and_weights_and_a_games_code():
 
     def manifest(weight):
         rubric = Rubric(right=math_reward, short=(lambda answer: len(answer) < 4321, weight))
-        return env_fingerprint(
-            **roots({"a": Environment(load_reward(rubric), game=Game.load(Guess))})
-        ).manifest
+        return env_fingerprint(**roots({"a": Environment(load_reward(rubric), game=Game.load(Guess))})).manifest
 
-    assert all(
-        part in manifest(0.5) for part in (b"4321", b"math-verify", b"marked opening", b'"uncaptured":[]')
-    )
+    assert all(part in manifest(0.5) for part in (b"4321", b"math-verify", b"marked opening", b'"uncaptured":[]'))
     assert manifest(0.5) == manifest(0.5) != manifest(0.25)

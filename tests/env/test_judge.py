@@ -32,11 +32,7 @@ def test_a_rate_limit_is_waited_out_and_the_reasoning_is_recorded_but_not_the_ke
     replies = in_turn(limited, limited, GOOD)
     with serving(lambda request: times.append(time.monotonic()) or replies(request)) as server:
         [grade] = grade_all(judge_at(server), ["four"], tmp_path)
-    assert (grade.reward, grade.parts, times[2] - times[0] >= 2) == (
-        0.8,
-        {"reasoning": "Close enough."},
-        True,
-    )
+    assert (grade.reward, grade.parts, times[2] - times[0] >= 2) == (0.8, {"reasoning": "Close enough."}, True)
     path, headers = server.headers[0]
     assert (path, headers["Authorization"]) == ("/v1/chat/completions", f"Bearer {KEY}")
     shown = json.loads(server.requests[0]["messages"][1]["content"])
@@ -59,10 +55,7 @@ def test_an_endless_rate_limit_is_left_out_after_bounded_retries(tmp_path):
      '{"score": true}', '{"reasoning": "it says {"score": 1} and', "[1]"],
 )  # fmt: skip
 def test_a_reply_with_no_usable_score_is_neither_zero_nor_clamped(content, no_pauses):
-    with (
-        serving(in_turn(completion(content))) as server,
-        pytest.raises(nibble.NibbleError, match="no score in 2"),
-    ):
+    with serving(in_turn(completion(content))) as server, pytest.raises(nibble.NibbleError, match="no score in 2"):
         asyncio.run(judge_at(server, retries=1)("four"))
 
 
@@ -82,9 +75,7 @@ def ranking(*wanted):
     """Scores each of these answers as its own length over ten, in this order."""
 
     def reply(request):
-        ids = {
-            item["answer"]: item["id"] for item in json.loads(request["messages"][1]["content"])["answers"]
-        }
+        ids = {item["answer"]: item["id"] for item in json.loads(request["messages"][1]["content"])["answers"]}
         return completion(json.dumps({"scores": [{"id": ids[a], "score": len(a) / 10} for a in wanted]}))
 
     return reply
@@ -99,9 +90,7 @@ def ranking(*wanted):
         ([ranking("a", "a", "bb", "ccc")] * 2, [None, 0.2, 0.3]),
     ],
 )
-def test_a_ranking_is_matched_by_id_and_retried_and_what_stays_missing_is_left_out(
-    replies, rewards, no_pauses
-):
+def test_a_ranking_is_matched_by_id_and_retried_and_what_stays_missing_is_left_out(replies, rewards, no_pauses):
     with serving(lambda request: replies[len(server.requests) - 1](request)) as server:
         verdicts = asyncio.run(judge_at(server, retries=1).rank(["a", "bb", "ccc"], prompt="p"))
     assert [None if isinstance(v, Exception) else v["reward"] for v in verdicts] == rewards
@@ -119,20 +108,14 @@ def test_its_concurrency_holds_across_worker_processes(tmp_path):
         now.pop()
         return GOOD
 
-    with (
-        serving(slow) as server,
-        graders_for(judge_at(server, concurrency=3), tmp_path, 60, workers=2) as graders,
-    ):
+    with serving(slow) as server, graders_for(judge_at(server, concurrency=3), tmp_path, 60, workers=2) as graders:
         assert graders.wait(check_services(graders)).problems == []
         assert {g.reward for [g] in all_of(graders, [graders.grade(task("a")) for _ in range(20)])} == {0.8}
     assert max(peaks) == 3
 
 
 def test_a_wrong_key_is_refused_before_launch(tmp_path):
-    with (
-        serving(in_turn((401, {}, "bad key"))) as server,
-        graders_for(judge_at(server).rank, tmp_path) as graders,
-    ):
+    with serving(in_turn((401, {}, "bad key"))) as server, graders_for(judge_at(server).rank, tmp_path) as graders:
         assert "HTTP 401" in graders.wait(check_services(graders)).problems[0]
 
 
@@ -147,4 +130,4 @@ def test_openais_key_goes_to_no_other_endpoint(monkeypatch):
 def test_without_the_extra_one_line_names_the_install_command(use):
     script = f"import sys; sys.modules['httpx'] = None; import nibble; nibble.env.{use}"
     told = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert 'pip install ".[train]"' in told.splitlines()[-1]
+    assert 'pip install "nibble-rl[train]"' in told.splitlines()[-1]

@@ -16,10 +16,7 @@ WORKED = "Check: 10 + 2*120 = 250.\nFinal Answer: **58**"
 @pytest.mark.parametrize(("reference", "other"), DIFFERENT)
 def test_near_misses_are_wrong_and_a_reference_equals_itself(reference, other):
     for form in ("{}", r"\boxed{{{}}}"):
-        assert (
-            math_reward(form.format(other), reference),
-            math_reward(form.format(reference), reference),
-        ) == (0, 1)
+        assert (math_reward(form.format(other), reference), math_reward(form.format(reference), reference)) == (0, 1)
 
 
 @pytest.mark.parametrize(

@@ -46,9 +46,7 @@ def test_it_reaches_no_server_no_file_of_the_users_and_no_variable(tmp_path, mon
             f"open({str(tmp_path / 'planted')!r}).read()",
             f"open({str(tmp_path / 'written')!r}, 'w')",
         ]
-        assert [Sandbox(isolation="none").run(code).ok for code in attempts] == [
-            True
-        ] * 3  # so each can succeed
+        assert [Sandbox(isolation="none").run(code).ok for code in attempts] == [True] * 3  # so each can succeed
         assert [Sandbox().run(code).ok for code in attempts] == [False] * 3
     seen = Sandbox().run(
         "import os, sys; print(os.environ, [os.access(p, os.W_OK) for p in ('/', '/usr', sys.prefix + '/lib')])"
@@ -68,9 +66,7 @@ def test_it_reaches_no_server_no_file_of_the_users_and_no_variable(tmp_path, mon
     ],
 )
 def test_a_program_ends_at_its_limit(code, limit):
-    result = Sandbox(timeout=1 if limit == "time" else 60, memory_mb=128, output_kb=10).run(
-        f"import os, time\n{code}"
-    )
+    result = Sandbox(timeout=1 if limit == "time" else 60, memory_mb=128, output_kb=10).run(f"import os, time\n{code}")
     assert (result.limit, len(result.stdout) <= 10_240) == (limit, True)
 
 
@@ -102,9 +98,7 @@ def test_without_bubblewrap_it_says_how_to_install_it_and_runs_only_when_asked_b
 
 
 def test_a_sandbox_that_does_not_start_is_never_a_score(monkeypatch, tmp_path):
-    (tmp_path / "bwrap").write_text(
-        "#!/bin/sh\necho 'bwrap: No permissions to create new namespace' >&2\nexit 1\n"
-    )
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions to create new namespace' >&2\nexit 1\n")
     (tmp_path / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(nibble.SandboxError, match="could not start: bwrap: No permissions"):
@@ -113,15 +107,9 @@ def test_a_sandbox_that_does_not_start_is_never_a_score(monkeypatch, tmp_path):
 
 def test_the_policy_and_the_interpreter_are_in_the_fingerprint():
     sandbox = Sandbox(timeout=3, packages=["numpy"])
-    manifests = [
-        env_fingerprint(reward=r).manifest for r in (code_reward, partial(code_reward, sandbox=sandbox))
-    ]
-    assert all(
-        b"bubblewrap" in manifest and sys.version.split()[0].encode() in manifest for manifest in manifests
-    )
-    assert (b'"seconds":10' in manifests[0], b'"seconds":3' in manifests[1], b'"numpy":' in manifests[1]) == (
-        True,
-    ) * 3
+    manifests = [env_fingerprint(reward=r).manifest for r in (code_reward, partial(code_reward, sandbox=sandbox))]
+    assert all(b"bubblewrap" in manifest and sys.version.split()[0].encode() in manifest for manifest in manifests)
+    assert (b'"seconds":10' in manifests[0], b'"seconds":3' in manifests[1], b'"numpy":' in manifests[1]) == (True,) * 3
 
 
 @needs_bubblewrap
@@ -144,11 +132,7 @@ BOX = "class Box:\n    def __init__(self, v): self.v = v\n    def twice(self): r
         (ADD.replace("+", "*"), TESTS, 0),
         ("", TESTS, 0),
         ("import sys; sys.exit(0)", TESTS, 0),
-        (
-            "import os\ndef add(a, b): os._exit(0)",
-            ["try: add(1, 2)\nexcept BaseException: pass\nassert True"],
-            0,
-        ),
+        ("import os\ndef add(a, b): os._exit(0)", ["try: add(1, 2)\nexcept BaseException: pass\nassert True"], 0),
         ("""print('{"passed": [true, true]} PASS OK')""", TESTS, 0),
         (LIAR, TESTS, 0),
         ("def abs(x): return 0\ndef add(a, b): return 9", "assert abs(add(1, 2) - 3) < 1", 0),
@@ -162,16 +146,8 @@ BOX = "class Box:\n    def __init__(self, v): self.v = v\n    def twice(self): r
         (BOX, "box = Box((1, b'x'))\nassert box.twice() == (1, b'x') * 2 and isinstance(box, Box)", 1),
         ("def f(xs): xs.sort()", "xs = [2, 1]; f(xs); assert xs == [1, 2]", 1),
         ("def f(): raise KeyError", "try: f()\nexcept LookupError: pass\nelse: raise AssertionError", 1),
-        (
-            "import math\ndef f(): yield {10**30: {1.5}}",
-            "assert list(f()) == [{10**30: {math.sqrt(2.25)}}]",
-            1,
-        ),
-        (
-            "print(int(input()) * 2, '')",
-            [{"input": "2\n", "output": "4\n"}, {"input": "5", "output": "10"}],
-            1,
-        ),
+        ("import math\ndef f(): yield {10**30: {1.5}}", "assert list(f()) == [{10**30: {math.sqrt(2.25)}}]", 1),
+        ("print(int(input()) * 2, '')", [{"input": "2\n", "output": "4\n"}, {"input": "5", "output": "10"}], 1),
         ("print(4)", '{"inputs": ["2", "5"], "outputs": ["4", "10"]}', 0),
         ("1 / 0", {"input": "", "output": ""}, 0),
     ],
@@ -214,24 +190,12 @@ def fusion(folder):
         for name, data in request["files"].items():
             (folder / name).write_bytes(base64.b64decode(data))
         (folder / "program.py").write_text(request["code"])
-        options = {
-            "input": request["stdin"],
-            "timeout": request["run_timeout"],
-            "capture_output": True,
-            "text": True,
-        }
+        options = {"input": request["stdin"], "timeout": request["run_timeout"], "capture_output": True, "text": True}
         try:
-            done = subprocess.run(
-                [sys.executable, "program.py"], cwd=folder, env={"PATH": os.defpath}, **options
-            )
+            done = subprocess.run([sys.executable, "program.py"], cwd=folder, env={"PATH": os.defpath}, **options)
         except subprocess.TimeoutExpired:
             return {"status": "Failed", "message": "", "run_result": {"status": "TimeLimitExceeded"}}
-        result = {
-            "status": "Finished",
-            "return_code": done.returncode,
-            "stdout": done.stdout,
-            "stderr": done.stderr,
-        }
+        result = {"status": "Finished", "return_code": done.returncode, "stdout": done.stdout, "stderr": done.stderr}
         return {"status": "Failed" if done.returncode else "Success", "message": "", "run_result": result}
 
     return reply

@@ -14,10 +14,7 @@ def test_a_plain_function_becomes_a_schema():
     def convert(value: float, json: Literal["km", "mi"] = "km"):
         """Converts a distance."""
 
-    properties = {
-        "value": {"type": "number"},
-        "json": {"default": "km", "enum": ["km", "mi"], "type": "string"},
-    }
+    properties = {"value": {"type": "number"}, "json": {"default": "km", "enum": ["km", "mi"], "type": "string"}}
     parameters = {"properties": properties, "required": ["value"], "type": "object"}
     expected = {"name": "convert", "description": "Converts a distance.", "parameters": parameters}
     assert load_tools([convert])[0].schema == {"type": "function", "function": expected}
@@ -78,9 +75,7 @@ def test_a_slow_tool_stalls_no_other_even_on_one_worker(tmp_path):
         return "met"
 
     with graders_for(Environment(tools=load_tools([meet])), tmp_path) as graders:
-        replies = all_of(
-            graders, [graders.call(ToolCall(None, "meet", {"name": f"here{n}"})) for n in range(5)]
-        )
+        replies = all_of(graders, [graders.call(ToolCall(None, "meet", {"name": f"here{n}"})) for n in range(5)])
     assert [(reply.text, incident) for reply, incident in replies] == [("met", None)] * 5
 
 
@@ -92,9 +87,7 @@ def test_each_episode_keeps_its_own_state_and_a_failure_in_a_game_is_no_score(tm
 
         async def step(self, answer):
             self.total += int(answer)
-            return {0: "no tuple", 1: ("", None, True)}.get(
-                self.total, (f"Now {self.total}", 0.5, self.total > 9)
-            )
+            return {0: "no tuple", 1: ("", None, True)}.get(self.total, (f"Now {self.total}", 0.5, self.total > 9))
 
         def close(self):
             (tmp_path / f"closed{self.total}").touch()
@@ -105,11 +98,6 @@ def test_each_episode_keeps_its_own_state_and_a_failure_in_a_game_is_no_score(tm
         moves = ["1", "7", "-3", "-2", "x"]
         going, won, *failed = all_of(graders, [graders.play(Step(n, move)) for n, move in enumerate(moves)])
         graders.wait(graders.end_game(1))
-    assert (going.messages[0]["content"], going.reward.reward, going.done, won.done) == (
-        "Now 4",
-        0.5,
-        False,
-        True,
-    )
+    assert (going.messages[0]["content"], going.reward.reward, going.done, won.done) == ("Now 4", 0.5, False, True)
     assert [(grade.fault, grade.reward) for grade in failed] == [("infrastructure", None)] * 3
     assert (tmp_path / "closed10").exists()

@@ -17,11 +17,7 @@ _TRL = ("step", "prompt", "completion", "advantage")
 
 def read_verl(path: Path) -> Log:
     def read(place: str, row: Mapping[str, Any]) -> Iterator[Found]:
-        fields = {
-            ours: row[theirs]
-            for ours, theirs in _VERL.items()
-            if theirs in row or ours in ("prompt", "reward")
-        }
+        fields = {ours: row[theirs] for ours, theirs in _VERL.items() if theirs in row or ours in ("prompt", "reward")}
         fields["step"] = row["step"] if "step" in row else int(path.name.partition(".")[0])
         yield Found(place, with_extras(fields, row, [*_VERL.values(), "step"]))
 
@@ -31,9 +27,7 @@ def read_verl(path: Path) -> Log:
 def read_trl(path: Path, reward: str | None) -> Log:
     """Its file has a column for each reward function, and neither their weights nor their sum."""
     rows = parquet_rows(path)
-    numeric = [
-        name for name in (rows[0] if rows else ()) if name not in _TRL and isinstance(rows[0][name], float)
-    ]
+    numeric = [name for name in (rows[0] if rows else ()) if name not in _TRL and isinstance(rows[0][name], float)]
     if rows and reward is None and len(numeric) != 1:
         raise LogError(
             f"{path.name} does not say which of its columns make the reward ({', '.join(numeric)}); "
@@ -44,10 +38,7 @@ def read_trl(path: Path, reward: str | None) -> Log:
     def read(place: str, row: Mapping[str, Any]) -> Iterator[Found]:
         # TRL leaves out a function that gave None, and the rollout if all did.
         parts = {name: row[name] for name in names if row[name] is not None and not math.isnan(row[name])}
-        fields = {name: row[name] for name in _TRL} | {
-            "reward": sum(parts.values()) if parts else None,
-            "parts": parts,
-        }
+        fields = {name: row[name] for name in _TRL} | {"reward": sum(parts.values()) if parts else None, "parts": parts}
         yield Found(place, with_extras(fields, row, [*_TRL, *names]))
 
     return Log(each_read(((f"row {n} of {path.name}", row) for n, row in enumerate(rows, 1)), read))
@@ -60,9 +51,7 @@ def parquet_rows(path: Path) -> list[dict[str, Any]]:
     except (pa.ArrowException, OSError) as error:
         raise LogError(f"{path.name} is not readable Parquet ({error}); get another copy") from None
     coded = {field.name: field.type for field in table.schema if "json" in str(field.type)}
-    return [
-        row | {name: _decoded(row[name], kind) for name, kind in coded.items()} for row in table.to_pylist()
-    ]
+    return [row | {name: _decoded(row[name], kind) for name, kind in coded.items()} for row in table.to_pylist()]
 
 
 def _decoded(value: Any, kind: pa.DataType) -> Any:

@@ -21,11 +21,7 @@ def find_logs(source: Path) -> list[Path]:
     if not source.is_dir():
         raise LogError(f"{source} does not exist; give a log, or a folder of them")
     files = [path for path in source.rglob("*") if path.is_file()]
-    found = [
-        path
-        for path in files
-        if _NAMED.fullmatch(path.name) or (path.suffix == ".json" and _is_inspect(path))
-    ]
+    found = [path for path in files if _NAMED.fullmatch(path.name) or (path.suffix == ".json" and _is_inspect(path))]
     if not found:
         raise LogError(f"{source} holds no log that nibble knows by its name; give the file itself")
     return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))
@@ -45,9 +41,7 @@ def recognise(path: Path, mapped: bool) -> str:
     keys = next((set(record[1]) for record in json_lines(path) if not isinstance(record, Unreadable)), set())
     if "task" in keys and keys & {"traces", "nodes"}:
         return "verifiers-traces"
-    if keys >= {"prompt", "completion", "reward"} and (
-        path.name.startswith("results.") or "generation_ms" in keys
-    ):
+    if keys >= {"prompt", "completion", "reward"} and (path.name.startswith("results.") or "generation_ms" in keys):
         return "verifiers"
     return "verl" if keys >= {"input", "output", "score"} and re.match(r"\d+\.jsonl", path.name) else "table"
 

@@ -34,9 +34,7 @@ def read_log(path: Path, scorer: str | None) -> Log:
         header, samples = _unzipped(path)
     else:
         header = json_object(read_text(path), path.name)
-        samples = [
-            (f"sample {n} of {path.name}", each) for n, each in enumerate(header.get("samples") or [], 1)
-        ]
+        samples = [(f"sample {n} of {path.name}", each) for n, each in enumerate(header.get("samples") or [], 1)]
     about, results = header.get("eval") or {}, header.get("results") or {}
     summaries = results.get("scores") or []
     # Its metrics are over samples, after a reducer that need not be the mean.
@@ -56,18 +54,10 @@ def _sample(sample: Mapping[str, Any], task: str | None, scorer: str | None) -> 
     messages = _attached(sample.get("messages") or [], sample.get("attachments") or {})
     completion: Any
     prompt, completion = split_conversation(messages)
-    if (
-        len(completion) == 1
-        and completion[0].get("role") == "assistant"
-        and not completion[0].get("tool_calls")
-    ):
+    if len(completion) == 1 and completion[0].get("role") == "assistant" and not completion[0].get("tool_calls"):
         completion = completion[0]["content"] if isinstance(completion[0]["content"], str) else completion
     fields: Fields = {"step": 0, "group": sample["id"], "env": task, "epoch": sample.get("epoch")}
-    fields |= {
-        "prompt": prompt or sample["input"],
-        "completion": completion,
-        "reference": sample.get("target"),
-    }
+    fields |= {"prompt": prompt or sample["input"], "completion": completion, "reference": sample.get("target")}
     fields |= {name: sample[name] for name in ("metadata", "scores", "limit") if sample.get(name)}
     if scores := sample.get("scores"):
         if scorer is not None and scorer not in scores:
@@ -78,13 +68,8 @@ def _sample(sample: Mapping[str, Any], task: str | None, scorer: str | None) -> 
             fields["reward"] = reward
     if error := sample.get("error"):
         told = f"{error.get('message')}\n{error.get('traceback')}".lower()
-        blamed = (
-            "sandbox_error" if "sandbox" in told else "grader_error" if "scorer" in told else "engine_error"
-        )
-        return fields | {
-            "outcome": "cancelled" if "cancellederror" in told else blamed,
-            "error": error.get("message"),
-        }
+        blamed = "sandbox_error" if "sandbox" in told else "grader_error" if "scorer" in told else "engine_error"
+        return fields | {"outcome": "cancelled" if "cancellederror" in told else blamed, "error": error.get("message")}
     choices = (sample.get("output") or {}).get("choices") or [{}]
     cut = sample.get("limit") or choices[0].get("stop_reason") in ("max_tokens", "model_length")
     return fields | ({"outcome": "truncated"} if cut and "reward" in fields else {})
@@ -103,9 +88,7 @@ def _number(value: object) -> float | None:
 def _attached(value: Any, attachments: Mapping[str, str]) -> Any:
     if isinstance(value, str):
         return (
-            attachments.get(value.removeprefix("attachment://"), value)
-            if value.startswith("attachment://")
-            else value
+            attachments.get(value.removeprefix("attachment://"), value) if value.startswith("attachment://") else value
         )
     if isinstance(value, dict):
         return {name: _attached(item, attachments) for name, item in value.items()}
@@ -115,12 +98,8 @@ def _attached(value: Any, attachments: Mapping[str, str]) -> Any:
 def _unzipped(path: Path) -> tuple[dict[str, Any], Iterator[tuple[str, Any] | Unreadable]]:
     try:
         with zipfile.ZipFile(path) as zipped:
-            members = {
-                info.filename: info for info in zipped.infolist()
-            }  # a sample that was retried stands twice
-            first = (
-                members.get("header.json") or members["_journal/start.json"]
-            )  # the second, if it was cut off
+            members = {info.filename: info for info in zipped.infolist()}  # a sample that was retried stands twice
+            first = members.get("header.json") or members["_journal/start.json"]  # the second, if it was cut off
             header = json_object(_member(path, zipped, first), first.filename)
     except (KeyError, *_BROKEN) as error:
         raise LogError(f"{path.name} is not a whole Inspect log ({error}); get another copy") from None
@@ -143,9 +122,7 @@ def _member(path: Path, zipped: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes
     if info.compress_type != _ZSTANDARD:
         return zipped.read(info)
     with path.open("rb") as file:
-        file.seek(
-            info.header_offset + 26
-        )  # to the lengths of the name and the extra field, which precede the data
+        file.seek(info.header_offset + 26)  # to the lengths of the name and the extra field, which precede the data
         file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
         data: bytes = pa.CompressedInputStream(pa.BufferReader(file.read(info.compress_size)), "zstd").read(
             info.file_size

@@ -50,9 +50,7 @@ class Imported:
         return "\n".join(map(one_line, lines))
 
 
-def import_logs(
-    source: Path, out: Path, kind: str | None = None, columns: Mapping[str, str] | None = None
-) -> Imported:
+def import_logs(source: Path, out: Path, kind: str | None = None, columns: Mapping[str, str] | None = None) -> Imported:
     source, out, columns = source.expanduser().absolute(), out.expanduser().absolute(), columns or {}
     if taken := check_free(out):
         raise ConfigError(f"--out: {taken.partition(', or go on')[0]}")
@@ -66,21 +64,14 @@ def import_logs(
         [kind] = kinds
         logs = {path: formats.read(path, kind, columns) for path in paths}
         base = source if source.is_dir() else source.parent
-        files = {
-            file.relative_to(base).as_posix(): disk.digest(file) for p in paths for file in (p, *logs[p].also)
-        }
+        files = {file.relative_to(base).as_posix(): disk.digest(file) for p in paths for file in (p, *logs[p].also)}
         result = Imported(str(out), kind, files)
-        config = {
-            "imported": {"format": kind, "files": files, "columns": dict(columns)},
-            **logs[paths[0]].about,
-        }
+        config = {"imported": {"format": kind, "files": files, "columns": dict(columns)}, **logs[paths[0]].about}
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".nibble-", dir=out.parent) as scratch:
             request = Request(Path(scratch), config_fingerprint(config), env_fingerprint(), imported=True)
             with Recorder(request) as recorder:
-                _record(
-                    recorder, [(path.relative_to(base).as_posix(), log) for path, log in logs.items()], result
-                )
+                _record(recorder, [(path.relative_to(base).as_posix(), log) for path, log in logs.items()], result)
             out.mkdir(exist_ok=True)
             Path(scratch, LEDGER).rename(out / LEDGER)
     except OSError as error:
@@ -102,17 +93,13 @@ def _record(recorder: Recorder, logs: Sequence[tuple[str, Log]], result: Importe
             tally.add(row.fields)
             whole.add(row.fields)
         notes += tally.contradictions(log.claims, name)
-        notes += (
-            [f"{name} has the status {log.unfinished!r}, so it may lack rollouts"] if log.unfinished else []
-        )
+        notes += [f"{name} has the status {log.unfinished!r}, so it may lack rollouts"] if log.unfinished else []
     result.rollouts = whole.groups.total()
     if not result.rollouts:
         first = f" ({result.unreadable[0]})" if result.unreadable else ""
         raise LogError(f"no rollout could be read{first}; see --format and --column")
     result.mean_reward = sum(whole.rewards) / len(whole.rewards) if whole.rewards else None
-    result.suspects = [
-        describe(cause, found, result.rollouts) for cause, found in whole.suspects.items()
-    ] + notes
+    result.suspects = [describe(cause, found, result.rollouts) for cause, found in whole.suspects.items()] + notes
     for suspect in result.suspects:
         recorder.event("suspect", message=suspect)
 

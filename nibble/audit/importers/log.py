@@ -1,5 +1,6 @@
 """What every importer gives: rows in the recorder's words, those it could not read, and the log's own claims."""
 
+import contextlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -35,9 +36,7 @@ class Log:
     rows: Iterable[Found | Unreadable]
     also: tuple[Path, ...] = ()  # other files that were read
     about: Mapping[str, Any] = field(default_factory=dict)  # such as the model; it becomes public
-    claims: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # of `rollouts`, `groups`, `group_size` and `reward`
+    claims: Mapping[str, Any] = field(default_factory=dict)  # of `rollouts`, `groups`, `group_size` and `reward`
     unfinished: str | None = None  # the log's own word for how it ended, if not well
 
 
@@ -57,20 +56,23 @@ def each_read(
 
 
 def json_lines(path: Path) -> Iterator[tuple[str, Any] | Unreadable]:
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        place = f"line {number} of {path.name}"
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            yield Unreadable(place, f"it is not JSON ({getattr(error, 'msg', 'too deep')})", line)
-        else:
-            yield (
-                (place, record)
-                if isinstance(record, dict)
-                else Unreadable(place, "it is not an object", line)
-            )
+    """An object on each line, or one list of them."""
+    text = read_text(path)
+    if text.lstrip().startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):
+            return (_record(f"row {n} of {path.name}", row) for n, row in enumerate(json.loads(text), 1))
+    return (_line(f"line {n} of {path.name}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _line(place: str, line: str) -> tuple[str, Any] | Unreadable:
+    try:
+        return _record(place, json.loads(line))
+    except (ValueError, RecursionError) as error:
+        return Unreadable(place, f"it is not JSON ({getattr(error, 'msg', 'too deep')})", line)
+
+
+def _record(place: str, value: object) -> tuple[str, Any] | Unreadable:
+    return (place, value) if isinstance(value, dict) else Unreadable(place, "it is not an object", json.dumps(value))
 
 
 def json_object(text: str | bytes, name: str) -> dict[str, Any]:

@@ -35,17 +35,9 @@ def suspicion(fields: Fields) -> str | None:
     for turn in said:
         if isinstance(turn.get("error"), Mapping) and turn["error"].get("type") in _BROKEN_TYPES:
             return f"a tool call ended in an error of the type {turn['error']['type']!r}"
-    spoke = any(
-        turn.get("content") or turn.get("tool_calls") for turn in turns if turn.get("role") == "assistant"
-    )
-    is_empty = (
-        not completion.strip() if isinstance(completion, str) else isinstance(completion, list) and not spoke
-    )
-    return (
-        "the answer is empty, which may be a failure to generate"
-        if is_empty and not fields.get("error")
-        else None
-    )
+    spoke = any(turn.get("content") or turn.get("tool_calls") for turn in turns if turn.get("role") == "assistant")
+    is_empty = not completion.strip() if isinstance(completion, str) else isinstance(completion, list) and not spoke
+    return "the answer is empty, which may be a failure to generate" if is_empty and not fields.get("error") else None
 
 
 class Tally:
@@ -73,16 +65,12 @@ class Tally:
         }
         for key, claimed in claims.items():
             what, found = counted[key]
-            if isinstance(claimed, int | float) and (
-                found is None or not math.isclose(claimed, found, abs_tol=1e-3)
-            ):
+            if isinstance(claimed, int | float) and (found is None or not math.isclose(claimed, found, abs_tol=1e-3)):
                 rows = "have no reward" if found is None else f"give {found:.5g}"
                 yield f"the summary of {name} says {claimed:.5g} {what}, and its rows {rows}; the rows were kept"
 
 
 def describe(cause: str, rewards: list[float | None], total: int) -> str:
     scores = Counter(reward for reward in rewards if reward is not None).most_common(3)
-    scored = " and ".join(
-        f"{count:,}{' of those still' * (reward > 0)} scored {reward:g}" for reward, count in scores
-    )
+    scored = " and ".join(f"{count:,}{' of those still' * (reward > 0)} scored {reward:g}" for reward, count in scores)
     return f"in {len(rewards):,} of {total:,} rollouts {cause}" + (f"; {scored}" if scored else "")

@@ -24,8 +24,7 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf|nan", re.IGNO
 
 def read_any(path: Path, mapping: Mapping[str, str]) -> Log:
     names = {
-        field: (plain_name(mapping[field]),) if field in mapping else usual
-        for field, usual in USUAL_NAMES.items()
+        field: (plain_name(mapping[field]),) if field in mapping else usual for field, usual in USUAL_NAMES.items()
     }
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     records: Iterable[tuple[str, Any] | Unreadable]
@@ -36,9 +35,7 @@ def read_any(path: Path, mapping: Mapping[str, str]) -> Log:
         records = [(f"row {n} of {path.name}", row) for n, row in enumerate(parquet_rows(path), 1)]
     else:
         records = list(json_lines(path))
-    present = dict.fromkeys(
-        name for record in records if not isinstance(record, Unreadable) for name in record[1]
-    )
+    present = dict.fromkeys(name for record in records if not isinstance(record, Unreadable) for name in record[1])
     columns = {field: column for field in names if (column := find_column(present, names[field]))}
     missing = [*(field for field in mapping if field not in columns), *({"reward"} - {*columns, *mapping})]
     if present and missing and (missing != ["reward"] or "outcome" not in columns):
@@ -53,11 +50,7 @@ def read_any(path: Path, mapping: Mapping[str, str]) -> Log:
         fields = {field: value for field, value in fields.items() if value != "" or field == "completion"}
         for field in fields.keys() & {"reward", "step", "advantage"}:
             fields[field] = _number(fields[field], field) if isinstance(fields[field], str) else fields[field]
-        if (
-            is_text
-            and fields.get("group", "").isascii()
-            and re.fullmatch(r"0|[1-9]\d{0,15}", fields.get("group", ""))
-        ):
+        if is_text and fields.get("group", "").isascii() and re.fullmatch(r"0|[1-9]\d{0,15}", fields.get("group", "")):
             fields["group"] = int(fields["group"])
         if "step" in columns and fields.get("step") is None:
             raise ValueError("it has no step")

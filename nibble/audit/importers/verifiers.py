@@ -9,9 +9,7 @@ from nibble.core.texts import read_text
 
 # By the name of verifiers' error class. Any other is the grader's once there is an answer, and else the engine's.
 _OUTCOMES = {
-    **dict.fromkeys(
-        ("SandboxError", "ToolsetError", "HarnessError", "InfraError", "ToolError"), "sandbox_error"
-    ),
+    **dict.fromkeys(("SandboxError", "ToolsetError", "HarnessError", "InfraError", "ToolError"), "sandbox_error"),
     **dict.fromkeys(("ProviderError", "InterceptionError", "TunnelError", "ModelError"), "engine_error"),
     **dict.fromkeys(("EmptyModelResponseError", "InvalidModelResponseError"), "engine_error"),
     "CancelledError": "cancelled",
@@ -35,15 +33,11 @@ def read_results(path: Path) -> Log:
             fields |= {"outcome": _outcome(str(kind), bool(row["completion"])), "error": error}
         elif row.get("is_truncated"):
             fields["outcome"] = "truncated"
-        yield Found(
-            place, with_extras(fields, row, [group, "answer", "prompt", "completion", "reward", "error"])
-        )
+        yield Found(place, with_extras(fields, row, [group, "answer", "prompt", "completion", "reward", "error"]))
 
     names = {"groups": "num_examples", "group_size": "rollouts_per_example", "reward": "avg_reward"}
     claims = {ours: summary[theirs] for ours, theirs in names.items() if theirs in summary}
-    return Log(
-        each_read(json_lines(path), read), (beside,) * bool(summary), {"model": summary.get("model")}, claims
-    )
+    return Log(each_read(json_lines(path), read), (beside,) * bool(summary), {"model": summary.get("model")}, claims)
 
 
 def read_traces(path: Path) -> Log:
@@ -69,9 +63,7 @@ def episode_fields(episode: Mapping[str, Any]) -> Iterator[Fields]:
     own = [trace for trace in traces if (trace.get("agent") or {}).get("trainable", True)] or traces
     for trace in own or [{}]:
         # An error of the episode's own, such as a judge's, fails its traces too.
-        failed = next(
-            (part for part in (trace, episode) if part and not part.get("ok", not part.get("errors"))), None
-        )
+        failed = next((part for part in (trace, episode) if part and not part.get("ok", not part.get("errors"))), None)
         if failed is episode and trace and not episode.get("errors"):
             failed = None  # another trace failed
         yield common | _trace(trace, failed)
@@ -83,9 +75,7 @@ def _trace(trace: Mapping[str, Any], failed: Mapping[str, Any] | None) -> Fields
     messages = [node["message"] for node in nodes]
     scored = {name: part for name, part in (trace.get("rewards") or {}).items() if part is not None}
     parts = {name: part["score"] if isinstance(part, dict) else part for name, part in scored.items()}
-    weights = {
-        name: part.get("weight", 1.0) if isinstance(part, dict) else 1.0 for name, part in scored.items()
-    }
+    weights = {name: part.get("weight", 1.0) if isinstance(part, dict) else 1.0 for name, part in scored.items()}
     fields: Fields = {"completion": messages[first:] or None, "stop_condition": trace.get("stop_condition")}
     fields |= {"prompt": messages[:first]} if first else {}
     fields |= {"reward": sum(parts[name] * weights[name] for name in parts), "parts": parts} if parts else {}
@@ -98,14 +88,8 @@ def _trace(trace: Mapping[str, Any], failed: Mapping[str, Any] | None) -> Fields
         error = (failed.get("errors") or [{"type": "Error", "message": "it did not finish"}])[-1]
         outcome = "timeout" if failed.get("is_timeout") else _outcome(error["type"], first < len(nodes))
         return fields | {"outcome": outcome, "error": f"{error['type']}: {error['message']}"}
-    last: Mapping[str, Any] = next(
-        (call for call in reversed(trace.get("calls") or []) if not call.get("error")), {}
-    )
-    cut = (
-        trace.get("stop_condition") in _LIMITS
-        or last.get("finish_reason") == "length"
-        or trace.get("is_timeout")
-    )
+    last: Mapping[str, Any] = next((call for call in reversed(trace.get("calls") or []) if not call.get("error")), {})
+    cut = trace.get("stop_condition") in _LIMITS or last.get("finish_reason") == "length" or trace.get("is_timeout")
     return fields | ({"outcome": "truncated"} if cut and parts else {})
 
 

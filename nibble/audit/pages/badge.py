@@ -6,7 +6,7 @@ from html import escape
 from urllib.parse import quote
 
 from nibble.audit.verify import Verdict
-from nibble.core.ledger.layout import LedgerError
+from nibble.core.errors import LedgerError
 from nibble.core.terminal import one_line
 
 _SHORT = 8  # hex digits of a fingerprint

@@ -29,9 +29,7 @@ def curves(found: Survey) -> dict[str, Any]:
     each = found.rows(f"select step, sum(completion_tokens)::double as tokens {kept} group by 1")
     tokens = {row["step"]: row["tokens"] for row in each}
 
-    def merged(
-        points: Sequence[tuple[int, Any]], combine: Any = lambda values: sum(values) / len(values)
-    ) -> list[Any]:
+    def merged(points: Sequence[tuple[int, Any]], combine: Any = lambda values: sum(values) / len(values)) -> list[Any]:
         bins = defaultdict(list)
         for step, value in points:
             if (value := number(value)) is not None:

@@ -46,9 +46,7 @@ def describe(name: str, found: Survey, report: Report, runs: int) -> dict[str, A
         "config": config,
         "code": _code(found),
         "curves": curves(found),
-        "warnings": [dataclasses.asdict(each) for each in found.replay.warnings()]
-        if found.read_text
-        else None,
+        "warnings": [dataclasses.asdict(each) for each in found.replay.warnings()] if found.read_text else None,
         "events": found.rows(
             f"select step, kind, message[:1000] as message from events where kind not in {_ROUTINE} limit {_EVENTS}"
         ),
@@ -63,16 +61,11 @@ def _code(found: Survey) -> dict[str, Any] | None:
     try:
         manifest = json.loads(env.manifest)
         sources = {
-            name: str(parts.get("source", "(no source was captured)"))
-            for name, parts in manifest["code"].items()
+            name: str(parts.get("source", "(no source was captured)")) for name, parts in manifest["code"].items()
         }
         most = _CODE_CHARACTERS // max(1, len(sources))
         shown = {name: text[:most] + "\n[… cut]" * (len(text) > most) for name, text in sources.items()}
-        return {
-            "sources": shown,
-            "packages": manifest["packages"],
-            "roots": json.dumps(manifest["roots"])[:2000],
-        }
+        return {"sources": shown, "packages": manifest["packages"], "roots": json.dumps(manifest["roots"])[:2000]}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
 

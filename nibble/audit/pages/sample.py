@@ -8,6 +8,7 @@ import numpy as np
 
 from nibble.audit.survey import Survey
 from nibble.core.ledger.columns import Kind
+from nibble.core.ledger.readback import as_logged
 from nibble.core.values import from_json
 
 _ALL, _GROUPS, _GROUP_SIZE = 3000, 250, 32  # rollouts that are all shown; else groups, and rollouts of each
@@ -21,10 +22,8 @@ def sample(found: Survey, budget: int) -> dict[str, Any]:
     """`budget` is in bytes of JSON."""
     total = found.verdict.rollouts
     if total <= _ALL:
-        rows, how = (
-            found.rows("select * exclude (time, error_class) from facts order by id"),
-            f"All {total:,} rollouts are here.",
-        )
+        rows = found.rows("select * exclude (time, error_class) from facts order by id")
+        how = f"All {total:,} rollouts are here."
     else:
         rows = found.rows(_CHOICE, found.verdict.run)
         how = (
@@ -35,15 +34,10 @@ def sample(found: Survey, budget: int) -> dict[str, Any]:
         )
     _add_text(found, {row["id"]: row for row in rows})
     limit = 100_000
-    while (
-        limit > _SHORTEST and len(json.dumps(_cut(rows, limit), default=str).replace("<", "\\u003c")) > budget
-    ):
+    while limit > _SHORTEST and len(json.dumps(_cut(rows, limit), default=str).replace("<", "\\u003c")) > budget:
         limit //= 2
     shown = _cut(rows, limit)
-    return {
-        "rows": shown,
-        "how": how + (f" Texts over {limit:,} characters are cut." if shown != rows else ""),
-    }
+    return {"rows": shown, "how": how + (f" Texts over {limit:,} characters are cut." if shown != rows else "")}
 
 
 _CHOICE = f"""
@@ -75,23 +69,15 @@ def _add_text(found: Survey, rows: dict[int, dict[str, Any]]) -> None:
         assert text is not None
         names = [name for name in ("id", "json_columns", "extras", *_TEXT) if name in text.column_names]
         for row in text.select(names).filter(np.isin(text["id"], wanted)).to_pylist():
-            coded = (row.get("json_columns") or "").split(",")
-            extras = _decoded(row.get("extras") or "{}")
-            rows[row["id"]] |= {
-                name: _decoded(row[name]) if name in coded else row[name]
-                for name in _TEXT
-                if row.get(name) is not None
-            }
-            rows[row["id"]]["notes"] = {
-                name: extras[name] for name in _NOTES if isinstance(extras, dict) and name in extras
-            }
+            rows[row["id"]] |= {name: as_logged(row, name) for name in _TEXT if row.get(name) is not None}
+            rows[row["id"]]["notes"] = _notes(row.get("extras") or "{}")
 
 
-def _decoded(text: str) -> Any:
+def _notes(extras: str) -> dict[str, Any]:
     try:
-        return from_json(json.loads(text))
-    except (ValueError, RecursionError):
-        return text
+        return {name: from_json(value) for name, value in json.loads(extras).items() if name in _NOTES}
+    except (ValueError, AttributeError, RecursionError):
+        return {}
 
 
 def _cut(value: Any, limit: int) -> Any:

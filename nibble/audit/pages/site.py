@@ -29,9 +29,7 @@ def write_beside(run: "Run", given: Path | None, name: str, text: str) -> Path:
     path = (given or (run._location.run_folder or Path.cwd()) / name).expanduser().absolute()
     path = path / name if path.is_dir() else path
     if path.resolve().is_relative_to(run._location.ledger.resolve()):
-        raise NibbleError(
-            f"{path} is inside the ledger, which would break it; choose another place with --out"
-        )
+        raise NibbleError(f"{path} is inside the ledger, which would break it; choose another place with --out")
     try:
         if given is None and path.is_symlink():  # a stranger's folder must not choose what is overwritten
             path.unlink()
@@ -51,8 +49,6 @@ def add_pages(copy: "Run", name: str) -> None:
         pages["badge.svg"] = make_badge(verdict).svg
     pages["files.txt"] = "".join(f"{LEDGER}/{file}\n" for file in listed)
     index = TEMPLATES.get_template("index.html")
-    pages["index.html"] = index.render(
-        name=name, verdict=verdict, caveats=caveats(verdict), style=asset("style.css")
-    )
+    pages["index.html"] = index.render(name=name, verdict=verdict, caveats=caveats(verdict), style=asset("style.css"))
     for file, text in pages.items():
         write_beside(copy, None, file, text)

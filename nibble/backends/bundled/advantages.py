@@ -46,13 +46,9 @@ def _own(estimator: Callable[[list[float]], Any], rewards: list[float]) -> list[
     try:
         found = [float(value) for value in estimator(list(rewards))] if rewards else []
     except Exception as error:
-        raise RunError(
-            f"loss.advantage raised {type(error).__name__}: {error}, for the rewards {rewards}"
-        ) from error
+        raise RunError(f"loss.advantage raised {type(error).__name__}: {error}, for the rewards {rewards}") from error
     if len(found) != len(rewards) or not all(map(math.isfinite, found)):
-        raise RunError(
-            f"loss.advantage returned {found} for the rewards {rewards}; return a finite number for each"
-        )
+        raise RunError(f"loss.advantage returned {found} for the rewards {rewards}; return a finite number for each")
     return found
 
 
@@ -71,8 +67,3 @@ def gae(values: NDArray[np.float32], reward: float, gamma: float, lam: float) ->
     for place, error in reversed(list(enumerate(errors.tolist()))):
         advantages[place] = later = error + gamma * lam * later
     return advantages
-
-
-def floor(rewards: Sequence[float | None]) -> float:
-    """The reward of a rollout that hung or killed its grader: no better than any other in its group."""
-    return min([0.0, *(reward for reward in rewards if reward is not None)])

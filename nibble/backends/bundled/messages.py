@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nibble.backends.bundled.placement.plan import Plan
-from nibble.backends.models import Model
-from nibble.backends.settings import Settings
+from nibble.backends.inputs.models import Model
+from nibble.backends.settings.sections import Settings
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -192,7 +192,7 @@ class Published:
 @dataclass(frozen=True)
 class Save:
     folder: Path
-    progress: str  # for a resume
+    position: str  # for a resume
     last: bool
 
 

@@ -1,14 +1,13 @@
 """What every engine and learner process does first and last. No torch here."""
 
 import contextlib
-import os
 import signal
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 from nibble.backends.bundled.messages import Failed, Setup
-from nibble.core.children import die_with_parent, name_this_process
+from nibble.core.children import die_with_parent, name_this_process, send_output_to
 from nibble.core.errors import NibbleError
 
 ADDRESS = "NIBBLE_NODE_ADDRESS"  # in the environment of a worker on a cluster
@@ -19,17 +18,13 @@ def plain_failure(error: Exception, setup: Setup) -> Failed:
 
 
 @contextlib.contextmanager
-def working(
-    connection: Connection, explain: Callable[[Exception, Setup], Failed] = plain_failure
-) -> Iterator[Setup]:
+def working(connection: Connection, explain: Callable[[Exception, Setup], Failed] = plain_failure) -> Iterator[Setup]:
     die_with_parent()
     # A cluster sends it to every process, and the driver acts on it.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     setup: Setup = connection.recv()
     name_this_process(f"nibble-{setup.role}")
-    with (setup.out / "logs" / f"{setup.role}.log").open("ab") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
+    send_output_to(setup.out / "logs" / f"{setup.role}.log")
     try:
         yield setup
     except (EOFError, ConnectionError):

@@ -1,6 +1,5 @@
 """`backend="trl"`: the same five fields on TRL's trainers, with nibble's graders, ledger and monitor."""
 
-import importlib.util
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,21 +7,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nibble.backends.bundled import checkpoints
+from nibble.backends.machine import this_machine
 from nibble.backends.protocol import Backend, Ended, Session
-from nibble.backends.settings import Settings
+from nibble.backends.settings.defaults import uses_bf16
+from nibble.backends.settings.sections import Settings
 from nibble.backends.trl.recording import Recording
-from nibble.core.errors import ConfigError
+from nibble.core.children import send_output_to
+from nibble.core.extras import lacking
 
 if TYPE_CHECKING:
-    from nibble.backends.bundled.prompts import Prompt
+    from nibble.backends.inputs.prompts import Prompt
     from nibble.backends.job import Job
     from nibble.env.grades import Grade
 
-_LOSSES = {
-    "grpo": {"loss_type": "grpo"},
-    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
-    "rloo": {},
-}
+_LOSSES = {"grpo": {"loss_type": "grpo"}, "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"}, "rloo": {}}
 
 
 class Trl(Backend):
@@ -40,36 +38,23 @@ class Trl(Backend):
     }
 
     def problems(self, settings: Settings) -> Iterator[tuple[str, str]]:
-        if importlib.util.find_spec("trl") is None:
-            yield "backend", 'TRL is not installed; run pip install ".[trl]" in your clone of nibble'
+        if need := lacking("this backend", "trl", "trl"):
+            yield "backend", need
         if settings.algorithm not in _LOSSES:
-            yield (
-                "algorithm",
-                f"TRL has no {settings.algorithm} as nibble defines it; use {', '.join(_LOSSES)}",
-            )
+            yield ("algorithm", f"TRL has no {settings.algorithm} as nibble defines it; use {', '.join(_LOSSES)}")
         if settings.gpus > 1:
-            yield (
-                "gpus",
-                "this backend uses one; set gpus=1, or launch TRL yourself with nibble.backends.trl.record",
-            )
+            yield ("gpus", "this backend uses one; set gpus=1, or launch TRL yourself with nibble.backends.trl.record")
 
     def check(self, job: "Job") -> Iterable[str]:
-        from nibble.backends.bundled.inputs import check_inputs, try_code
+        from nibble.backends.inputs.trial import check_inputs, try_code
 
         self._inputs = check_inputs(job, *try_code(job, meanwhile=lambda: None))
-        if (
-            job.resume
-            and (made := max(checkpoints.saved(job.out), default=0)) > job.settings.schedule.updates
-        ):
-            raise ConfigError(f"schedule.updates: the run has made {made} already; raise it")
         return self._inputs.warnings
 
     def train(self, job: "Job", session: Session) -> Ended | None:
         if job.settings.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        with (job.out / "logs" / "trl.log").open("ab") as log:
-            os.dup2(log.fileno(), 1)
-            os.dup2(log.fileno(), 2)
+        send_output_to(job.out / "logs" / "trl.log")
         trainer = self._trainer(job, session)
         trainer.add_callback(_keeper(job, session))
         threshold = job.settings.eval.threshold
@@ -101,19 +86,13 @@ class Trl(Backend):
 
             pairs = zip(row, (inputs.tokenizer.decode(np.array(ids)) for ids in completion_ids), strict=True)
             groups = [
-                (prompts[n].row, [text for _, text in run])
-                for n, run in itertools.groupby(pairs, lambda p: p[0])
+                (prompts[n].row, [text for _, text in run]) for n, run in itertools.groupby(pairs, lambda p: p[0])
             ]
             return [grade for group in session.grade(groups) for grade in group]
 
-        config, kind = (
-            (trl.RLOOConfig, trl.RLOOTrainer) if s.algorithm == "rloo" else (trl.GRPOConfig, trl.GRPOTrainer)
-        )
+        config, kind = (trl.RLOOConfig, trl.RLOOTrainer) if s.algorithm == "rloo" else (trl.GRPOConfig, trl.GRPOTrainer)
         adapter = s.lora.rank and peft.LoraConfig(
-            r=s.lora.rank,
-            lora_alpha=s.lora.alpha,
-            target_modules=s.lora.targets or "all-linear",
-            task_type="CAUSAL_LM",
+            r=s.lora.rank, lora_alpha=s.lora.alpha, target_modules=s.lora.targets or "all-linear", task_type="CAUSAL_LM"
         )
         trainer: Any = kind
         return trainer(
@@ -130,10 +109,7 @@ class Trl(Backend):
 
 
 def _arguments(job: "Job", evaluates: bool) -> dict[str, Any]:
-    from nibble.backends.machine import this_machine
-
-    s, machine = job.settings, this_machine()
-    has_bf16 = machine.gpu.bf16 if s.gpus else machine.bf16
+    s = job.settings
     evaluation = {
         "eval_strategy": "steps",
         "eval_on_start": not checkpoints.saved(job.out),
@@ -145,7 +121,7 @@ def _arguments(job: "Job", evaluates: bool) -> dict[str, Any]:
         "output_dir": str(job.out / "checkpoints"),
         "use_cpu": not s.gpus,
         "seed": s.seed % 2**32,
-        "bf16": s.placement.precision == "bf16" or (s.placement.precision == "auto" and has_bf16),
+        "bf16": uses_bf16(s, this_machine()),
         "model_init_kwargs": {"dtype": "float32", "revision": job.model.revision},
         "gradient_checkpointing": bool(s.gpus),
         "temperature": s.sampling.temperature,

@@ -12,7 +12,7 @@ from nibble.backends.evaluation import summarize
 from nibble.backends.trl.rewards import Watched
 from nibble.core.endings import ending_of
 from nibble.core.errors import ConfigError, ModelCrashError, ModelTimeoutError
-from nibble.core.outcomes import Fault, Outcome
+from nibble.core.outcomes import Fault, Outcome, is_failure
 from nibble.core.recorder import Recorder
 from nibble.env.grades import Grade
 
@@ -39,9 +39,7 @@ def record(
         resume, allow_changes, monitor: As for `nibble.record`.
     """
     if not all(hasattr(trainer, name) for name in _NEEDED):
-        raise ConfigError(
-            f"trainer: got a {type(trainer).__name__}; give a GRPOTrainer or RLOOTrainer of TRL 1.20"
-        )
+        raise ConfigError(f"trainer: got a {type(trainer).__name__}; give a GRPOTrainer or RLOOTrainer of TRL 1.20")
     if "_calculate_rewards" in vars(trainer):
         raise ConfigError("trainer: it is being recorded already; make a new one for a new run")
     if isinstance(monitor, Mapping) and monitor.get("canaries"):
@@ -85,14 +83,10 @@ class Recording:
             for place, function in enumerate(trainer.reward_funcs)
         ]
         self._calculate, trainer._calculate_rewards = trainer._calculate_rewards, self._rewards
-        self._generate, trainer._generate_and_score_completions = (
-            trainer._generate_and_score_completions,
-            self._batch,
-        )
+        self._generate = trainer._generate_and_score_completions
+        trainer._generate_and_score_completions = self._batch
         self._groups = 0  # so far, on all ranks
-        self._logged: list[
-            tuple[int, bool]
-        ] = []  # of this rank's batch: each id, and whether TRL has a reward for it
+        self._logged: list[tuple[int, bool]] = []  # of this rank's batch: each id, and whether TRL has a reward for it
         self._evaluation: defaultdict[int, list[float | None]] = defaultdict(list)
         self._open_step: int | None = None  # it is made, and its metrics are still to come
         trainer.add_callback(self._callback())
@@ -107,17 +101,11 @@ class Recording:
             ):
                 reason = "failed" if not scored else None if unmasked else "masked"
                 self._recorder.settle(
-                    number,
-                    step=step,
-                    trained=not reason,
-                    reason=reason,
-                    advantage=None if reason else advantage,
+                    number, step=step, trained=not reason, reason=reason, advantage=None if reason else advantage
                 )
         return output
 
-    def _rewards(
-        self, inputs: Any, prompts: Any, completions: Any, token_ids: Any, *rest: Any, **more: Any
-    ) -> Any:
+    def _rewards(self, inputs: Any, prompts: Any, completions: Any, token_ids: Any, *rest: Any, **more: Any) -> Any:
         import torch
 
         for watched in self._watched.values():
@@ -126,9 +114,7 @@ class Recording:
             table = self._calculate(inputs, prompts, completions, token_ids, *rest, **more)  # of all ranks
         except Exception as error:
             failures = self._failures(len(prompts))
-            for fields, failure in zip(
-                self._fields(inputs, prompts, completions, token_ids), failures, strict=True
-            ):
+            for fields, failure in zip(self._fields(inputs, prompts, completions, token_ids), failures, strict=True):
                 # The others' rewards were never all computed.
                 cause = failure or (None if any(failures) else error)
                 self._log(fields | (_ending(cause) if cause else {"outcome": "cancelled"}), None)
@@ -141,15 +127,9 @@ class Recording:
             table = table.masked_fill(failed[:, None], math.nan)
         own = table[first : first + len(prompts)]
         totals = (own * self._trainer.reward_weights.to(own.device)).nansum(1).tolist()
-        rows = zip(
-            self._fields(inputs, prompts, completions, token_ids), own.tolist(), totals, failures, strict=True
-        )
+        rows = zip(self._fields(inputs, prompts, completions, token_ids), own.tolist(), totals, failures, strict=True)
         for place, (fields, scores, total, failure) in enumerate(rows):
-            parts = {
-                n: s
-                for n, s in zip(self._trainer.reward_func_names, scores, strict=True)
-                if not math.isnan(s)
-            }
+            parts = {n: s for n, s in zip(self._trainer.reward_func_names, scores, strict=True) if not math.isnan(s)}
             grades = (w.returned[place] for w in self._watched.values() if w.returned)
             own_parts = next((grade.parts for grade in grades if isinstance(grade, Grade)), parts)
             fields |= {"reward": total if parts else None, "parts": own_parts or None}
@@ -173,10 +153,8 @@ class Recording:
     def _fields(self, inputs: Any, prompts: Any, completions: Any, token_ids: Any) -> list[dict[str, Any]]:
         trainer = self._trainer
         size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
-        first, self._groups = (
-            self._groups * size + trainer.accelerator.process_index * len(prompts),
-            self._groups + trainer.accelerator.num_processes * len(prompts) // size,
-        )
+        first = self._groups * size + trainer.accelerator.process_index * len(prompts)
+        self._groups += trainer.accelerator.num_processes * len(prompts) // size
         ends = trainer.model.generation_config.eos_token_id
         ends = {*(ends if isinstance(ends, list) else [ends]), trainer._tokenizer.eos_token_id}
         found = []
@@ -184,18 +162,14 @@ class Recording:
             zip(inputs, prompts, completions, token_ids, strict=True)
         ):
             is_plain = (
-                isinstance(completion, list)
-                and len(completion) == 1
-                and completion[0].keys() == {"role", "content"}
+                isinstance(completion, list) and len(completion) == 1 and completion[0].keys() == {"role", "content"}
             )
             found.append(
                 {
                     "group": (first + place) // size,
                     "prompt": prompt,
                     "completion": completion[0]["content"] if is_plain else completion,
-                    "reference": next(
-                        (row[name] for name in ("reference", "answer", "solution") if name in row), None
-                    ),
+                    "reference": next((row[name] for name in ("reference", "answer", "solution") if name in row), None),
                     "completion_tokens": len(ids),
                     "token_ids": ids,
                     "outcome": None if len(ids) and ids[-1] in ends else "truncated",
@@ -207,12 +181,10 @@ class Recording:
         """`given` is the reward that TRL has."""
         step = self._trainer.state.global_step
         if self._trainer.model.training:
-            self._logged.append(
-                (self._recorder.log(step=step + 1, pending=True, **fields), given is not None)
-            )
+            self._logged.append((self._recorder.log(step=step + 1, pending=True, **fields), given is not None))
         else:
             self._recorder.log_eval(step=step, **fields)
-            failed = fields.get("fault") in (Fault.INFRASTRUCTURE, Fault.UNKNOWN)
+            failed = is_failure(fields.get("fault", Fault.NONE))
             self._evaluation[fields["group"]].append(None if failed else given)
 
     def _callback(self) -> Any:
@@ -243,9 +215,7 @@ class Recording:
                     groups[group] += rewards
                 recording._evaluation.clear()
                 if groups and state.is_world_process_zero:
-                    recorder.end_eval(
-                        state.global_step, **summarize(list(groups.values()), recording._threshold)
-                    )
+                    recorder.end_eval(state.global_step, **summarize(list(groups.values()), recording._threshold))
 
             def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
                 folder = Path(args.output_dir, f"checkpoint-{state.global_step}").absolute()

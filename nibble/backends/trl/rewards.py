@@ -11,9 +11,7 @@ from nibble.env.grades import Grade
 
 class Watched:
     def __init__(self, function: Callable[..., Any], leave_out_failures: bool) -> None:
-        self.returned: list[Any] | None = (
-            None  # for each answer of the last call: a score, a `Grade` or an exception
-        )
+        self.returned: list[Any] | None = None  # for each answer of the last call: a score, a `Grade` or an exception
         self._leave_out = leave_out_failures
         inner = getattr(function, "func", function)
         if inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__):

@@ -23,9 +23,7 @@ def members(kind: type) -> dict[str, object]:
     if "__dataclass_fields__" in vars(kind):
         options = vars(kind)["__dataclass_params__"]
         found["<options>"] = {name: getattr(options, name) for name in ("eq", "frozen", "order")}
-        found |= _declared(
-            {name: _dataclass_field(f) for name, f in vars(kind)["__dataclass_fields__"].items()}
-        )
+        found |= _declared({name: _dataclass_field(f) for name, f in vars(kind)["__dataclass_fields__"].items()})
     elif "__attrs_attrs__" in vars(kind):
         parts = ("default", "converter", "validator")
         fields = vars(kind)["__attrs_attrs__"]
@@ -70,9 +68,7 @@ def _is_written(kind: type, name: object, member: object) -> bool:
     if method and any(mark in vars(kind) for mark in _BUILDER_MARKS):
         code = method.__code__
         # A method typed after `python -c` comes from "<string>" too, but it was compiled inside its class.
-        return (
-            not code.co_filename.startswith(("<string>", "<attrs")) or f"{kind.__name__}." in code.co_qualname
-        )
+        return not code.co_filename.startswith(("<string>", "<attrs")) or f"{kind.__name__}." in code.co_qualname
     return bool(method) or name == "__call__"
 
 

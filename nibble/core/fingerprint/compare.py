@@ -167,9 +167,7 @@ def _around_difference(old: str, new: str) -> tuple[str, str]:
     """Long texts are cut so that the first place where they differ shows."""
     if max(len(old), len(new)) <= MAX_SHOWN:
         return old, new
-    first = next(
-        (i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new))
-    )
+    first = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
     start = max(0, first - MAX_SHOWN // 3)
     lead = "..." if start else ""
     return _cut(lead + old[start:]), _cut(lead + new[start:])

@@ -8,15 +8,7 @@ from typing import Any
 from nibble.core.fingerprint import bytecode, classes, packages
 from nibble.core.fingerprint.capture import Capture
 from nibble.core.fingerprint.folders import Folders, file_behind
-from nibble.core.fingerprint.manifest import (
-    Fingerprint,
-    Json,
-    finish,
-    local_name,
-    printable,
-    tagged,
-    type_name,
-)
+from nibble.core.fingerprint.manifest import Fingerprint, Json, finish, local_name, printable, tagged, type_name
 from nibble.core.fingerprint.objects import plain_attributes
 from nibble.core.fingerprint.origins import (
     Origin,

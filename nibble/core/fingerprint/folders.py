@@ -55,9 +55,7 @@ def file_behind(root: Any, depth: int = 4) -> str | None:
         else:
             inner = [getattr(root, name, None) for name in ("func", "__func__", "__wrapped__")]
         if depth:
-            return next(
-                filter(None, (file_behind(part, depth - 1) for part in inner if part is not None)), None
-            )
+            return next(filter(None, (file_behind(part, depth - 1) for part in inner if part is not None)), None)
     return None
 
 

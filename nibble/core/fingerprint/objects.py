@@ -40,13 +40,7 @@ def visiting_order(member: object) -> tuple[str, ...]:
         with contextlib.suppress(ValueError):
             held.append(cell.cell_contents)
     plain = [str(scalar(value)) for value in held if type(value) in SCALARS]
-    return (
-        "function",
-        member.__qualname__,
-        member.__code__.co_code.hex(),
-        str(member.__code__.co_names),
-        *plain,
-    )
+    return ("function", member.__qualname__, member.__code__.co_code.hex(), str(member.__code__.co_names), *plain)
 
 
 def neighbours(value: object) -> list[object]:

@@ -157,9 +157,6 @@ def _distribution(file: str) -> metadata.Distribution | None:
             if (record := candidate.read_text("RECORD")) is not None:
                 if f"\n{relative.as_posix()}," in f"\n{record}":
                     return candidate
-            elif (
-                installs
-                and top in (candidate.read_text("top_level.txt") or folder.name.split("-")[0]).split()
-            ):
+            elif installs and top in (candidate.read_text("top_level.txt") or folder.name.split("-")[0]).split():
                 return candidate
     return None

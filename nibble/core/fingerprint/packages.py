@@ -45,9 +45,7 @@ def _add(distribution: metadata.Distribution, found: dict[str, str]) -> str:
         return name
     found[name] = str(fields["Version"])
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        found[name] += (
-            "@" + json.loads(distribution.read_text("direct_url.json") or "")["vcs_info"]["commit_id"]
-        )
+        found[name] += "@" + json.loads(distribution.read_text("direct_url.json") or "")["vcs_info"]["commit_id"]
     for requirement in distribution.requires or ():
         # One with a marker is optional or for some platforms, so being installed does not mean being used.
         required = None if ";" in requirement else re.match(r"[\w.-]+", requirement)

@@ -97,11 +97,7 @@ def _compiled(
 
 
 def _nodes_of(code: CodeType, parent: CodeType, nodes: dict[int, list[Definition]]) -> list[Definition]:
-    line = [
-        node
-        for node in nodes.get(code.co_firstlineno, ())
-        if getattr(node, "name", "<lambda>") == code.co_name
-    ]
+    line = [node for node in nodes.get(code.co_firstlineno, ()) if getattr(node, "name", "<lambda>") == code.co_name]
     if len(line) < 2:
         return line
     # Several lambdas share the line. The instruction that loads one has its column.

@@ -40,9 +40,7 @@ def _excerpt(text: str, node: Definition) -> str:
     secrets = {value for name, value in _named_literals(inner) if hides(name, value.value)}
     for secret in sorted(secrets, key=lambda at: (at.lineno, at.col_offset), reverse=True):
         first, last = secret.lineno - node.lineno, (secret.end_lineno or 0) - node.lineno
-        hidden = (
-            lines[first][: secret.col_offset] + f'"{MARKER}"'.encode() + lines[last][secret.end_col_offset :]
-        )
+        hidden = lines[first][: secret.col_offset] + f'"{MARKER}"'.encode() + lines[last][secret.end_col_offset :]
         lines[first : last + 1] = [hidden, *[b"\0"] * (last - first)]
     lines[0] = lines[0][node.col_offset :]
     # Indentation inside a string is part of the string.

@@ -81,9 +81,7 @@ def _text_table(records: Sequence[Record], names: set[str]) -> pa.Table | None:
     salts = pa.py_buffer(os.urandom(SALT_BYTES * len(records)))
     columns = _columns(records, {"id": pa.int64()})
     columns["salt"] = pa.Array.from_buffers(pa.binary(SALT_BYTES), len(records), [None, salts])
-    return pa.table(
-        columns | _columns(records, {name: COMMITTED[name] for name in COMMITTED if name in names})
-    )
+    return pa.table(columns | _columns(records, {name: COMMITTED[name] for name in COMMITTED if name in names}))
 
 
 def _columns(records: Sequence[Record], types: dict[str, pa.DataType]) -> dict[str, pa.Array]:

@@ -74,8 +74,7 @@ _COMPLETION = b"\xff"
 
 # Their values repeat, so each is stored, read and hashed once a file.
 REPEATING = frozenset(
-    [name for name, kind in FACTS.items() if kind == pa.string()]
-    + ["prompt", "reference", "error", "json_columns"]
+    [name for name, kind in FACTS.items() if kind == pa.string()] + ["prompt", "reference", "error", "json_columns"]
 )
 
 # An extra field is declared as `type:name`. These types are facts, in a column of that name.

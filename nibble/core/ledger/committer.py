@@ -65,14 +65,7 @@ class Committer:
     def start(self, terms: Terms) -> None:
         """The ledger appears with its first entry already signed, or not at all."""
         final, self._ledger = self._ledger, self.staging / layout.LEDGER
-        self._open(
-            Start,
-            terms,
-            type="start",
-            format=layout.FORMAT,
-            imported=terms.imported,
-            key=str(self._key.public),
-        )
+        self._open(Start, terms, type="start", format=layout.FORMAT, imported=terms.imported, key=str(self._key.public))
         self._ledger = self._ledger.rename(final)
         disk.sync_folder(self._out)
 
@@ -90,9 +83,7 @@ class Committer:
         """One entry for each batch, under one signature."""
         if batches:
             manifests = [self._append(Records, type="records", batch=staged.batch) for staged in batches]
-            self._sign(
-                manifests, {name: staged.path(name) for staged in batches for name in staged.batch.files}
-            )
+            self._sign(manifests, {name: staged.path(name) for staged in batches for name in staged.batch.files})
 
     def seal(self, status: Status, last: Staged) -> None:
         totals = Counts.total([self.history.totals, last.batch.counts])

@@ -14,7 +14,7 @@ from nibble.core.ledger.columns import TEXT
 from nibble.core.ledger.layout import DamageError
 from nibble.core.ledger.reader import Reader, Stamp, Stored, list_files
 
-Progress = Callable[[int, int], None]  # batches done, batches in all
+OnBatch = Callable[[int, int], None]  # batches done, batches in all
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Inspection:
 
 
 def inspect(
-    folder: Path, *, deep: bool = False, progress: Progress | None = None, earlier: Inspection | None = None
+    folder: Path, *, deep: bool = False, progress: OnBatch | None = None, earlier: Inspection | None = None
 ) -> Inspection:
     """Files that passed in `earlier`, at the same depth, are not read again unless they were touched."""
     reader = Reader(folder)

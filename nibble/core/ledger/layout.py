@@ -1,6 +1,6 @@
 """Where a ledger keeps its files, how large they may be, and how a fault in one is told."""
 
-from nibble.core.errors import NibbleError
+from nibble.core.errors import LedgerError
 
 FORMAT = 1
 
@@ -18,10 +18,6 @@ MAX_FINGERPRINT_BYTES = 64 * MIB
 MAX_DATA_BYTES = 256 * MIB  # a Parquet file, both on disk and decoded
 MAX_ROWS = 8192  # in one Parquet file
 MAX_FIELDS = 1000  # named extra fields in one batch; with names of 100 characters they fit in a manifest
-
-
-class LedgerError(NibbleError):
-    """A ledger cannot be written, read or published."""
 
 
 class DamageError(LedgerError):

@@ -17,9 +17,7 @@ from nibble.core.values import MAX_SAFE_INT
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:nibble:entry"
-DETECTOR = (
-    1  # the version of the monitor's rules; a run's alarms are always those of the version that it names
-)
+DETECTOR = 1  # the version of the monitor's rules; a run's alarms are always those of the version that it names
 
 T = TypeVar("T")
 
@@ -197,8 +195,7 @@ def parse_entry(name: str, data: bytes) -> Entry:
     version = predicate.get("format", layout.FORMAT) if isinstance(predicate, dict) else layout.FORMAT
     if version != layout.FORMAT:
         raise DamageError(
-            name,
-            f"has format version {version!r:.20} and this nibble reads {layout.FORMAT}; upgrade nibble",
+            name, f"has format version {version!r:.20} and this nibble reads {layout.FORMAT}; upgrade nibble"
         )
     entry = _validate(name, _ENTRY, predicate)
     if encode_entry(entry) != data:

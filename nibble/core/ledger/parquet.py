@@ -32,36 +32,23 @@ def encode(table: pa.Table) -> bytes:
     return bytes(sink.getvalue())
 
 
-def measure(
-    name: str, data: bytes, allowed: Mapping[str, pa.DataType], sizes: dict[str, int] | None = None
-) -> tuple[pq.FileMetaData, list[str], int]:
-    """Checks a file's shape and size from its headers. Gives its footer, its columns and its inflated size.
-
-    `sizes` remembers that size by the file's name, which is its digest, since finding it is slow.
-    """
-    sizes = {} if sizes is None else sizes
+def measure(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> tuple[pq.FileMetaData, list[str], int]:
+    """Checks a file's shape and size from its headers. Gives its footer, its columns and its inflated size."""
     with _readable(name):
         if footer_bytes(data) > MAX_FOOTER_BYTES:
             raise ValueError(f"it has no footer within the limit of {MAX_FOOTER_BYTES // MIB} MiB")
         file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False, thrift_container_size_limit=MAX_PAGES)
         metadata, schema = file.metadata, file.schema_arrow
         _check_shape(name, metadata, schema, allowed)
-        if name not in sizes:
-            sizes[name] = _inflated_size(name, data, metadata.num_rows, schema)
-        return metadata, schema.names, sizes[name]
+        return metadata, schema.names, _inflated_size(name, data, metadata.num_rows, schema)
 
 
-def decode(
-    name: str, data: bytes, allowed: Mapping[str, pa.DataType], sizes: dict[str, int] | None = None
-) -> pa.Table:
+def decode(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> pa.Table:
     """The rows of a file whose digest has been checked. Repeating strings come as dictionary arrays."""
-    metadata, columns, size = measure(name, data, allowed, sizes)
-    repeating = [index for index, column in enumerate(columns) if column in REPEATING]
+    metadata, columns, size = measure(name, data, allowed)
+    repeating = _repeating(columns)
     with _readable(name):
-        file = pq.ParquetFile(
-            pa.BufferReader(data), metadata=metadata, read_dictionary=repeating, pre_buffer=False
-        )
-        table = file.read(use_threads=False)
+        table = _read(data, metadata, repeating)
         table.validate(full=True)
         if table.num_rows != metadata.num_rows:
             raise ValueError("its footer miscounts its rows")
@@ -72,6 +59,21 @@ def decode(
     return table
 
 
+def decode_again(data: bytes) -> pa.Table:
+    """The rows of a file of facts that has passed `decode`, whose checks are slow."""
+    metadata = pq.read_metadata(pa.BufferReader(data))
+    return _read(data, metadata, _repeating(metadata.schema.names))
+
+
+def _repeating(columns: list[str]) -> list[int]:
+    return [index for index, column in enumerate(columns) if column in REPEATING]
+
+
+def _read(data: bytes, metadata: pq.FileMetaData, repeating: list[int]) -> pa.Table:
+    file = pq.ParquetFile(pa.BufferReader(data), metadata=metadata, read_dictionary=repeating, pre_buffer=False)
+    return file.read(use_threads=False)
+
+
 @contextlib.contextmanager
 def _readable(name: str) -> Iterator[None]:
     try:
@@ -80,9 +82,7 @@ def _readable(name: str) -> Iterator[None]:
         raise DamageError(name, f"is not readable Parquet: {str(error).strip()!a:.200}") from None
 
 
-def _check_shape(
-    name: str, metadata: pq.FileMetaData, schema: pa.Schema, allowed: Mapping[str, pa.DataType]
-) -> None:
+def _check_shape(name: str, metadata: pq.FileMetaData, schema: pa.Schema, allowed: Mapping[str, pa.DataType]) -> None:
     if metadata.num_row_groups != 1 or not 0 < metadata.num_rows <= MAX_ROWS:
         raise DamageError(name, f"must have one row group, within the limit of 1 to {MAX_ROWS:,} rows")
     if len(set(schema.names)) != len(schema):

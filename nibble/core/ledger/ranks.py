@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+from nibble.core.errors import LedgerError
 from nibble.core.ledger import disk
 from nibble.core.ledger.batches import Staged
 from nibble.core.ledger.committer import Committer
-from nibble.core.ledger.layout import LedgerError
 from nibble.core.ledger.manifests import Batch, Document, Status
 
 POLL_SECONDS = 0.02

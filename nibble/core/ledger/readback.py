@@ -1,7 +1,8 @@
 """Reads chosen kinds of record as Python values, for those who follow a run and have no need of SQL."""
 
+import contextlib
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,16 +36,20 @@ def read_records(reader: Reader, stored: Stored, kinds: Collection[str]) -> Iter
         wanted = text.select(["id", "extras"]).filter(np.isin(text["id"], chosen["id"]))
         extras = dict(zip(*wanted.to_pydict().values(), strict=True))
     for row in chosen.to_pylist():
-        fields = {
-            split_field(name)[1]: value for name, value in row.items() if ":" in name and value is not None
-        }
+        fields = {split_field(name)[1]: value for name, value in row.items() if ":" in name and value is not None}
         try:
-            fields |= {
-                name: from_json(value) for name, value in json.loads(extras.get(row["id"]) or "{}").items()
-            }
+            fields |= {name: from_json(value) for name, value in json.loads(extras.get(row["id"]) or "{}").items()}
         except (ValueError, AttributeError, RecursionError):
             raise DamageError(str(batch.text_file), "has extras that are not a JSON object") from None
         yield Read({name: value for name, value in row.items() if ":" not in name}, fields)
+
+
+def as_logged(row: Mapping[str, Any], name: str) -> Any:
+    """A column of a row of text. Chat messages, and whatever else was no string, come back from their JSON."""
+    if name in (row.get("json_columns") or "").split(","):
+        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # a stranger's may not be JSON
+            return from_json(json.loads(row[name]))
+    return row.get(name)
 
 
 def seal_reason(reader: Reader) -> str | None:

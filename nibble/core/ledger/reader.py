@@ -39,7 +39,6 @@ class Reader:
         self.disclosure: Disclosure | None = None
         self.withheld: frozenset[str] = frozenset()
         self._world_size, self._session = 1, -1
-        self._sizes: dict[str, int] = {}
         self._sound: set[int] = set()  # the entries whose facts have kept the rules
 
     def advance(self) -> list[Entry]:
@@ -60,9 +59,7 @@ class Reader:
         return added
 
     def _read_disclosure(self) -> None:
-        if any(
-            os.path.lexists(self.folder / name) for name in (layout.DISCLOSURE, layout.DISCLOSURE_SIGNATURE)
-        ):
+        if any(os.path.lexists(self.folder / name) for name in (layout.DISCLOSURE, layout.DISCLOSURE_SIGNATURE)):
             self.disclosure = trust.open_disclosure(
                 self.history,
                 self.read(layout.DISCLOSURE, layout.MAX_DISCLOSURE_BYTES),
@@ -74,12 +71,13 @@ class Reader:
         return self.read(layout.entry_file(index), layout.MAX_MANIFEST_BYTES)
 
     def facts(self, stored: Stored) -> pa.Table:
-        batch = stored.batch
+        batch, data = stored.batch, self.data(stored.batch.facts_file)
+        if stored.index in self._sound:  # the digest has just shown that it is the same file
+            return parquet.decode_again(data)
         allowed = facts_columns(field for fields in batch.fields.values() for field in fields)
-        facts = parquet.decode(batch.facts_file, self.data(batch.facts_file), allowed, self._sizes)
-        if stored.index not in self._sound:  # the digest has just shown that it is the same file
-            rows.check_facts(facts, batch, stored.world_size)
-            self._sound.add(stored.index)
+        facts = parquet.decode(batch.facts_file, data, allowed)
+        rows.check_facts(facts, batch, stored.world_size)
+        self._sound.add(stored.index)
         return facts
 
     def text_file(self, batch: Batch) -> str | None:
@@ -99,9 +97,7 @@ class Reader:
 
     def data(self, name: str) -> bytes:
         """A file that is named by its digest."""
-        data = self.read(
-            name, layout.MAX_FINGERPRINT_BYTES if name.endswith(".json") else layout.MAX_DATA_BYTES
-        )
+        data = self.read(name, layout.MAX_FINGERPRINT_BYTES if name.endswith(".json") else layout.MAX_DATA_BYTES)
         trust.check_digest(name, data)
         return data
 

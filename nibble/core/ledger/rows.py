@@ -41,11 +41,7 @@ def check_facts(facts: pa.Table, batch: Batch, world_size: int) -> None:
     for code in sorted(set(classes.tolist())):
         rows = np.flatnonzero(classes == code)
         first = rows[0]
-        kind, outcome, fault = (
-            kinds[kind_codes[first]],
-            outcomes[outcome_codes[first]],
-            faults[fault_codes[first]],
-        )
+        kind, outcome, fault = kinds[kind_codes[first]], outcomes[outcome_codes[first]], faults[fault_codes[first]]
         if cause := _broken_outcome_rule(facts, rows, kind, outcome, fault):
             raise DamageError(name, f"breaks the outcome rules: {cause}")
         if kind in _NEED_STEP and not has_step[rows].all():

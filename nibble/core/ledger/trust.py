@@ -174,9 +174,7 @@ def _blame(entries: Sequence[Entry], leaves: Sequence[bytes], head: Checkpoint) 
         for tree in map(merkle.Tree().extended, (claimed, mended, leaves[:last]))
     )
     suspect = broken[-1] if broken and (last_is_signed or broken[-1] < last - 1) else last
-    return DamageError(
-        entry_file(suspect), "was changed: it does not match the root in the signed checkpoint"
-    )
+    return DamageError(entry_file(suspect), "was changed: it does not match the root in the signed checkpoint")
 
 
 def check_signer(history: History, key: PublicKey) -> None:

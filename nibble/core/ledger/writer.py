@@ -9,11 +9,12 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from nibble.core.errors import LedgerError
 from nibble.core.ledger import batches
 from nibble.core.ledger.batches import Record, Staged
 from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.disk import Lock
-from nibble.core.ledger.layout import MIB, LedgerError
+from nibble.core.ledger.layout import MIB
 from nibble.core.ledger.manifests import Status
 from nibble.core.ledger.ranks import POLL_SECONDS, Leader, Leaving, Member
 
@@ -174,9 +175,7 @@ def _disown_all() -> None:
     for writer in _open:
         writer._mutex = threading.RLock()
         writer._changed = threading.Condition(writer._mutex)
-        writer._failure = LedgerError(
-            "its recorder belongs to the parent process; give this one its own rank"
-        )
+        writer._failure = LedgerError("its recorder belongs to the parent process; give this one its own rank")
         writer._done = True
     _open.clear()
 

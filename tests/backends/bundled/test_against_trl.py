@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from nibble.backends.algorithms import with_preset
-from nibble.backends.bundled.loss import policy_loss, token_weights
-from nibble.backends.settings import Settings
+from nibble.backends.bundled.learner.loss import policy_loss, token_weights
+from nibble.backends.settings.algorithms import with_preset
+from nibble.backends.settings.sections import Settings
 
 pytestmark = pytest.mark.slow
 
@@ -14,12 +14,7 @@ THEIRS = {
     "grpo": {"loss_type": "grpo", "beta": 0.1, "use_bias_correction_kl": False},
     "dr_grpo": {"loss_type": "dr_grpo"},
     "dapo": {"loss_type": "dapo", "epsilon_high": 0.28},
-    "gspo": {
-        "loss_type": "grpo",
-        "importance_sampling_level": "sequence",
-        "epsilon": 3e-4,
-        "epsilon_high": 4e-4,
-    },
+    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
     "cispo": {"loss_type": "cispo", "epsilon_high": 5.0},
 }
 
@@ -30,9 +25,7 @@ def test_the_loss_and_its_gradient_are_trls(algorithm, tiny, tmp_path):
     from datasets import Dataset
 
     shape = {"num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": LIMIT}
-    config = trl.GRPOConfig(
-        str(tmp_path), use_cpu=True, bf16=False, report_to="none", **shape, **THEIRS[algorithm]
-    )
+    config = trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none", **shape, **THEIRS[algorithm])
     rows = Dataset.from_dict({"prompt": ["a"]})
     trainer = trl.GRPOTrainer(str(tiny), lambda completions, **_: [], args=config, train_dataset=rows)
     torch.manual_seed(0)

@@ -9,26 +9,17 @@ import pytest
 import torch
 import transformers
 
-from nibble.backends.bundled import scoring
-from nibble.backends.bundled.loss import policy_loss
-from nibble.backends.bundled.trainable import lr_share
-from nibble.backends.settings import Loss, Optimizer
+from nibble.backends.bundled.learner import scoring
+from nibble.backends.bundled.learner.loss import policy_loss
+from nibble.backends.bundled.learner.trainable import lr_share
+from nibble.backends.settings.sections import Loss, Optimizer
 from tests.backends.bundled.test_engine import drain, generate, make_engine, plain_logprobs, request
-from tests.backends.bundled.test_learner import (
-    distance,
-    gradient,
-    make_examples,
-    make_learner,
-    plain_gradient,
-)
+from tests.backends.bundled.test_learner import distance, gradient, make_examples, make_learner, plain_gradient
 from tests.tiny import save_tiny, tiny_model
 
 
 def by_hand(ratios, advantages, lengths, **settings):
-    logprobs, proximal = (
-        (torch.tensor(ratios) / 10).log().requires_grad_(),
-        torch.full([len(ratios)], 0.1).log(),
-    )
+    logprobs, proximal = ((torch.tensor(ratios) / 10).log().requires_grad_(), torch.full([len(ratios)], 0.1).log())
     loss, _ = policy_loss(
         logprobs=logprobs,
         proximal=proximal,
@@ -97,14 +88,12 @@ def test_ppo_starts_from_the_mean_reward_and_its_critic_learns_the_rest(family):
     centered = [replace(e, advantages=tuple(np.array(e.advantages) - mean)) for e in examples]
     learner = make_learner(model, algorithm="ppo", critic={"lr": 0.01}, batch={"micro_tokens": 25})
     assert distance(gradient(learner, examples), plain_gradient(model, centered)) < 1e-4
-    assert list(learner.advantages.values()) == pytest.approx(
-        [a for e in centered for a in e.advantages], abs=1e-5
-    )
+    assert list(learner.advantages.values()) == pytest.approx([a for e in centered for a in e.advantages], abs=1e-5)
     losses = [learner.update(examples)["value_loss"] for _ in range(25)]
     assert losses[-1] < losses[0] / 3
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "mixtral"])
 def test_rank_one_lora_trains_an_adapter_that_engine_export_and_peft_agree_on(family, tmp_path):
     import peft
 
@@ -156,10 +145,7 @@ def test_out_of_memory_is_survived_with_the_same_gradient_by_policy_reference_an
         return real(model, tokens, positions, attend, chosen, recompute)
 
     monkeypatch.setattr(scoring, "hidden_states", cramped)
-    assert (
-        distance(gradient(make_learner(model, notices=notices, **settings), make_examples(model)), expected)
-        < 1e-3
-    )
+    assert distance(gradient(make_learner(model, notices=notices, **settings), make_examples(model)), expected) < 1e-3
     assert {notice.kind for notice in notices} == {"out_of_memory"}
     assert rows or "activation checkpointing" in notices[-1].message
 

@@ -6,11 +6,11 @@ import torch
 from safetensors.torch import save_file
 
 from nibble.backends.bundled import messages as m
-from nibble.backends.bundled.adapters import Adapter
-from nibble.backends.bundled.crew import ENGINES
-from nibble.backends.bundled.ranks import Ranks
+from nibble.backends.bundled.driver.crew import ENGINES
+from nibble.backends.bundled.learner.adapters import Adapter
+from nibble.backends.bundled.learner.ranks import Ranks
 from nibble.backends.job import prepare
-from nibble.backends.settings import Lora
+from nibble.backends.settings.sections import Lora
 from nibble.core.children import Child
 from tests.backends.bundled.test_engine import plain_logprobs
 from tests.tiny import END, OTHER_END, tiny_model, tiny_tokenizer
@@ -81,9 +81,7 @@ class Running:
     def new_weights(self):
         self.model, folder = model(self.version + 1), self.folder / f"version-{self.version + 1}"
         folder.mkdir()
-        save_file(
-            {name: p.detach() for name, p in self.model.named_parameters()}, folder / "model.safetensors"
-        )
+        save_file({name: p.detach() for name, p in self.model.named_parameters()}, folder / "model.safetensors")
         return folder
 
 
@@ -97,9 +95,7 @@ def engine(request, tmp_path_factory):
 
 def assert_drawn_from(reference, answers):
     for answer in answers:
-        np.testing.assert_allclose(
-            answer.logprobs, plain_logprobs(reference, PROMPT, answer.tokens, HEAT), atol=CLOSE
-        )
+        np.testing.assert_allclose(answer.logprobs, plain_logprobs(reference, PROMPT, answer.tokens, HEAT), atol=CLOSE)
 
 
 def test_it_starts_with_the_model_that_it_was_given(engine):
@@ -117,9 +113,7 @@ def test_tokens_come_with_their_logprobs_and_end_at_any_stop_token_or_the_limit(
 
 
 def test_an_answer_follows_from_its_seed(engine):
-    first, again, other = (
-        [a.tokens.tolist() for a in engine.collect(engine.ask(3, 12, s))] for s in (1, 1, 2)
-    )
+    first, again, other = ([a.tokens.tolist() for a in engine.collect(engine.ask(3, 12, s))] for s in (1, 1, 2))
     assert first == again
     assert len({tuple(tokens) for tokens in first + other}) == 6
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from nibble.backends.bundled.decoder import slow_path_reason
+from nibble.backends.bundled.compute.decoder import slow_path_reason
 from nibble.backends.bundled.engines.builtin import Engine
 from nibble.backends.bundled.engines.runners import PagedRunner, PlainRunner
 from nibble.backends.bundled.engines.sampling import sample
 from nibble.backends.bundled.messages import Request
-from nibble.backends.settings import Cache, Sampling
+from nibble.backends.settings.sections import Cache, Sampling
 from tests.tiny import END, FAST, OTHER_END, VOCABULARY, tiny_model
 
 
@@ -70,9 +70,7 @@ def test_bf16_logprobs_stay_near_fp32(family, device):
     model = tiny_model(family).to(device, torch.bfloat16)
     asked = request(0, 40, size=6)
     answers = generate(make_engine(model), [asked])
-    gaps = np.concatenate(
-        [a.logprobs - plain_logprobs(model.float(), asked.prompt, a.tokens) for a in answers]
-    )
+    gaps = np.concatenate([a.logprobs - plain_logprobs(model.float(), asked.prompt, a.tokens) for a in answers])
     assert np.abs(gaps).mean() < 0.03
 
 
@@ -81,9 +79,7 @@ def test_scaled_rotary_embeddings_match_transformers():
     model, asked = tiny_model("qwen2", rope_parameters=rope), request(0, 9)
     assert slow_path_reason(model.config) is None
     for answer in generate(make_engine(model), [asked]):
-        np.testing.assert_allclose(
-            answer.logprobs, plain_logprobs(model, asked.prompt, answer.tokens), atol=1e-4
-        )
+        np.testing.assert_allclose(answer.logprobs, plain_logprobs(model, asked.prompt, answer.tokens), atol=1e-4)
 
 
 def test_a_sliding_window_takes_the_slow_path_and_is_right():
@@ -91,17 +87,12 @@ def test_a_sliding_window_takes_the_slow_path_and_is_right():
     asked = request(0, 12)
     assert "sliding-window" in slow_path_reason(model.config)
     for answer in generate(make_engine(model), [asked]):
-        np.testing.assert_allclose(
-            answer.logprobs, plain_logprobs(model, asked.prompt, answer.tokens), atol=1e-4
-        )
+        np.testing.assert_allclose(answer.logprobs, plain_logprobs(model, asked.prompt, answer.tokens), atol=1e-4)
 
 
 def across_an_update(family, device, keep):
     old, new = tiny_model(family).to(device), tiny_model(family, seed=1).to(device)
-    engine, asked = (
-        make_engine(old, stop=(), max_new_tokens=45, cache=Cache(keep_on_update=keep)),
-        request(0, 37),
-    )
+    engine, asked = (make_engine(old, stop=(), max_new_tokens=45, cache=Cache(keep_on_update=keep)), request(0, 37))
     engine.add(asked)
     for _ in range(10):
         engine.step()
@@ -118,9 +109,7 @@ def test_a_cache_kept_across_an_update_matches_a_slow_reference(family, device):
     for answer in answers:
         cache, fed, expected = None, prompt.tolist(), []
         for token, version in zip(answer.tokens.tolist(), answer.versions, strict=True):
-            output = (old, new)[version](
-                input_ids=torch.tensor([fed], device=device), cache=cache, use_cache=True
-            )
+            output = (old, new)[version](input_ids=torch.tensor([fed], device=device), cache=cache, use_cache=True)
             expected.append(output.logits[0, -1].log_softmax(-1)[token].item())
             cache, fed = output.cache, [token]
         np.testing.assert_allclose(answer.logprobs, expected, atol=1e-4)
@@ -132,9 +121,7 @@ def test_a_cache_kept_across_an_update_matches_a_slow_reference(family, device):
 def test_a_cache_dropped_at_an_update_is_recomputed_under_the_new_weights(family, device):
     _, new, prompt, answers = across_an_update(family, device, keep=False)
     for answer in answers:
-        np.testing.assert_allclose(
-            answer.logprobs[10:], plain_logprobs(new, prompt, answer.tokens)[10:], atol=1e-4
-        )
+        np.testing.assert_allclose(answer.logprobs[10:], plain_logprobs(new, prompt, answer.tokens)[10:], atol=1e-4)
 
 
 @pytest.mark.parametrize("family", FAST)
@@ -193,9 +180,7 @@ def test_logits_that_are_not_finite_are_an_error_and_no_answer():
     model = tiny_model("llama")
     model.model.norm.weight.data[0] = math.nan
     answers = generate(make_engine(model), [request(0, 4)])
-    assert [(answer.error, len(answer.tokens)) for answer in answers] == [
-        ("the model's logits are not finite", 0)
-    ] * 3
+    assert [(answer.error, len(answer.tokens)) for answer in answers] == [("the model's logits are not finite", 0)] * 3
 
 
 def test_temperature_scales_the_logprob():

@@ -6,8 +6,8 @@ from unittest.mock import Mock
 import numpy as np
 
 from nibble.backends.bundled import messages as m
-from nibble.backends.bundled.handover import Handover
-from nibble.backends.settings import Settings
+from nibble.backends.bundled.driver.handover import Handover
+from nibble.backends.settings.sections import Settings
 
 PROBE = np.zeros(3, np.float32)
 

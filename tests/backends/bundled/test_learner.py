@@ -7,12 +7,12 @@ import pytest
 import torch
 import transformers
 
-from nibble.backends.bundled import logprobs, packing
-from nibble.backends.bundled.learner import Learner
-from nibble.backends.bundled.loss import policy_loss, token_weights
+from nibble.backends.bundled.compute import logprobs, packing
+from nibble.backends.bundled.learner.loss import policy_loss, token_weights
+from nibble.backends.bundled.learner.scoring import Item, micro_batches, score
+from nibble.backends.bundled.learner.update import Learner
 from nibble.backends.bundled.messages import Answer, Example
-from nibble.backends.bundled.scoring import Item, micro_batches, score
-from nibble.backends.settings import Loss, Settings
+from nibble.backends.settings.sections import Loss, Settings
 from tests.backends.bundled.test_engine import generate, make_engine, plain_logprobs, request
 from tests.tiny import FAST, VOCABULARY, tiny_model
 
@@ -27,8 +27,7 @@ def make_settings(algorithm="grpo", **sections):
         "critic": {"lr": 1e-3},
     }
     return Settings(
-        algorithm=algorithm,
-        **{name: values.get(name, {}) | sections.get(name, {}) for name in {*values, *sections}},
+        algorithm=algorithm, **{name: values.get(name, {}) | sections.get(name, {}) for name in {*values, *sections}}
     )
 
 
@@ -44,9 +43,7 @@ def make_examples(model):
         prompt, answers = random.integers(0, len(VOCABULARY), prompt_length).astype(np.int32), []
         for index, length in enumerate(lengths):
             tokens = random.integers(0, len(VOCABULARY), length).astype(np.int32)
-            sampled = plain_logprobs(model, prompt, tokens, 0.8) + random.normal(0, 0.7, length).astype(
-                np.float32
-            )
+            sampled = plain_logprobs(model, prompt, tokens, 0.8) + random.normal(0, 0.7, length).astype(np.float32)
             answers.append(Answer(group, index, tokens, sampled, np.zeros(length, np.int32), complete=True))
         examples.append(Example(prompt, tuple(answers), tuple(random.normal(size=len(lengths)))))
     return examples
@@ -98,10 +95,7 @@ def test_gradient_matches_on_the_paths_that_long_answers_take(family, monkeypatc
 def test_bf16_gradient_stays_near_fp32(family, device):
     model = tiny_model(family).to(device)
     examples = make_examples(model)
-    assert (
-        distance(gradient(make_learner(model, torch.bfloat16), examples), plain_gradient(model, examples))
-        < 0.06
-    )
+    assert distance(gradient(make_learner(model, torch.bfloat16), examples), plain_gradient(model, examples)) < 0.06
 
 
 def test_a_tied_group_costs_no_pass_but_counts_in_the_denominator():
@@ -136,9 +130,7 @@ def test_steps_match_adamw_on_plain_transformers():
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
-    ours, theirs = (
-        torch.nn.utils.parameters_to_vector(p) for p in (learner.masters.values(), model.parameters())
-    )
+    ours, theirs = (torch.nn.utils.parameters_to_vector(p) for p in (learner.masters.values(), model.parameters()))
     assert distance(ours - start, theirs - start) < 0.01
 
 
@@ -169,9 +161,7 @@ def test_the_heads_gradient_respects_temperature_and_kept_tokens():
     hidden, head = torch.randn(2, 5, requires_grad=True), torch.randn(4, 5, requires_grad=True)
     kept = [np.int32([2, 0]), np.int32([1, 2, 3])]
     ours = logprobs.head_logprobs(hidden, head, torch.tensor([2, 1]), 0.5, kept)
-    theirs = torch.stack(
-        [(head[ids] @ row / 0.5).log_softmax(0)[0] for row, ids in zip(hidden, kept, strict=True)]
-    )
+    theirs = torch.stack([(head[ids] @ row / 0.5).log_softmax(0)[0] for row, ids in zip(hidden, kept, strict=True)])
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(
         *(torch.autograd.grad(x @ torch.tensor([1.0, -2.0]), [hidden, head]) for x in (ours, theirs))
@@ -187,9 +177,7 @@ def test_temperature_scales_the_logprob():
 def test_token_level_loss_of_a_short_good_and_a_long_bad_answer(micro_tokens):
     model, prompt = tiny_model("llama"), np.int32([5, 6])
     answers = tuple(
-        Answer(
-            0, index, tokens, plain_logprobs(model, prompt, tokens, 0.8), np.zeros_like(tokens), complete=True
-        )
+        Answer(0, index, tokens, plain_logprobs(model, prompt, tokens, 0.8), np.zeros_like(tokens), complete=True)
         for index, tokens in enumerate([np.int32([7] * 2), np.int32([8] * 6)])
     )
     learner = make_learner(model, loss={"normalize": "token"}, batch={"micro_tokens": micro_tokens})
@@ -233,8 +221,7 @@ def test_kl_is_measured_from_the_starting_model_and_trains_tied_groups():
     assert learner.update(examples)["kl"] == pytest.approx(0, abs=1e-6)
     gaps = np.concatenate(
         [
-            plain_logprobs(model, e.prompt, a.tokens, 0.8)
-            - plain_logprobs(learner.model, e.prompt, a.tokens, 0.8)
+            plain_logprobs(model, e.prompt, a.tokens, 0.8) - plain_logprobs(learner.model, e.prompt, a.tokens, 0.8)
             for e in examples
             for a in e.answers
         ]
@@ -249,10 +236,7 @@ def test_later_minibatches_are_clipped_around_the_policy_at_the_start_of_the_upd
     example = make_examples(model)[2]
     twice = [example, replace(example, answers=tuple(replace(a, group=9) for a in example.answers))]
     assert make_learner(model, optimizer={"lr": 0.02}).update(twice)["clip_fraction"] == 0
-    assert (
-        make_learner(model, optimizer={"lr": 0.02}, batch={"minibatches": 2}).update(twice)["clip_fraction"]
-        > 0.2
-    )
+    assert make_learner(model, optimizer={"lr": 0.02}, batch={"minibatches": 2}).update(twice)["clip_fraction"] > 0.2
 
 
 def test_a_gradient_that_is_not_finite_is_reported_and_not_applied():

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import nibble
+from nibble.backends.bundled.placement.dry_run import plan_only
 from nibble.backends.bundled.placement.engine_choice import Software, choose_engine, placement_clashes
-from nibble.backends.planning import plan_only
-from nibble.backends.settings import Settings
-from nibble.backends.shape import Shape
+from nibble.backends.inputs.shape import Shape
+from nibble.backends.settings.sections import Settings
 from nibble.cli import app
 
 LONG = {"sampling": {"max_new_tokens": 32_768}}
@@ -117,9 +117,6 @@ def test_the_command_plans_for_this_machine_and_for_another(tiny):
     assert (here.exit_code, "through shared memory" in here.output) == (0, True)
     there = CliRunner().invoke(app, ["plan", "--parameters", "7b", "--gpu", "H100", "gpus=8", "--json"])
     assert json.loads(there.output)["gpus"] == 8
-    for words, told in [
-        (["--parameters", "7"], "135m or 70b"),
-        (["--parameters", "7b", "--gpu", "x"], "a100"),
-    ]:
+    for words, told in [(["--parameters", "7"], "135m or 70b"), (["--parameters", "7b", "--gpu", "x"], "a100")]:
         wrong = CliRunner().invoke(app, ["plan", *words])
         assert (wrong.exit_code, told in wrong.output) == (2, True)

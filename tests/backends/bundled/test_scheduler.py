@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nibble.backends.bundled.scheduler import Scheduler
+from nibble.backends.bundled.driver.scheduler import Scheduler
 
 
 def finish(scheduler, *groups):
@@ -11,12 +11,7 @@ def finish(scheduler, *groups):
 
 def test_generation_runs_ahead_by_the_allowed_staleness_and_no_further_than_the_run_needs():
     scheduler = Scheduler(prompts=2, updates=4, max_staleness=2)
-    assert [list(scheduler.admit(version)) for version in (0, 0, 1, 2)] == [
-        [0, 1, 2, 3, 4, 5],
-        [],
-        [6, 7],
-        [],
-    ]
+    assert [list(scheduler.admit(version)) for version in (0, 0, 1, 2)] == [[0, 1, 2, 3, 4, 5], [], [6, 7], []]
 
 
 def test_synchronous_runs_generate_one_update_at_a_time():
@@ -46,9 +41,7 @@ def test_a_dropped_group_is_replaced():
 
 @settings(max_examples=400)
 @given(st.integers(1, 4), st.integers(1, 8), st.integers(0, 4), st.randoms(use_true_random=False))
-def test_in_any_order_of_events_the_run_ends_with_every_group_fresh_enough(
-    prompts, updates, max_staleness, random
-):
+def test_in_any_order_of_events_the_run_ends_with_every_group_fresh_enough(prompts, updates, max_staleness, random):
     scheduler = Scheduler(prompts=prompts, updates=updates, max_staleness=max_staleness)
     born, flying, trained, dropped, engine_version = {}, [], [], [], 0
     while scheduler.taken < updates:

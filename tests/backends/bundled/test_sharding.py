@@ -9,11 +9,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nibble.backends.bundled.learner import Learner
+from nibble.backends.bundled.learner.ranks import Ranks
+from nibble.backends.bundled.learner.scoring import Item
+from nibble.backends.bundled.learner.shares import FILLER, deal
+from nibble.backends.bundled.learner.update import Learner
 from nibble.backends.bundled.messages import Answer
-from nibble.backends.bundled.ranks import Ranks
-from nibble.backends.bundled.scoring import Item
-from nibble.backends.bundled.shares import FILLER, deal
 from nibble.core.children import Child
 from tests.backends.bundled.test_learner import distance, make_examples, make_settings
 from tests.tiny import tiny_model
@@ -50,9 +50,7 @@ def train(case, ranks, folder, resume=None):
         learner.restore(resume / "state", lambda: type(model).from_pretrained(resume))
     for _ in range(1 if resume else 2):
         metrics = learner.update(examples if ranks.leader else [])
-    gradients = [
-        ranks.whole(p.grad).flatten() for part in learner._parts.values() for p in part.masters.values()
-    ]
+    gradients = [ranks.whole(p.grad).flatten() for part in learner._parts.values() for p in part.masters.values()]
     learner.save(folder)
     learner.save_state(folder / "state")
     weights = torch.cat([weight.flatten().float() for _, weight in learner.weights()])
@@ -61,7 +59,7 @@ def train(case, ranks, folder, resume=None):
 
 
 def serve(connection):
-    from nibble.backends.bundled.sharding import Sharded, meet
+    from nibble.backends.bundled.learner.sharding import Sharded, meet
 
     torch.set_num_threads(1)
     file, rank, kind = connection.recv()

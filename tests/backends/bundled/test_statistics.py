@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from nibble.backends.bundled.advantages import floor, gae, group_advantages, overlong_penalty
-from nibble.backends.bundled.agreement import Agreement
+from nibble.backends.bundled.advantages import gae, group_advantages, overlong_penalty
+from nibble.backends.bundled.driver.agreement import Agreement
 from nibble.backends.evaluation import summarize
+from nibble.core.outcomes import floor
 
 
 def test_an_advantage_is_the_distance_from_the_mean_in_standard_deviations():
@@ -18,9 +19,7 @@ def test_an_advantage_is_the_distance_from_the_mean_in_standard_deviations():
 @pytest.mark.parametrize("failure", [None, math.nan, math.inf])
 def test_a_failure_is_left_out_of_the_baseline(failure):
     std = math.sqrt(0.5 / 3)
-    assert group_advantages([-1, -0.5, failure, -1.5]) == pytest.approx(
-        [0, 0.5 / std, None, -0.5 / std], abs=1e-12
-    )
+    assert group_advantages([-1, -0.5, failure, -1.5]) == pytest.approx([0, 0.5 / std, None, -0.5 / std], abs=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -66,26 +65,18 @@ def test_failures_are_neither_right_nor_wrong():
 
 
 @pytest.mark.parametrize(
-    ("engine", "warning"),
-    [([-1.01, -2.2], None), ([-1.0, -2.01], "exactly as it did"), ([-3.0, -2.2], "grew")],
+    ("engine", "warning"), [([-1.01, -2.2], None), ([-1.0, -2.01], "exactly as it did"), ([-3.0, -2.2], "grew")]
 )
 def test_an_engine_that_did_not_follow_the_learner_is_reported(engine, warning):
     agreement = Agreement()
-    assert agreement.check(np.float32([-1, -2]), np.float32([-1, -2.01])) == (
-        pytest.approx(0.005, abs=1e-6),
-        None,
-    )
+    assert agreement.check(np.float32([-1, -2]), np.float32([-1, -2.01])) == (pytest.approx(0.005, abs=1e-6), None)
     _, said = agreement.check(np.float32([-1, -2.2]), np.float32(engine))
     assert said is None if warning is None else warning in said
 
 
 @pytest.mark.parametrize(
     ("estimator", "expected"),
-    [
-        ("centered", [0, 0.5, None, -0.5]),
-        ("leave_one_out", [0, 0.75, None, -0.75]),
-        (sorted, [-1.5, -1, None, -0.5]),
-    ],
+    [("centered", [0, 0.5, None, -0.5]), ("leave_one_out", [0, 0.75, None, -0.75]), (sorted, [-1.5, -1, None, -0.5])],
 )
 def test_each_estimator_by_hand_leaves_a_failure_out(estimator, expected):
     assert group_advantages([-1, -0.5, None, -1.5], estimator) == pytest.approx(expected, abs=1e-12)

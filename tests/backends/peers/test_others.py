@@ -17,7 +17,7 @@ def run_with(peer, *arguments):
     python = Path(__file__).parents[3] / f".venv/with-{peer}/bin/python"
     if not python.exists():
         pytest.skip(f"needs `make .venv/with-{peer}/installed`")
-    done = offline(python, Path(__file__).with_name(f"with_{peer}.py"), *arguments)
+    done = offline(python, "-m", f"tests.backends.peers.with_{peer}", *arguments)
     assert done.returncode == 0, done.stderr[-4000:]
 
 
@@ -31,16 +31,14 @@ def test_art(tmp_path):
         (0, "engine_error", None, None, "ConnectionError: refused"),
         (1, "completed", 0.25, 0.7, None),
     }
-    assert (nibble.open(tmp_path).verify().ok, column(tmp_path, "select loss from steps")) == (True, [0.5])
+    assert (nibble.open(tmp_path).verify().ok, column(tmp_path, "select step from steps")) == (True, [*range(1, 101)])
 
 
 def test_verifiers(tiny, tmp_path):
     run_with("verifiers", tiny, tmp_path)
     assert import_logs(tmp_path / "traces.jsonl", tmp_path / "imported").format == "verifiers-traces"
     for name in ("recorded", "imported"):
-        assert rows(tmp_path / name, "select distinct step, group_id, reference from rollouts") == [
-            (3, "g", "0")
-        ]
+        assert rows(tmp_path / name, "select distinct step, group_id, reference from rollouts") == [(3, "g", "0")]
         assert rows(tmp_path / name, "select outcome, reward from rollouts") == [
             ("completed", 0.5),
             ("truncated", 0.25),
@@ -62,10 +60,7 @@ def test_verl(tiny, tmp_path):
         (2, "q", "sandbox_error", None, 0.0),
         (2, "x", "grader_error", None, None),
     ]
-    assert (column(out, "select step from steps"), column(out, "select reward from eval_rollouts")) == (
-        [1, 2],
-        [1],
-    )
+    assert (column(out, "select step from steps"), column(out, "select reward from eval_rollouts")) == ([1, 2], [1])
     assert ((tmp_path / "raised").exists(), nibble.open(out).verify().ok) == (True, True)
     assert b"no image" in nibble.open(out).fingerprints()[0].env.manifest
     assert import_logs(tmp_path / "dump", tmp_path / "imported").format == "verl"

@@ -16,6 +16,7 @@ import nibble
 from nibble.audit.importers.ledger import import_logs
 from nibble.backends.trl import record
 from tests.core.ledger.samples import column, rows
+from tests.docs.samples import run, sample
 
 trl = pytest.importorskip("trl", reason='needs TRL: pip install ".[trl]"')
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -61,12 +62,9 @@ def make(model, folder, kind="GRPO", rewards=(hashed, length), **changes):
 def assert_matches_trls_log(out, history):
     logged = [entry for entry in history if "reward" in entry]
     means = rows(
-        out,
-        "select avg(reward), avg(parts['hashed']), avg(parts['length']) from rollouts group by step order by step",
+        out, "select avg(reward), avg(parts['hashed']), avg(parts['length']) from rollouts group by step order by step"
     )
-    assert means == [
-        pytest.approx((e["reward"], e["rewards/hashed/mean"], e["rewards/length/mean"])) for e in logged
-    ]
+    assert means == [pytest.approx((e["reward"], e["rewards/hashed/mean"], e["rewards/length/mean"])) for e in logged]
     assert column(out, "select loss from steps") == [entry["loss"] for entry in logged]
     assert nibble.open(out).verify().ok
 
@@ -77,8 +75,7 @@ def test_the_wrapper_changes_no_weight_and_its_ledger_matches_trls_log(real, kin
     (plain := make(model, tmp_path / "a", kind)).train()
     wrapped = make(model, tmp_path / "b", kind, log_completions=real)
     first = next(wrapped.model.parameters()).clone()
-    with record(wrapped, tmp_path / "run"):
-        wrapped.train()
+    run(sample("trl").replace("runs/a", str(tmp_path / "run")), trainer=wrapped)
     assert all(map(torch.equal, plain.model.parameters(), wrapped.model.parameters()))
     assert not torch.equal(first, next(wrapped.model.parameters()))
     assert [(f.__name__, inspect.iscoroutinefunction(f)) for f in wrapped.reward_funcs] == [
@@ -128,9 +125,7 @@ def test_two_processes_write_one_ledger(tiny, tmp_path):
             "GLOO_SOCKET_IFNAME": "lo",
         }
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(20000 + os.getpid() % 10000)}
-        return subprocess.Popen(
-            [sys.executable, "-m", __name__, tiny, tmp_path], env=os.environ | group | address
-        )
+        return subprocess.Popen([sys.executable, "-m", __name__, tiny, tmp_path], env=os.environ | group | address)
 
     assert [process.wait() for process in [start("0"), start("1")]] == [0, 0]
     assert_matches_trls_log(tmp_path / "run", json.loads((tmp_path / "history.json").read_text()))

@@ -1,6 +1,5 @@
 """Records ART's own groups. test_others.py runs this in ART's environment."""
 
-import asyncio
 import sys
 
 import art
@@ -8,27 +7,23 @@ from openai.types.chat import ChatCompletionMessage
 from openai.types.chat.chat_completion import Choice
 
 import nibble
-from nibble.backends.art import log_groups
+from tests.docs.samples import run, sample
 
 
 async def rollout(ending, reward=0.0, **metrics):
     if isinstance(ending, Exception):
         raise ending
-    choice = Choice(
-        finish_reason=ending, index=0, message=ChatCompletionMessage(role="assistant", content="4")
-    )
+    choice = Choice(finish_reason=ending, index=0, message=ChatCompletionMessage(role="assistant", content="4"))
     return art.Trajectory(
         messages_and_choices=[{"role": "user", "content": "2+2"}, choice], reward=reward, metrics=metrics
     )
 
 
-async def main():
+def rollouts():
     failures = [nibble.SandboxError("no image"), TimeoutError("slow"), ConnectionError("refused")]
     first = art.TrajectoryGroup([rollout("stop", 1.0), rollout("length"), *map(rollout, failures)])
     judged = art.TrajectoryGroup([rollout("stop", 0.7, independent_reward=0.25)])
-    groups = await art.gather_trajectory_groups([first, judged], max_exceptions=10)
-    with nibble.record(sys.argv[1], reward=rollout) as rec:
-        log_groups(rec, groups, step=1, loss=0.5)
+    return [first, judged]
 
 
-asyncio.run(main())
+run(sample("art").replace("runs/a", sys.argv[1]), art=art, nibble=nibble, rollouts=rollouts)

@@ -3,13 +3,15 @@
 import asyncio
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import verifiers.v1 as vf
 from verifiers.v1.episode import GroupInfo, TrainRunInfo, TrainWorkInfo
 from verifiers.v1.utils.trace_store import write_episode
 
 import nibble
-from nibble.backends.verifiers import environment, log_episodes
+from nibble.backends.verifiers import environment
+from tests.docs.samples import run, sample
 
 
 class Sum(vf.TaskData):
@@ -73,8 +75,6 @@ async def episodes(task):
 model, folder = sys.argv[1], Path(sys.argv[2])
 taskset = Sums(vf.TasksetConfig())
 found = asyncio.run(episodes(next(iter(taskset))))
-with nibble.record(folder / "recorded", reward=SumTask) as rec:
-    log_episodes(rec, found, step=3)
 for each in found:
     write_episode(folder, each)
 try:
@@ -82,4 +82,11 @@ try:
 except nibble.ConfigError as refusal:
     (folder / "refusal").write_text(str(refusal))
 tuning = {"sampling": {"max_new_tokens": 8}, "schedule": {"updates": 12}, "optimizer": {"lr": 5e-3}}
-nibble.train(model, **environment(taskset), gpus=0, out=folder / "trained", **tuning).wait()
+
+
+def train(_, **given):
+    nibble.train(model, **given, gpus=0, out=folder / "trained", **tuning).wait()
+
+
+with nibble.record(folder / "recorded", reward=SumTask) as rec:
+    run(sample("verifiers"), nibble=SimpleNamespace(train=train), rec=rec, episodes=found, step=3, taskset=taskset)

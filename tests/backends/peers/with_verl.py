@@ -12,7 +12,7 @@ from hydra import compose, initialize_config_dir
 from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 
-from nibble.backends.verl import record
+from tests.docs.samples import run, sample
 
 REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info):
@@ -37,27 +37,24 @@ model, folder = sys.argv[1], Path(sys.argv[2])
 tokenizer = transformers.AutoTokenizer.from_pretrained(model)
 (folder / "reward.py").write_text(REWARD)
 with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
-    changes = [
-        f"actor_rollout_ref.model.path={model}",
-        f"reward.custom_reward_function.path={folder}/reward.py",
-    ]
+    changes = [f"actor_rollout_ref.model.path={model}", f"reward.custom_reward_function.path={folder}/reward.py"]
     config = compose("ppo_trainer", changes)
-with record(config, folder / "recorded"):
-    ray.init(
-        num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.2", object_store_memory=200_000_000
-    )
+
+
+def run_ppo(config):
+    """Stands in for verl's, which needs GPUs."""
+    ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.2", object_store_memory=200_000_000)
     workers = [ray.remote(RewardLoopWorker).remote(config) for _ in range(2)]
     asked = [rollout(1, "4"), rollout(1, "55", ended=False), rollout(2, "q"), rollout(2, "4", split="test")]
-    scores = [
-        ray.get(workers[n % 2].compute_score.remote(data))["reward_score"] for n, data in enumerate(asked)
-    ]
+    scores = [ray.get(workers[n % 2].compute_score.remote(data))["reward_score"] for n, data in enumerate(asked)]
     assert scores == [1, 0, 0, 1]
     try:
         ray.get(workers[0].compute_score.remote(rollout(2, "x")))
     except ZeroDivisionError:
         (folder / "raised").touch()
+
+
+run(sample("verl").replace("runs/a", str(folder / "recorded")), config=config, run_ppo=run_ppo)
 assert (config.reward.reward_manager.name, "nibble" in config) == ("naive", False)
 for step in (9, 10):
-    RayPPOTrainer._write_generations(
-        ["p", "p"], ["4", "5"], ["4"] * 2, [1, 0], {"acc": [1, 0]}, folder / "dump", step
-    )
+    RayPPOTrainer._write_generations(["p", "p"], ["4", "5"], ["4"] * 2, [1, 0], {"acc": [1, 0]}, folder / "dump", step)

@@ -49,16 +49,8 @@ def reward(a):
     [
         ("strip", "lower", ["line 2 of clean changed from `return a.strip()` to `return a.lower()`"]),
         ('{"a"}', '{"b"}', ['value WORDS in reward gained "b"', 'value WORDS in reward lost "a"']),
-        (
-            "    a = clean(a)\n",
-            "",
-            ["code clean is no longer used", "line 2 of reward was removed: `a = clean(a)`"],
-        ),
-        (
-            "    a = c",
-            "    # why\n    a = c",
-            ["line 2 of reward was added: `# why` (comments or layout only)"],
-        ),
+        ("    a = clean(a)\n", "", ["code clean is no longer used", "line 2 of reward was removed: `a = clean(a)`"]),
+        ("    a = c", "    # why\n    a = c", ["line 2 of reward was added: `# why` (comments or layout only)"]),
     ],
 )
 def test_code(projects, old, new, said):
@@ -68,10 +60,7 @@ def test_code(projects, old, new, said):
 
 def test_coverage_that_is_lost_is_said():
     said = differences(env_fingerprint(reward=len).manifest, env_fingerprint().manifest)
-    assert said == [
-        "reward was removed; it was builtins.len",
-        "newly uncaptured: no reward or other code was given",
-    ]
+    assert said == ["reward was removed; it was builtins.len", "newly uncaptured: no reward or other code was given"]
 
 
 def test_a_flood_of_differences_is_cut_short():

@@ -61,8 +61,7 @@ SETTINGS = {"lr": 0.5, "algorithm": "grpo", "files": ["a/b"]}
 )
 def test_every_spelling_gives_the_documented_manifest(config):
     expected = (
-        b'{"fingerprint":"config","format":1,'
-        b'"settings":{"algorithm":"grpo","files":["a/b"],"lr":0.5},"uncaptured":[]}'
+        b'{"fingerprint":"config","format":1,"settings":{"algorithm":"grpo","files":["a/b"],"lr":0.5},"uncaptured":[]}'
     )
     found = config_fingerprint(config)
     assert (found.manifest, found.partial) == (expected, False)

@@ -65,9 +65,7 @@ def test_requirements_count_but_extras_and_unused_imports_do_not(projects):
 def test_a_namespace_package_counts_the_part_that_is_used(projects, code):
     parts = [installed(f"corp-{name}", "1", f"site-packages/corp/{name}.py") for name in ("one", "two")]
     files = "".join(parts).replace("#: corp_", "#: site-packages/corp_").replace("\nsite-packages/", "\n")
-    found = projects.fingerprint(
-        f"import sys\nsys.path.append(__file__[:-7] + 'site-packages')\n{code}{files}"
-    )
+    found = projects.fingerprint(f"import sys\nsys.path.append(__file__[:-7] + 'site-packages')\n{code}{files}")
     assert not found.partial
     assert found.read()["packages"].keys() == {"python", "corp-one"}
 

@@ -300,14 +300,10 @@ def test_the_order_of_a_dict_counts(projects):
     code = "RULES = {}\ndef reward(a): return next(iter(RULES))"
     old = projects.fingerprint(code.replace("{}", "{'a': 1, 'b': 2}"))
     new = projects.fingerprint(code.replace("{}", "{'b': 2, 'a': 1}"))
-    assert differences(old.manifest, new.manifest) == [
-        "the keys of value RULES in reward are in a different order"
-    ]
+    assert differences(old.manifest, new.manifest) == ["the keys of value RULES in reward are in a different order"]
 
 
 def test_a_patched_library_function_is_the_users_code(projects, monkeypatch):
     monkeypatch.setattr(shlex, "split", shlex.split)
-    found = projects.fingerprint(
-        "import shlex\nshlex.split = lambda a: 111\ndef reward(a): return shlex.split(a)"
-    )
+    found = projects.fingerprint("import shlex\nshlex.split = lambda a: 111\ndef reward(a): return shlex.split(a)")
     assert found.read()["code"]["<lambda>"] == {"source": "lambda a: 111"}

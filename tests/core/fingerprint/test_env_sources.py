@@ -14,9 +14,7 @@ import rfc8785
 from nibble.core.fingerprint import differences, env_fingerprint
 
 REWARD = "def reward(answer: str, floor=-1):\n    return 2"
-PRINT = (
-    "\nfrom nibble.core.fingerprint import env_fingerprint as f\nprint(f(reward=reward).manifest.decode())"
-)
+PRINT = "\nfrom nibble.core.fingerprint import env_fingerprint as f\nprint(f(reward=reward).manifest.decode())"
 
 
 def test_the_manifest_is_canonical_json_as_documented(projects):
@@ -96,16 +94,12 @@ def test_python_dash_c_counts_as_source(projects):
 def test_a_function_sent_by_cloudpickle_keeps_its_fingerprint(projects):
     cloudpickle = pytest.importorskip("cloudpickle")
     reward = projects.load(f"N = 3\n{REWARD} * N").reward
-    assert env_fingerprint(reward=cloudpickle.loads(cloudpickle.dumps(reward))) == env_fingerprint(
-        reward=reward
-    )
+    assert env_fingerprint(reward=cloudpickle.loads(cloudpickle.dumps(reward))) == env_fingerprint(reward=reward)
 
 
 def test_a_script_on_standard_input_is_partial():
     printed = subprocess.check_output([sys.executable, "-"], input=(REWARD + PRINT).encode())
-    assert json.loads(printed)["uncaptured"] == [
-        "reward is recorded as bytecode, because its source is not available"
-    ]
+    assert json.loads(printed)["uncaptured"] == ["reward is recorded as bytecode, because its source is not available"]
 
 
 @pytest.mark.parametrize("namespace", [{}, {"__name__": "json"}])

@@ -85,9 +85,7 @@ def test_an_object_can_say_what_identifies_it(projects):
     ],
 )
 def test_live_state_is_listed_and_leaves_the_digest_stable(projects, made):
-    code = (
-        f"import concurrent.futures, itertools, numpy, random, sqlite3\nX = {made}\ndef reward(a): return X"
-    )
+    code = f"import concurrent.futures, itertools, numpy, random, sqlite3\nX = {made}\ndef reward(a): return X"
     first = projects.fingerprint(code)
     [gap] = first.read()["uncaptured"]
     assert gap.startswith("X in reward (")
@@ -155,9 +153,7 @@ def test_odd_values_give_a_small_canonical_manifest(make, partial):
 SCALARS = st.none() | st.booleans() | st.integers() | st.binary(max_size=3) | st.text("ab$\ud800", max_size=3)
 VALUES = st.recursive(
     SCALARS,
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.tuples(inner) | st.dictionaries(SCALARS, inner, max_size=3)
-    ),
+    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner) | st.dictionaries(SCALARS, inner, max_size=3),
     max_leaves=5,
 )
 

@@ -47,7 +47,5 @@ class Forger:
             data = encode(index, statement)
             (self.ledger / "entries" / f"{index:09d}.json").write_bytes(data)
             leaves.append(merkle.leaf_hash(data))
-        head = Checkpoint(
-            f"nibble/{self.entries[0]['run']}", len(leaves), merkle.Tree().extended(leaves).root
-        )
+        head = Checkpoint(f"nibble/{self.entries[0]['run']}", len(leaves), merkle.Tree().extended(leaves).root)
         (self.ledger / "checkpoint").write_bytes((key or keys.signing_key()).sign(str(head)))

@@ -66,9 +66,7 @@ def commitment(row):
 
 def files_of(entry):
     if "batch" in entry:
-        return [
-            f"{part}/{entry['batch'][part]}.parquet" for part in ("facts", "text") if entry["batch"][part]
-        ]
+        return [f"{part}/{entry['batch'][part]}.parquet" for part in ("facts", "text") if entry["batch"][part]]
     return list(dict.fromkeys(f"fingerprints/{entry[name]['digest']}.json" for name in ("config", "env")))
 
 

@@ -45,9 +45,7 @@ def assert_recovers(out, flushed):
 def life(out, flushed):
     """A start, a stop, a resume under new settings, and a second stop."""
     for session in range(2):
-        with nibble.record(
-            out, config={"session": session}, resume=True, allow_changes=True, monitor=False
-        ) as rec:
+        with nibble.record(out, config={"session": session}, resume=True, allow_changes=True, monitor=False) as rec:
             number = len(flushed) + 1000
             rec.log(step=session, prompt="p", completion="c", reward=1.0, n=number)
             rec.flush()
@@ -196,9 +194,7 @@ for line in sys.stdin:
 """
 
 
-@pytest.mark.parametrize(
-    "rounds", [15, pytest.param(150, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
-)
+@pytest.mark.parametrize("rounds", [15, pytest.param(150, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])])
 def test_sigkill_at_random_moments(tmp_path, rounds):
     keys.signing_key()
     rng, flushed, longest = random.Random(0), set(), 0.2

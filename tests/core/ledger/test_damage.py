@@ -66,9 +66,7 @@ def splice(path, ours, theirs):
     """The same file of another run, or the nearest thing to it."""
     twin = theirs / path.relative_to(ours)
     others = [
-        other
-        for other in [twin, *sorted(twin.parent.iterdir()), theirs / "ledger/checkpoint"]
-        if other.is_file()
+        other for other in [twin, *sorted(twin.parent.iterdir()), theirs / "ledger/checkpoint"] if other.is_file()
     ]
     path.write_bytes(next(data for other in others if (data := other.read_bytes()) != path.read_bytes()))
 
@@ -127,9 +125,7 @@ def test_every_two_files_swapped(copies):
                     assert_caught(ours, [first, second], "holds entry" if reordered else "")
 
 
-@pytest.mark.parametrize(
-    "name", ["x", ".hidden", "facts/x.parquet", "entries/000000099.json", "new/x", "\udcff"]
-)
+@pytest.mark.parametrize("name", ["x", ".hidden", "facts/x.parquet", "entries/000000099.json", "new/x", "\udcff"])
 def test_a_file_added_to_a_sealed_ledger(copies, name):
     ours, _ = copies
     (ours / "ledger" / name).parent.mkdir(exist_ok=True)
@@ -210,14 +206,11 @@ def scratch(originals, tmp_path_factory):
     return shutil.copytree(originals / "ours-withheld", tmp_path_factory.mktemp("mutated") / "copy")
 
 
-@pytest.mark.parametrize(
-    "name", ["checkpoint", "entries/000000000.json", "entries/000000006.json", "disclosure.sig"]
-)
+@pytest.mark.parametrize("name", ["checkpoint", "entries/000000000.json", "entries/000000006.json", "disclosure.sig"])
 @given(
     start=st.floats(0, 1),
     length=st.integers(0, 40),
-    patch=st.binary(max_size=8)
-    | st.sampled_from([b"[" * 50, b"1e999", b"9" * 5000, b'"\\ud800"', b"null", b"\n"]),
+    patch=st.binary(max_size=8) | st.sampled_from([b"[" * 50, b"1e999", b"9" * 5000, b'"\\ud800"', b"null", b"\n"]),
 )
 def test_no_mutation_crashes_the_verifier_or_passes(scratch, name, start, length, patch):
     path = scratch / "ledger" / name

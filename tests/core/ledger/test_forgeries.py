@@ -50,12 +50,7 @@ def test_the_forger_itself_breaks_nothing(out):
 @pytest.mark.parametrize(
     ("name", "cells", "kind", "cause"),
     [
-        (
-            "reward",
-            [1.0, 0.0, None, None],
-            None,
-            "outcome sandbox_error and fault infrastructure has a reward",
-        ),
+        ("reward", [1.0, 0.0, None, None], None, "outcome sandbox_error and fault infrastructure has a reward"),
         ("reward", [None] * 4, None, "no finite reward"),
         ("reward", [math.nan, None, None, None], None, "no finite reward"),
         ("reward", [1.0, None, 1.0, None], None, "no outcome has a reward"),
@@ -117,9 +112,7 @@ def test_an_excerpt_must_be_what_was_recorded(original, tmp_path):
     path.unlink()
     path.with_stem(sha256(data).hexdigest()).write_bytes(data)
     disclosure = json.loads((ledger / "disclosure.json").read_bytes())
-    sign_disclosure(
-        ledger, disclosure | {"excerpts": dict.fromkeys(disclosure["excerpts"], sha256(data).hexdigest())}
-    )
+    sign_disclosure(ledger, disclosure | {"excerpts": dict.fromkeys(disclosure["excerpts"], sha256(data).hexdigest())})
     assert "record 0 that does not match its commitment" in problem(ledger)
 
 
@@ -138,20 +131,11 @@ def test_facts_cannot_be_withheld(original, tmp_path):
         (lambda f: f.entries[3]["totals"]["outcomes"].pop("sandbox_error"), "3.json: has totals that differ"),
         (lambda f: f.statements.pop(2), "2.json: has totals that differ"),
         (lambda f: f.statements.insert(2, copy.deepcopy(f.statements[1])), "2.json: has a rank or ids"),
-        (
-            lambda f: f.statements.append(copy.deepcopy(f.statements[2])),
-            "4.json: follows the seal of a finished",
-        ),
+        (lambda f: f.statements.append(copy.deepcopy(f.statements[2])), "4.json: follows the seal of a finished"),
         (lambda f: f.statements.insert(1, copy.deepcopy(f.statements[0])), "1.json: starts a run that has"),
-        (
-            lambda f: f.entries[0].update(format=2),
-            "0.json: has format version 2 and this nibble reads 1; upgrade",
-        ),
+        (lambda f: f.entries[0].update(format=2), "0.json: has format version 2 and this nibble reads 1; upgrade"),
         (lambda f: f.entries[1].update(extra=1), "1.json: breaks the format at 'records.extra'"),
-        (
-            lambda f: f.entries[1]["batch"].update(facts="../../x"),
-            "1.json: breaks the format at 'records.batch.facts'",
-        ),
+        (lambda f: f.entries[1]["batch"].update(facts="../../x"), "1.json: breaks the format at 'records.batch.facts'"),
         (lambda f: f.statements[1]["subject"][0].update(name="../x"), "1.json: is not the canonical in-toto"),
     ],
 )
@@ -163,9 +147,7 @@ def test_signed_entries_that_break_a_rule(out, change, told):
 
 
 def test_a_signed_manifest_with_a_repeated_key(out):
-    Forger(out).sign(
-        encode=lambda _, s: rfc8785.dumps(s).replace(b'"status":', b'"status":"failed","status":')
-    )
+    Forger(out).sign(encode=lambda _, s: rfc8785.dumps(s).replace(b'"status":', b'"status":"failed","status":'))
     assert "3.json: is not valid JSON: duplicate key 'status'" in problem(out)
 
 
@@ -186,9 +168,7 @@ def test_a_kind_of_record_from_a_later_version_is_counted_and_passed_over(out):
 
 
 def places(value, path=()):
-    children = (
-        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    )
+    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     return [place for key, child in children for place in [(*path, key), *places(child, (*path, key))]]
 
 

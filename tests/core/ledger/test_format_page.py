@@ -30,9 +30,7 @@ def run(tmp_path_factory):
     out = small_run(tmp_path_factory.mktemp("format") / "run", status="stopped")
     with go_on(out, world_size=2) as first, go_on(out, world_size=2, rank=1) as second:
         messages = [{"role": "user", "content": "é\x00\ud800"}]
-        first.log(
-            step=2, group="g", prompt=messages, completion="long " * 2000, reward=0.5, **{'é"\x7f😀': 1}
-        )
+        first.log(step=2, group="g", prompt=messages, completion="long " * 2000, reward=0.5, **{'é"\x7f😀': 1})
         first.log(step=2, completion="", outcome="timeout", reward=0.0)
         second.log(step=2, outcome="cancelled")
         second.event("retry", message="again")
@@ -74,6 +72,4 @@ def test_plain_duckdb_reads_the_files_as_the_page_shows(run, monkeypatch):
 
 
 def test_the_page_names_every_column_kind_and_type():
-    assert [
-        name for name in (*FACTS, *TEXT, *Kind, *FACT_TYPES, *TEXT_TYPES) if f"`{name}`" not in PAGE
-    ] == []
+    assert [name for name in (*FACTS, *TEXT, *Kind, *FACT_TYPES, *TEXT_TYPES) if f"`{name}`" not in PAGE] == []

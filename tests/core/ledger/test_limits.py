@@ -31,9 +31,7 @@ print(json.dumps({path: nibble.open(path).verify(deep=True).problems for path in
 
 def written(columns, **options):
     sink = io.BytesIO()
-    pq.write_table(
-        pa.table(columns), sink, compression="zstd", store_schema=False, write_statistics=False, **options
-    )
+    pq.write_table(pa.table(columns), sink, compression="zstd", store_schema=False, write_statistics=False, **options)
     return sink.getvalue()
 
 
@@ -46,9 +44,7 @@ def varint(number):
 
 def one_huge_string():
     offsets = pa.py_buffer(np.array([0, 300 * MIB], np.int32))
-    array = pa.Array.from_buffers(
-        pa.string(), 1, [None, offsets, pa.py_buffer(np.zeros(300 * MIB, np.uint8))]
-    )
+    array = pa.Array.from_buffers(pa.string(), 1, [None, offsets, pa.py_buffer(np.zeros(300 * MIB, np.uint8))])
     return written({"completion": array}, use_dictionary=False)
 
 
@@ -85,10 +81,7 @@ def sparse(name):
 
 def zip_bomb(out):
     path = out.with_suffix(".zip")
-    with (
-        zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive,
-        archive.open("ledger/checkpoint", "w") as file,
-    ):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive, archive.open("ledger/checkpoint", "w") as file:
         for _ in range(160):
             file.write(bytes(MIB))
     return path
@@ -125,25 +118,18 @@ CASES = {
     "shared prefixes": (
         signed(
             "text",
-            lambda: written(
-                {"completion": ["x" * 999] * 99}, use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY"
-            ),
+            lambda: written({"completion": ["x" * 999] * 99}, use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY"),
         ),
         "encoding that ledgers do not use",
     ),
     "long list": (
         signed(
             "text",
-            lambda: written(
-                {"token_ids": pa.ListArray.from_arrays([0, 34_000_000], np.zeros(34_000_000, np.int64))}
-            ),
+            lambda: written({"token_ids": pa.ListArray.from_arrays([0, 34_000_000], np.zeros(34_000_000, np.int64))}),
         ),
         "inflates past the limit of 256 MiB",
     ),
-    "many rows": (
-        signed("facts", lambda: parquet.encode(pa.table({"id": np.zeros(10**6, np.int64)}))),
-        "8,192 rows",
-    ),
+    "many rows": (signed("facts", lambda: parquet.encode(pa.table({"id": np.zeros(10**6, np.int64)}))), "8,192 rows"),
     "zip bomb": (zip_bomb, "inflates past the limit of 20 times"),
     "tar header": (tar_header_bomb, "oversized header"),
 }
@@ -158,9 +144,7 @@ def refusals(tmp_path_factory):
     for name, (build, _) in CASES.items():
         out = shutil.copytree(sound, folder / name)
         paths[name] = str(build(out) or out)
-    done = subprocess.run(
-        [sys.executable, "-c", CAPPED, sound, *paths.values()], capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", CAPPED, sound, *paths.values()], capture_output=True, text=True)
     shutil.rmtree(folder)
     assert done.returncode == 0, done.stderr
     return {name: json.loads(done.stdout)[path] for name, path in paths.items()}

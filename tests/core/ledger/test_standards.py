@@ -25,17 +25,13 @@ def proof_of(vector):
 
 def test_inclusion_vectors(shared_data):
     for v in vectors(shared_data, "inclusion"):
-        held = merkle.proves_inclusion(
-            v["leafIdx"], v["treeSize"], raw(v["leafHash"]), proof_of(v), raw(v["root"])
-        )
+        held = merkle.proves_inclusion(v["leafIdx"], v["treeSize"], raw(v["leafHash"]), proof_of(v), raw(v["root"]))
         assert held != v["wantErr"], v["name"]
 
 
 def test_consistency_vectors(shared_data):
     for v in vectors(shared_data, "consistency"):
-        held = merkle.proves_consistency(
-            v["size1"], v["size2"], proof_of(v), raw(v["root1"]), raw(v["root2"])
-        )
+        held = merkle.proves_consistency(v["size1"], v["size2"], proof_of(v), raw(v["root1"]), raw(v["root2"]))
         assert held != v["wantErr"], v["name"]
 
 
@@ -61,10 +57,7 @@ def test_our_proofs_hold_for_every_earlier_size(size):
     leaves = [merkle.leaf_hash(bytes([number])) for number in range(size)]
     root = merkle.Tree().extended(leaves).root
     for old_size in range(1, size + 1):
-        old_root, proof = (
-            merkle.Tree().extended(leaves[:old_size]).root,
-            merkle.consistency_proof(leaves, old_size),
-        )
+        old_root, proof = (merkle.Tree().extended(leaves[:old_size]).root, merkle.consistency_proof(leaves, old_size))
         assert merkle.proves_consistency(old_size, size, proof, old_root, root)
         assert not merkle.proves_consistency(old_size, size, proof, merkle.leaf_hash(b"other"), root)
     path = merkle.Tree().extended(leaves[:-1]).path_of_next_leaf

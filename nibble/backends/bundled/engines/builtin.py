@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nibble.backends.bundled.compute.logprobs import chosen_logprobs
+from nibble.backends.bundled.compute.packing import Tree
 from nibble.backends.bundled.engines.runners import Key, Runner
 from nibble.backends.bundled.engines.sampling import Draw, sample
-from nibble.backends.bundled.logprobs import chosen_logprobs
 from nibble.backends.bundled.messages import Answer, Floats, Ints, Request
-from nibble.backends.bundled.packing import Tree
-from nibble.backends.settings import Cache, Sampling
+from nibble.backends.settings.sections import Cache, Sampling
 
 _PREFILL_TOKENS = 2048  # started in one step, which bounds its memory and how long running answers wait
 
@@ -35,9 +35,7 @@ class _Sequence:
     def answer(self, complete: bool = False, error: str | None = None) -> Answer:
         logprobs = np.array([draw.logprob for draw in self.draws], np.float32)
         kept = tuple(draw.kept for draw in self.draws if draw.kept is not None) or None
-        return Answer(
-            *self.key, self.tokens(), logprobs, np.array(self.versions, np.int32), complete, kept, error
-        )
+        return Answer(*self.key, self.tokens(), logprobs, np.array(self.versions, np.int32), complete, kept, error)
 
 
 class Engine:

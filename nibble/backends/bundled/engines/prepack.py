@@ -33,9 +33,7 @@ def prepack(model: Any) -> list[PrepackedLinear]:
         return []
     if model.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return []
-    names = {
-        id(parameter): name for name, parameter in model.named_parameters()
-    }  # a tied head has the embedding's
+    names = {id(parameter): name for name, parameter in model.named_parameters()}  # a tied head has the embedding's
     prepacked = []
     for path in [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]:
         linear = model.get_submodule(path)

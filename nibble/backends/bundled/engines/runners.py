@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nibble.backends.bundled.decoder import attention_dtype, hidden_states
+from nibble.backends.bundled.compute.decoder import attention_dtype, hidden_states
+from nibble.backends.bundled.compute.packing import Pack, Tree
 from nibble.backends.bundled.engines.cache import BLOCK, PagedCache, Span, blocks_for
 from nibble.backends.bundled.engines.prepack import prepack
 from nibble.backends.bundled.messages import Ints
-from nibble.backends.bundled.packing import Pack, Tree
 
 Key = tuple[int, int]  # a sequence: its group, and its index there
 
@@ -69,9 +69,7 @@ class PagedRunner:
     def fits(self, trees: Sequence[Tree]) -> bool:
         growing = sum(answer.length % BLOCK == 0 for _, answer in self._spans.values())
         # A starting branch is counted with its next token, or it could be preempted before it has made one.
-        starting = sum(
-            blocks_for(len(t.prompt)) + sum(blocks_for(len(b) + 1) for b in t.branches) for t in trees
-        )
+        starting = sum(blocks_for(len(t.prompt)) + sum(blocks_for(len(b) + 1) for b in t.branches) for t in trees)
         return growing + starting <= self._cache.free
 
     def start(self, trees: Sequence[Tree], keys: Sequence[Key]) -> Tensor:
@@ -92,9 +90,7 @@ class PagedRunner:
 
         last = torch.tensor([rows[-1] for rows in pack.predicting_rows()], device=self._cache.device)
         rows, repeats = last.unique(return_inverse=True)
-        logits: Tensor = self.model.lm_head(
-            hidden_states(self.model, pack.tokens, pack.positions, attend, rows)
-        )
+        logits: Tensor = self.model.lm_head(hidden_states(self.model, pack.tokens, pack.positions, attend, rows))
         return logits[repeats]
 
     def extend(self, keys: Sequence[Key], tokens: Sequence[int]) -> Tensor:
@@ -125,9 +121,7 @@ class PagedRunner:
 
     def score(self, tokens: Ints) -> Tensor:
         pack = Pack([Tree(tokens, [])], self._cache.device)
-        logits: Tensor = self.model.lm_head(
-            hidden_states(self.model, pack.tokens, pack.positions, pack.attend)
-        )
+        logits: Tensor = self.model.lm_head(hidden_states(self.model, pack.tokens, pack.positions, pack.attend))
         return logits
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -155,9 +149,7 @@ class PlainRunner:
         return True
 
     def start(self, trees: Sequence[Tree], keys: Sequence[Key]) -> Tensor:
-        sequences = (
-            np.concatenate([tree.prompt, branch]).tolist() for tree in trees for branch in tree.branches
-        )
+        sequences = (np.concatenate([tree.prompt, branch]).tolist() for tree in trees for branch in tree.branches)
         by_length: defaultdict[int, dict[Key, list[int]]] = defaultdict(dict)
         for key, tokens in zip(keys, sequences, strict=True):
             by_length[len(tokens)][key] = tokens

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nibble.backends.bundled.logprobs import rows_at_once, scaled_logits
+from nibble.backends.bundled.compute.logprobs import rows_at_once, scaled_logits
 from nibble.backends.bundled.messages import Floats, Ints
 
 
@@ -47,6 +47,4 @@ def _sample(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) 
         tokens = torch.where(chosen > 0, tokens, probabilities.argmax(-1, keepdim=True))
         chosen = probabilities.gather(1, tokens)
     logprobs = (chosen / total).log_()
-    return [
-        Draw(*fields) for fields in zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), kept, strict=True)
-    ]
+    return [Draw(*fields) for fields in zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), kept, strict=True)]

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from nibble.backends.bundled import messages as m
-from nibble.backends.bundled.decoder import slow_path_reason
-from nibble.backends.bundled.devices import computing
+from nibble.backends.bundled.compute.decoder import slow_path_reason
+from nibble.backends.bundled.compute.devices import computing
+from nibble.backends.bundled.compute.hardware import free_memory, is_out_of_memory, return_freed_memory
+from nibble.backends.bundled.compute.weights import SharedWeights, load_model, read_files
 from nibble.backends.bundled.engines.builtin import Engine
 from nibble.backends.bundled.engines.cache import blocks_for
 from nibble.backends.bundled.engines.runners import PagedRunner, PlainRunner, Runner, block_bytes
-from nibble.backends.bundled.hardware import free_memory, is_out_of_memory, return_freed_memory
 from nibble.backends.bundled.placement.memory import MOST_RUNNING
-from nibble.backends.bundled.weights import SharedWeights, load_model, read_files
 from nibble.core.errors import NibbleError
 
 
@@ -63,9 +63,7 @@ def _step(engine: Engine, connection: Connection) -> list[m.Answer]:
 def _runner(model: Any, setup: m.Setup) -> Runner:
     if reason := slow_path_reason(model.config):
         if setup.settings.cache.gigabytes is not None:
-            raise NibbleError(
-                f"cache.gigabytes: only the fast path has a cache budget, and {reason}; remove it"
-            )
+            raise NibbleError(f"cache.gigabytes: only the fast path has a cache budget, and {reason}; remove it")
         return PlainRunner(model)
     budget = setup.plan.kv_bytes
     blocks = int(budget // block_bytes(model))

@@ -42,11 +42,7 @@ def _connect(address: str) -> None:
 
 def _on(node: Mapping[str, Any], function: Callable[..., Any], *arguments: object, gpus: int = 0) -> Any:
     strategy = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-    return (
-        ray.remote(function)
-        .options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy)
-        .remote(*arguments)
-    )
+    return ray.remote(function).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy).remote(*arguments)
 
 
 def survey(connection: Connection) -> None:
@@ -110,9 +106,7 @@ class Cluster:
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         existing = next(folder for folder in (job.out, *job.out.parents) if folder.is_dir())
         with tempfile.NamedTemporaryFile(dir=existing, prefix=".nibble-") as mark:
-            fields = {Path(mark.name): "out"} | (
-                {} if job.model.revision else {Path(job.model.source): "model"}
-            )
+            fields = {Path(mark.name): "out"} | ({} if job.model.revision else {Path(job.model.source): "model"})
             for node, reply in [(node, _on(node, _inspect, list(fields))) for node in nodes]:
                 where = f"the node {node['NodeManagerAddress']}"
                 try:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nibble.backends.bundled.placement.plan import Transfer
-from nibble.backends.settings import Settings
+from nibble.backends.settings.sections import Settings
+from nibble.core.extras import install
 
-_INSTALL = 'run pip install ".[vllm]" in your clone of nibble, or name its command in placement.vllm'
+_INSTALL = f"{install('vllm')}, or name its command in placement.vllm"
 _LARGEST_RANK = 512  # that vLLM serves
 
 
@@ -54,25 +55,16 @@ def placement_clashes(s: Settings, software: Software) -> Iterator[tuple[str, st
     if engine == "torch":
         for name in ("vllm", "vllm_args", "servers"):
             if getattr(p, name):
-                yield (
-                    f"placement.{name}",
-                    "the torch engine does not use it; remove it, or set placement.engine",
-                )
+                yield (f"placement.{name}", "the torch engine does not use it; remove it, or set placement.engine")
         return
     if s.sampling.top_p < 1:
         yield "sampling.top_p", "vLLM does not say which tokens it kept; use 1, or placement.engine='torch'"
     if s.lora.rank and not s.cache.keep_on_update:
-        yield (
-            "cache.keep_on_update",
-            "on vLLM an answer keeps its adapter, so nothing is recomputed; remove it",
-        )
+        yield ("cache.keep_on_update", "on vLLM an answer keeps its adapter, so nothing is recomputed; remove it")
     if (s.lora.rank or 0) > _LARGEST_RANK:
         yield "lora.rank", f"vLLM serves adapters up to rank {_LARGEST_RANK}; lower it"
     if p.servers:
-        own = {
-            f"placement.{name}": getattr(p, name)
-            for name in ("vllm", "vllm_args", "tensor_parallel", "engines")
-        }
+        own = {f"placement.{name}": getattr(p, name) for name in ("vllm", "vllm_args", "tensor_parallel", "engines")}
         for field, value in (own | {"cache.gigabytes": s.cache.gigabytes}).items():
             if value is not None:
                 yield field, "the servers in placement.servers are already running; remove it"

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from nibble.backends.settings import Settings
-from nibble.backends.shape import Shape
+from nibble.backends.inputs.shape import Shape
+from nibble.backends.settings.sections import Settings
 
 Parts = dict[str, float]  # bytes, by what they hold
 
@@ -71,8 +71,7 @@ def learner(work: Workload, shards: int, micro_tokens: int, recompute: bool) -> 
         "gradient and optimiser": models * 12 * trained / shards,
         "reference model": work.weight_bytes / shards if s.loss.kl and not s.lora.rank else 0,
         "activations": _activations(work, micro_tokens, recompute),
-        "logits": min(_LOGITS, max(micro_tokens, work.longest) * shape.vocabulary)
-        * (element + 12 * work.cuda)
+        "logits": min(_LOGITS, max(micro_tokens, work.longest) * shape.vocabulary) * (element + 12 * work.cuda)
         + (0 if s.lora.rank else 2 * 4 * shape.width * shape.vocabulary),
         "gathered layers": gathered if shards > 1 else 0,
         "CUDA": _CUDA_CONTEXT * work.cuda,
@@ -86,9 +85,7 @@ def _activations(work: Workload, micro_tokens: int, recompute: bool) -> float:
     layer = 2 * (4 + element) * shape.width + attention + 4 * element * shape.inner  # saved for each token
     # With recomputation, a token keeps only each layer's input, and one layer at a time whole.
     lean = 4 * shape.width * shape.layers + 2 * layer
-    packed = min(micro_tokens, work.answers * work.longest) * (
-        lean if recompute else layer * (shape.layers + 1)
-    )
+    packed = min(micro_tokens, work.answers * work.longest) * (lean if recompute else layer * (shape.layers + 1))
     return max(packed, work.longest * lean if work.longest > micro_tokens else 0)
 
 

@@ -9,9 +9,10 @@ from nibble.backends.bundled.placement.engine_choice import Software, choose_eng
 from nibble.backends.bundled.placement.memory import Parts, Workload, total
 from nibble.backends.bundled.placement.plan import Plan, gigabytes
 from nibble.backends.bundled.placement.speed import MEAN_SHARE, Speeds
+from nibble.backends.inputs.shape import Shape
 from nibble.backends.machine import Machine
-from nibble.backends.settings import Settings
-from nibble.backends.shape import Shape
+from nibble.backends.settings.defaults import uses_bf16
+from nibble.backends.settings.sections import Settings
 
 USUAL_PROMPT = {False: 64, True: 512}  # tokens, on the CPU and on GPUs: the plan comes before the tokenizer
 
@@ -27,14 +28,9 @@ _PROCESSES = 1.1e9  # bytes on the CPU, for torch itself, the driver, the grader
 _FRAGMENTATION = 1.1  # of the CPU's heap
 
 
-def make_plan(
-    shape: Shape, s: Settings, machine: Machine, software: Software, turns: bool = False
-) -> Plan | None:
+def make_plan(shape: Shape, s: Settings, machine: Machine, software: Software, turns: bool = False) -> Plan | None:
     """None where nothing fits. What the user has set stands."""
-    cuda = s.gpus > 0
-    bf16 = s.placement.precision == "bf16" or (
-        s.placement.precision == "auto" and (machine.gpu.bf16 if cuda else machine.bf16)
-    )
+    cuda, bf16 = s.gpus > 0, uses_bf16(s, machine)
     prompt = min(USUAL_PROMPT[cuda], s.sampling.max_prompt_tokens)
     work = Workload(shape, s, s.turns.max_tokens if turns else prompt + s.sampling.max_new_tokens, cuda, bf16)
     engine, warning = choose_engine(s, software)
@@ -59,9 +55,7 @@ def make_plan(
     if not cuda:
         return next((plan for plan in _on_cpu(work, start) if plan.peak_bytes <= plan.capacity), None)
     if s.placement.servers:
-        return (
-            _with_learners(work, start, machine, s.gpus) if s.placement.learners in (None, s.gpus) else None
-        )
+        return _with_learners(work, start, machine, s.gpus) if s.placement.learners in (None, s.gpus) else None
     return _on_one_gpu(work, start) if s.gpus == 1 else _on_gpus(work, start, machine)
 
 
@@ -82,9 +76,7 @@ def _on_cpu(work: Workload, plan: Plan) -> Iterator[Plan]:
     prompt = work.longest - s.sampling.max_new_tokens
     each = work.longest - prompt * (1 - 1 / s.batch.answers_per_prompt)
     used = work.cache_bytes(min(work.in_flight / plan.engines, work.most_running) * each)
-    engine = memory.engine(work, plan.engine, 1) | {
-        "KV cache": budget if plan.engine == "vllm" else min(budget, used)
-    }
+    engine = memory.engine(work, plan.engine, 1) | {"KV cache": budget if plan.engine == "vllm" else min(budget, used)}
     if s.placement.servers:
         engine = {}
     for micro_tokens, recompute in _passes(work):
@@ -102,9 +94,7 @@ def _on_cpu(work: Workload, plan: Plan) -> Iterator[Plan]:
             learner_memory=learner,
             engine_memory=engine,
             peak_bytes=_FRAGMENTATION * held + _PROCESSES,
-            reasons=(
-                "On the CPU, engine and learner share the cores, and whichever works alone takes them all.",
-            ),
+            reasons=("On the CPU, engine and learner share the cores, and whichever works alone takes them all.",),
         )
 
 
@@ -172,9 +162,7 @@ def _learner_counts(s: Settings, width: int, per_node: int) -> list[int]:
     counts = [
         count
         for count in range(1, s.gpus - width + 1)
-        if (s.gpus - count) % width == 0
-        and learners in (None, count)
-        and engines in (None, (s.gpus - count) // width)
+        if (s.gpus - count) % width == 0 and learners in (None, count) and engines in (None, (s.gpus - count) // width)
     ]
     whole_nodes = [count for count in counts if count % per_node == 0]
     return whole_nodes if whole_nodes and s.gpus >= 8 * per_node else counts
@@ -182,9 +170,7 @@ def _learner_counts(s: Settings, width: int, per_node: int) -> list[int]:
 
 def _with_learners(work: Workload, plan: Plan, machine: Machine, learners: int) -> Plan | None:
     """Weights are gathered for every micro-batch, so they are sharded no wider than they need, or than a node."""
-    divisors = {
-        d for n in range(1, math.isqrt(learners) + 1) if learners % n == 0 for d in (n, learners // n)
-    }
+    divisors = {d for n in range(1, math.isqrt(learners) + 1) if learners % n == 0 for d in (n, learners // n)}
     for micro_tokens, recompute in _passes(work):
         for shards in sorted(d for d in divisors if d >= min(learners, machine.gpus_per_node)):
             parts = memory.learner(work, shards, micro_tokens, recompute)
@@ -220,12 +206,8 @@ def _explained(plan: Plan, work: Workload, seconds: float) -> Plan:
             f"One copy of the learner fits on {plan.shards} GPUs, so there are {plan.learners // plan.shards}."
         )
     if work.longest > plan.micro_tokens and not plan.recompute:
-        reasons.append(
-            "An answer that is longer than a micro-batch is trained with activation checkpointing."
-        )
+        reasons.append("An answer that is longer than a micro-batch is trained with activation checkpointing.")
     groups = work.in_flight // s.batch.answers_per_prompt
     if plan.engines > groups or plan.learners > work.answers / s.batch.minibatches:
-        warnings.append(
-            f"batch.prompts is {s.batch.prompts}, too few to keep {plan.gpus:,} GPUs busy; raise it"
-        )
+        warnings.append(f"batch.prompts is {s.batch.prompts}, too few to keep {plan.gpus:,} GPUs busy; raise it")
     return replace(plan, reasons=tuple(reasons), warnings=tuple(warnings))

@@ -7,9 +7,9 @@ from typing import Any
 from nibble.backends.bundled.placement.engine_choice import Software
 from nibble.backends.bundled.placement.plan import gigabytes
 from nibble.backends.bundled.placement.planner import make_plan
+from nibble.backends.inputs.shape import Shape
 from nibble.backends.machine import Machine
-from nibble.backends.settings import Settings
-from nibble.backends.shape import Shape
+from nibble.backends.settings.sections import Settings
 
 _SPLIT = ("placement.learners", "placement.engines", "placement.tensor_parallel")
 _SIZES = ("batch.micro_tokens", "cache.gigabytes")
@@ -22,10 +22,7 @@ def refusal(shape: Shape, s: Settings, machine: Machine, software: Software, tur
     def fits(changes: dict[str, Any]) -> bool:
         gpus = changes.get("gpus", s.gpus)
         larger = replace(machine, gpus_per_node=max(machine.gpus_per_node, min(gpus, 8)))
-        return (
-            make_plan(shape, s.changed(changes), larger if gpus > s.gpus else machine, software, turns)
-            is not None
-        )
+        return make_plan(shape, s.changed(changes), larger if gpus > s.gpus else machine, software, turns) is not None
 
     where = (
         f"{s.gpus:,} GPU{'s' * (s.gpus > 1)} of {gigabytes(machine.gpu.memory)}"
@@ -35,12 +32,8 @@ def refusal(shape: Shape, s: Settings, machine: Machine, software: Software, tur
     given = [name for name in (*_SPLIT, *_SIZES) if s.value(name) is not None]
     for names in [*([name] for name in given), given] if given else ():
         if fits(dict.fromkeys(names)):
-            adding = (
-                ", where learners and engines must add up to gpus" if s.gpus and names[0] in _SPLIT else ""
-            )
-            return names[
-                0
-            ], f"no layout with this value fits {where}{adding}; leave out {' and '.join(names)}"
+            adding = ", where learners and engines must add up to gpus" if s.gpus and names[0] in _SPLIT else ""
+            return names[0], f"no layout with this value fits {where}{adding}; leave out {' and '.join(names)}"
     fixes = ", or ".join(_fixes(s, fits, turns)) or "a smaller model"
     need = f"{shape.parameters / 1e9:.3g}B parameters with answers of {s.sampling.max_new_tokens:,} tokens"
     return "gpus", f"training {need} does not fit {where}; use {fixes}"

@@ -42,9 +42,7 @@ class Speeds:
         work, s = self.work, self.work.settings
         limit = s.sampling.max_new_tokens
         mean, tokens = limit * MEAN_SHARE, work.answers * limit * MEAN_SHARE
-        context = (
-            work.longest - limit + mean
-        )  # long answers hold more of the tokens, so it is not half the mean
+        context = work.longest - limit + mean  # long answers hold more of the tokens, so it is not half the mean
         engines = min(engines, work.in_flight // s.batch.answers_per_prompt)  # a group stays on one
         room = kv_bytes / work.cache_bytes(context, tensor_parallel)
         running = max(1, min(work.in_flight / engines, room, work.most_running))

@@ -58,7 +58,10 @@ class Completion(_Body):
     frequency_penalty: float = Field(default=0, ge=0, le=0)
     presence_penalty: float = Field(default=0, ge=0, le=0)
     response_format: dict[Literal["type"], Literal["text"]] = {}
-    user: str = ""  # these three say nothing about the answer
+    service_tier: Literal["auto", "default"] = "auto"
+    user: str = ""  # this and the rest say nothing about the answer
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
     metadata: dict[str, str] = {}
     store: bool = False
 
@@ -76,9 +79,7 @@ class Completion(_Body):
             return list(map(_for_template, self.messages))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             cause = f"one has no {error}" if isinstance(error, KeyError) else str(error)
-            raise RefusedError(
-                400, "invalid_value", f"messages: {cause}; give each a role and text"
-            ) from None
+            raise RefusedError(400, "invalid_value", f"messages: {cause}; give each a role and text") from None
 
 
 def _for_template(message: dict[str, Any]) -> dict[str, Any]:
@@ -90,10 +91,7 @@ def _for_template(message: dict[str, Any]) -> dict[str, Any]:
         "content": content if isinstance(content, str) else "".join(part["text"] for part in content),
     }
     calls = [
-        {
-            "type": "function",
-            "function": {"name": asked["name"], "arguments": json.loads(asked["arguments"] or "{}")},
-        }
+        {"type": "function", "function": {"name": asked["name"], "arguments": json.loads(asked["arguments"] or "{}")}}
         for asked in (call["function"] for call in message.get("tool_calls") or ())
     ]
     return plain | ({"tool_calls": calls} if calls else {})

@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from nibble.backends.bundled.messages import Answer, Request
-from nibble.backends.bundled.prompts import Tokenizer
 from nibble.backends.bundled.server.bodies import Completion, RefusedError
 from nibble.backends.bundled.server.generator import Asking, Generator
 from nibble.backends.bundled.server.policies import Policy
 from nibble.backends.bundled.server.responses import Responses, Served
-from nibble.backends.settings import Settings
+from nibble.backends.inputs.prompts import Tokenizer
+from nibble.backends.settings.sections import Settings
 from nibble.core.errors import NibbleError
 from nibble.env.tools import read_calls
 
@@ -25,22 +25,14 @@ _numbers = itertools.count()
 class Reply:
     def __init__(self, body: Completion, policy: Policy, tokenizer: Tokenizer, settings: Settings) -> None:
         """Raises `RefusedError`, and starts nothing."""
-        self._body, self._policy, self._tokenizer, self._messages = (
-            body,
-            policy,
-            tokenizer,
-            body.conversation(),
-        )
+        self._body, self._policy, self._tokenizer, self._messages = body, policy, tokenizer, body.conversation()
         self._id, self._created = f"chatcmpl-{uuid.uuid4().hex}", int(time.time())
         try:
             prompt = tokenizer.encode(self._messages, "messages", body.schemas)
         except NibbleError as error:
             raise RefusedError(400, "invalid_value", str(error)) from None
-        asked, room, usual = (
-            body.max_completion_tokens or body.max_tokens,
-            policy.most_tokens - len(prompt),
-            settings.sampling,
-        )
+        asked, usual = body.max_completion_tokens or body.max_tokens, settings.sampling
+        room = policy.most_tokens - len(prompt)
         if room < (asked or 1) or not len(prompt):
             told = f"the messages have {len(prompt):,} tokens and the answer may have {asked or 1:,}"
             raise RefusedError(
@@ -67,9 +59,7 @@ class Reply:
                 served = Served(
                     name, self._policy.name, self._messages, self._request.prompt, answer, text, time.time()
                 )
-                responses.add(
-                    served, "unfinished" if answer.error else None if self._on_policy else "off_policy"
-                )
+                responses.add(served, "unfinished" if answer.error else None if self._on_policy else "off_policy")
             if not loop.is_closed():
                 loop.call_soon_threadsafe(heard.put_nowait, (answer, finished))
 
@@ -91,22 +81,15 @@ class Reply:
         async for answer, _ in answers:
             message, reason = self._ending(answer)
             logprobs = self._logprobs(answer, 0)
-            choices.append(
-                {"index": answer.index, "message": message, "finish_reason": reason, "logprobs": logprobs}
-            )
-        return (
-            self._envelope("chat.completion", sorted(choices, key=lambda choice: choice["index"]))
-            | self._usage()
-        )
+            choices.append({"index": answer.index, "message": message, "finish_reason": reason, "logprobs": logprobs})
+        return self._envelope("chat.completion", sorted(choices, key=lambda choice: choice["index"])) | self._usage()
 
     async def chunks(self, answers: AsyncIterator[tuple[Answer, bool]]) -> AsyncIterator[str]:
         said: dict[int, tuple[int, int]] = {}  # characters and tokens, by choice
         try:
             async for answer, finished in answers:
                 message: dict[str, Any]
-                message, reason = (
-                    self._ending(answer) if finished else ({"content": self._text(answer, False)}, None)
-                )
+                message, reason = self._ending(answer) if finished else ({"content": self._text(answer, False)}, None)
                 text, (characters, tokens) = message["content"] or "", said.get(answer.index, (0, 0))
                 delta: dict[str, Any] = {"content": text[characters:]} | (
                     {} if answer.index in said else {"role": "assistant"}
@@ -116,12 +99,7 @@ class Reply:
                     delta["tool_calls"] = [{**call, "index": n} for n, call in enumerate(calls)]
                 said[answer.index] = max(characters, len(text)), len(answer.tokens)
                 logprobs = self._logprobs(answer, tokens)
-                choice = {
-                    "index": answer.index,
-                    "delta": delta,
-                    "finish_reason": reason,
-                    "logprobs": logprobs,
-                }
+                choice = {"index": answer.index, "delta": delta, "finish_reason": reason, "logprobs": logprobs}
                 yield _event(self._envelope("chat.completion.chunk", [choice]))
         except RefusedError as error:
             yield _event(error.body())
@@ -137,11 +115,7 @@ class Reply:
         if finished:
             return text
         unsure = max(map(len, stops), default=1) - 1
-        return (
-            ""
-            if self._body.schemas
-            else text.rstrip("\N{REPLACEMENT CHARACTER}")[: max(0, len(text) - unsure)]
-        )
+        return "" if self._body.schemas else text.rstrip("\N{REPLACEMENT CHARACTER}")[: max(0, len(text) - unsure)]
 
     def _ending(self, answer: Answer) -> tuple[dict[str, Any], str]:
         text, names = self._text(answer, True), [schema["function"]["name"] for schema in self._body.schemas]
@@ -149,10 +123,7 @@ class Reply:
         if not calls or any(call.arguments is None for call in calls):  # a malformed call stays text
             return {"role": "assistant", "content": text}, "stop" if answer.complete else "length"
         functions = ({"name": call.name, "arguments": json.dumps(call.arguments)} for call in calls)
-        listed = [
-            {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": each}
-            for each in functions
-        ]
+        listed = [{"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": each} for each in functions]
         before = text.partition("<tool_call>")[0] if "<tool_call>" in text else ""
         return {"role": "assistant", "content": before or None, "tool_calls": listed}, "tool_calls"
 
@@ -160,13 +131,9 @@ class Reply:
         if not self._body.logprobs:
             return None
         pairs = zip(
-            map(self._tokenizer.spell, answer.tokens[first:].tolist()),
-            answer.logprobs[first:].tolist(),
-            strict=True,
+            map(self._tokenizer.spell, answer.tokens[first:].tolist()), answer.logprobs[first:].tolist(), strict=True
         )
-        return {
-            "content": [{"token": text, "logprob": p, "bytes": None, "top_logprobs": []} for text, p in pairs]
-        }
+        return {"content": [{"token": text, "logprob": p, "bytes": None, "top_logprobs": []} for text, p in pairs]}
 
     def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return {
@@ -180,11 +147,7 @@ class Reply:
     def _usage(self) -> dict[str, Any]:
         prompt = len(self._request.prompt)
         return {
-            "usage": {
-                "prompt_tokens": prompt,
-                "completion_tokens": self._tokens,
-                "total_tokens": prompt + self._tokens,
-            }
+            "usage": {"prompt_tokens": prompt, "completion_tokens": self._tokens, "total_tokens": prompt + self._tokens}
         }
 
 

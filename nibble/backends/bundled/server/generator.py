@@ -7,10 +7,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from nibble.backends.bundled.hardware import Cores, free_memory, is_out_of_memory
+from nibble.backends.bundled.compute.hardware import Cores, free_memory, is_out_of_memory
 from nibble.backends.bundled.messages import Answer, Request
-from nibble.backends.bundled.prompts import Tokenizer
 from nibble.backends.bundled.server.policies import Policies, Policy
+from nibble.backends.inputs.prompts import Tokenizer
+
+# Why an answer was ended through no fault of the engine's.
+_CLIENT_GONE, _STOPPED = CANCELLATIONS = "the client went away", "the server stopped"
 
 
 @dataclass(eq=False)
@@ -38,7 +41,7 @@ class Generator:
         self._calls.put(partial(self._add, asking))
 
     def cancel(self, group: int) -> None:
-        self._calls.put(partial(self._end_all, group, "the client went away"))
+        self._calls.put(partial(self._end_all, group, _CLIENT_GONE))
 
     def hand_over(self, policy: Policy, version: int) -> None:
         """Returns once the engine has the learner's weights."""
@@ -70,7 +73,7 @@ class Generator:
             else:
                 break
         for group in list(self._asking):
-            self._end_all(group, "the server stopped")
+            self._end_all(group, _STOPPED)
 
     def _add(self, asking: Asking) -> None:
         asking.open = set(range(len(asking.request.seeds)))
@@ -98,11 +101,17 @@ class Generator:
         watched = {group for group, asking in self._asking.items() if asking.follows or asking.stops}
         for answer in policy.engine.so_far(watched):
             asking = self._asking[answer.group]
-            if asking.stops and any(stop in self._tokenizer.decode(answer.tokens) for stop in asking.stops):
+            if asking.stops and self._has_reached(asking.stops, answer):
                 policy.engine.end((answer.group, answer.index))
                 self._finish(replace(answer, complete=True))
             elif asking.follows:
                 asking.hear(answer, False)
+
+    def _has_reached(self, stops: list[str], answer: Answer) -> bool:
+        """It is asked at every token, so only the end can hold one. A token is at least a byte."""
+        longest = max(len(stop.encode(errors="replace")) for stop in stops)
+        end = self._tokenizer.decode(answer.tokens[-longest - 1 :])
+        return any(stop in end for stop in stops)
 
     def _end_all(self, group: int, why: str) -> None:
         if asking := self._asking.get(group):

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nibble.backends.bundled.advantages import floor
 from nibble.backends.bundled.server.bodies import RefusedError, Scored, Training
 from nibble.backends.bundled.server.responses import Responses, Served
-from nibble.backends.settings import Settings
+from nibble.backends.settings.sections import Settings
 from nibble.core import endings
 from nibble.core.endings import Ending, Missing, RecordError
+from nibble.core.outcomes import floor
 
 
 @dataclass(eq=False)
@@ -34,9 +34,7 @@ class Job:
     steps: int
     id: str = field(default_factory=lambda: f"train-{uuid.uuid4().hex}")
     status: str = "queued"
-    lines: list[dict[str, Any]] = field(
-        default_factory=list
-    )  # one for each gradient step, and one for the end
+    lines: list[dict[str, Any]] = field(default_factory=list)  # one for each gradient step, and one for the end
 
     @property
     def trains(self) -> bool:
@@ -58,20 +56,14 @@ def make_job(body: Training, responses: Responses, versions: Mapping[str, int], 
         raise RefusedError(409, "response_used", "a response stands twice in this request; each counts once")
     if len(policies := {turn.policy for turn in turns}) > 1:
         raise RefusedError(
-            400,
-            "invalid_value",
-            f"the responses are from {' and '.join(sorted(policies))}; post each model's apart",
+            400, "invalid_value", f"the responses are from {' and '.join(sorted(policies))}; post each model's apart"
         )
     limit = settings.schedule.max_staleness
     if old := next((turn for turn in turns if versions[turn.policy] - turn.version > limit), None):
         told = f"the response {old.id} would be {versions[old.policy] - old.version} updates old"
-        raise RefusedError(
-            409, "response_stale", f"{told}, and schedule.max_staleness is {limit}; sample again"
-        )
+        raise RefusedError(409, "response_stale", f"{told}, and schedule.max_staleness is {limit}; sample again")
     if body.steps and body.steps > len(groups):
-        raise RefusedError(
-            400, "invalid_value", f"steps: each needs a group, and there are {len(groups)}; lower it"
-        )
+        raise RefusedError(400, "invalid_value", f"steps: each needs a group, and there are {len(groups)}; lower it")
     responses.take(turns)
     return Job(next(iter(policies), None), groups, body.steps or settings.batch.minibatches)
 

@@ -9,15 +9,15 @@ import traceback
 import transformers
 import uvicorn
 
-from nibble.backends.bundled.hardware import Cores, keep_freed_memory
+from nibble.backends.bundled.compute.hardware import Cores, keep_freed_memory
+from nibble.backends.bundled.driver.resume import Outset, find_outset
 from nibble.backends.bundled.messages import Notice
-from nibble.backends.bundled.prompts import Tokenizer
-from nibble.backends.bundled.resume import Outset, find_outset
 from nibble.backends.bundled.server.generator import Generator
 from nibble.backends.bundled.server.policies import Policies
 from nibble.backends.bundled.server.routes import make_app
 from nibble.backends.bundled.server.setup import Setup
 from nibble.backends.bundled.server.trainer import Trainer
+from nibble.backends.inputs.prompts import Tokenizer
 from nibble.backends.machine import this_machine
 from nibble.backends.own_loop import Recorder
 from nibble.core.errors import ConfigError, RunError
@@ -51,16 +51,13 @@ def serve(setup: Setup, listener: socket.socket, token: str | None) -> None:
         with contextlib.closing(Generator(policies, tokenizer, cores[0], fail)) as generator:
             trainer = Trainer(setup, policies, generator, tokenizer, recorder, outset, cores[1], fail)
             app = make_app(setup.settings, policies, tokenizer, generator, trainer, token)
-            server = uvicorn.Server(
-                uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)
-            )
+            server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS))
             for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again when it is done
                 signal.signal(number, lambda *_: setattr(server, "should_exit", True))
             host, port = listener.getsockname()[:2]
             address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
             print(
-                f"Serving {', '.join(policies)} at {address}, into {out}. Ctrl-C stops it at a checkpoint.",
-                flush=True,
+                f"Serving {', '.join(policies)} at {address}, into {out}. Ctrl-C stops it at a checkpoint.", flush=True
             )
             with contextlib.closing(trainer):
                 server.run([listener])

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibble.backends.bundled.decoder import slow_path_reason
+from nibble.backends.bundled.compute.decoder import slow_path_reason
+from nibble.backends.bundled.compute.weights import load_model
 from nibble.backends.bundled.engines.builtin import Engine
 from nibble.backends.bundled.engines.cache import BLOCK
 from nibble.backends.bundled.engines.runners import PagedRunner, PlainRunner, Runner, block_bytes
-from nibble.backends.bundled.learner import Learner
+from nibble.backends.bundled.learner.ranks import Ranks
+from nibble.backends.bundled.learner.update import Learner
 from nibble.backends.bundled.messages import Notice
 from nibble.backends.bundled.placement.memory import MOST_RUNNING
-from nibble.backends.bundled.ranks import Ranks
 from nibble.backends.bundled.server.setup import Setup
-from nibble.backends.bundled.weights import load_model
 
 Factors = dict[str, tuple[Tensor, Tensor]]
 
@@ -35,14 +35,10 @@ class Policy:
 class Policies(dict[str, Policy]):
     def __init__(self, setup: Setup, stop_tokens: frozenset[int], notify: Callable[[Notice], None]) -> None:
         s, plan = setup.settings, setup.plan
-        device, self._dtype = (
-            torch.device("cuda" if s.gpus else "cpu"),
-            torch.bfloat16 if plan.bf16 else torch.float32,
-        )
-        self._model, base = (
-            load_model(setup.model, self._dtype).to(device),
-            load_model(setup.model, torch.float32),
-        )
+        device = torch.device("cuda" if s.gpus else "cpu")
+        self._dtype = torch.bfloat16 if plan.bf16 else torch.float32
+        self._model = load_model(setup.model, self._dtype).to(device)
+        base = load_model(setup.model, torch.float32)
         self._active: Factors = {}
         if s.lora.rank:
             Ranks(device).place(base.requires_grad_(False), self._dtype)
@@ -70,9 +66,7 @@ class Policies(dict[str, Policy]):
         """On the engines' thread, while the learner waits."""
         if self._adapts:
             factors = policy.learner.adapter_changes().items()
-            policy.factors = {
-                path: (down.to(self._dtype), up.to(self._dtype)) for path, (down, up) in factors
-            }
+            policy.factors = {path: (down.to(self._dtype), up.to(self._dtype)) for path, (down, up) in factors}
         policy.engine.load(None if self._adapts else dict(policy.learner.weights()), version)
 
     def _adapt(self, path: str, _: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

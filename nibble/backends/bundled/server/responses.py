@@ -40,9 +40,7 @@ def ledger_fields(turns: Sequence[Served]) -> dict[str, Any]:
     extends = last.messages[: len(first.messages)] == first.messages
     whole = [*last.messages[len(first.messages) * extends :], {"role": "assistant", "content": last.text}]
     columns = {"token_ids": "tokens", "token_logprobs": "logprobs", "token_versions": "versions"}
-    arrays = {
-        name: np.concatenate([getattr(turn.answer, part) for turn in turns]) for name, part in columns.items()
-    }
+    arrays = {name: np.concatenate([getattr(turn.answer, part) for turn in turns]) for name, part in columns.items()}
     return arrays | {
         "env": first.policy,
         "prompt": first.messages,
@@ -68,8 +66,7 @@ class Responses:
             if unusable:
                 self.give_up([served], unusable)
             while self._kept and (
-                self._tokens > _KEPT_TOKENS
-                or next(iter(self._kept.values())).time < time.time() - _KEPT_SECONDS
+                self._tokens > _KEPT_TOKENS or next(iter(self._kept.values())).time < time.time() - _KEPT_SECONDS
             ):
                 self.give_up([next(iter(self._kept.values()))], "expired")
 
@@ -107,9 +104,6 @@ _GONE = {
     "stale": (409, "is older than schedule.max_staleness allows; sample again"),
     "expired": (410, "waited too long for its score; sample again"),
     "unfinished": (409, "was never finished; post that rollout with an outcome and no responses"),
-    "off_policy": (
-        409,
-        "was sampled with another temperature or top_p than the server trains at; leave those out",
-    ),
+    "off_policy": (409, "was sampled with another temperature or top_p than the server trains at; leave those out"),
     "stopped": (409, "was given up, since the server is stopping"),
 }

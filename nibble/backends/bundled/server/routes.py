@@ -12,14 +12,14 @@ from fastapi import Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 
-from nibble.backends.bundled.prompts import Tokenizer
 from nibble.backends.bundled.server.bodies import Completion, RefusedError, Training, parse
 from nibble.backends.bundled.server.completions import Reply
 from nibble.backends.bundled.server.generator import Generator
 from nibble.backends.bundled.server.jobs import Job
 from nibble.backends.bundled.server.policies import Policies
 from nibble.backends.bundled.server.trainer import Trainer
-from nibble.backends.settings import Settings
+from nibble.backends.inputs.prompts import Tokenizer
+from nibble.backends.settings.sections import Settings
 
 MAX_BODY_BYTES = 8 << 20
 _POLL_SECONDS = 0.02
@@ -42,15 +42,11 @@ def make_app(
 ) -> FastAPI:
     async def admit(request: Request) -> None:
         if token is not None:
-            if not hmac.compare_digest(
-                request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()
-            ):
+            if not hmac.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
                 raise RefusedError(401, "invalid_api_key", "give the server's token as the API key")
         elif not _is_loopback(request.url.hostname or "") or "origin" in request.headers:
             # Else any web page that the user opens could train the model.
-            raise RefusedError(
-                403, "forbidden", "with no token, only programs on this machine are served; set one"
-            )
+            raise RefusedError(403, "forbidden", "with no token, only programs on this machine are served; set one")
 
     app = FastAPI(dependencies=[Depends(admit)], docs_url=None, redoc_url=None, openapi_url=None)
     started = int(time.time())
@@ -58,9 +54,7 @@ def make_app(
     @app.exception_handler(RefusedError)
     async def refuse(_: Request, error: RefusedError) -> Response:
         # OpenAI's client would try a 409 again.
-        return Response(
-            json.dumps(error.body()), error.status, {"x-should-retry": "false"}, "application/json"
-        )
+        return Response(json.dumps(error.body()), error.status, {"x-should-retry": "false"}, "application/json")
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -92,9 +86,7 @@ def make_app(
         for unfinished in (await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED))[1]:
             unfinished.cancel()
         return (
-            Response(json.dumps(whole.result()), media_type="application/json")
-            if whole.done()
-            else Response(None, 499)
+            Response(json.dumps(whole.result()), media_type="application/json") if whole.done() else Response(None, 499)
         )
 
     @app.post("/v1/train")
@@ -102,9 +94,7 @@ def make_app(
         body = parse(Training, await _body(request))
         job = await asyncio.to_thread(trainer.submit, body)
         if body.wait:
-            return StreamingResponse(
-                _lines(job), media_type="application/x-ndjson", headers={"x-job-id": job.id}
-            )
+            return StreamingResponse(_lines(job), media_type="application/x-ndjson", headers={"x-job-id": job.id})
         return JSONResponse(job.state(), 202)
 
     @app.get("/v1/train/{name}")

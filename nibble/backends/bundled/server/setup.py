@@ -1,6 +1,5 @@
 """Checks the arguments of `nibble serve` before anything loads."""
 
-import importlib.util
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,18 +8,18 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from nibble.backends.bundled.placement.engine_choice import Software
+from nibble.backends.bundled.placement.placing import place
 from nibble.backends.bundled.placement.plan import Plan
-from nibble.backends.defaults import clashes, with_defaults
-from nibble.backends.job import new_folder, read_flags, require_training_stack, run_folder
+from nibble.backends.inputs.models import Model, find_model
+from nibble.backends.inputs.sources import Problems
+from nibble.backends.job import new_folder, read_flags, run_folder
 from nibble.backends.machine import this_machine
-from nibble.backends.models import Model, find_model
-from nibble.backends.planning import place
 from nibble.backends.protocol import Backend
 from nibble.backends.registry import ignored, in_force
-from nibble.backends.settings import Settings
-from nibble.backends.sources import Problems
-from nibble.backends.validation import ARGUMENTS, read_settings
-from nibble.core.errors import ConfigError, NibbleError
+from nibble.backends.settings.defaults import clashes, with_defaults
+from nibble.backends.settings.sections import Settings
+from nibble.backends.settings.validation import ARGUMENTS, read_settings
+from nibble.core.errors import ConfigError
 from nibble.core.fingerprint import config_fingerprint, env_fingerprint
 from nibble.core.opening import Request
 
@@ -31,19 +30,12 @@ class _Serving(Backend):
     honours = (
         *("algorithm", "gpus", "seed", "resume", "lora", "critic", "cache", "placement.precision"),
         *(f"sampling.{name}" for name in ("temperature", "top_p", "max_new_tokens")),
-        *(
-            f"optimizer.{name}"
-            for name in ("lr", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm")
-        ),
+        *(f"optimizer.{name}" for name in ("lr", "warmup", "beta1", "beta2", "weight_decay", "max_grad_norm")),
         *(f"loss.{name}" for name in ("advantage", "objective", "entropy", "kl", "normalize", "max_weight")),
         *("loss.clip_low", "loss.clip_high", "batch.minibatches", "batch.micro_tokens"),
         *("schedule.max_staleness", "schedule.checkpoint_every", "schedule.keep_checkpoints"),
     )
-    fixed: ClassVar[Mapping[str, Any]] = {
-        "placement.engine": "torch",
-        "monitor.canaries": 0,
-        "loss.overlong": 0.0,
-    }
+    fixed: ClassVar[Mapping[str, Any]] = {"placement.engine": "torch", "monitor.canaries": 0, "loss.overlong": 0.0}
 
 
 @dataclass(frozen=True)
@@ -57,30 +49,17 @@ class Setup:
 
 
 def prepare(arguments: Mapping[str, Any], adapters: Sequence[str]) -> Setup:
-    require_training_stack()
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
-        raise NibbleError(
-            'serving needs fastapi and uvicorn; run pip install ".[serve]" in your clone of nibble'
-        )
-    given, mistakes = read_settings(
-        {name: value for name, value in arguments.items() if name not in ARGUMENTS}
-    )
+    given, mistakes = read_settings({name: value for name, value in arguments.items() if name not in ARGUMENTS})
     problems, machine = Problems(mistakes), this_machine()
     problems |= dict(ignored(_Serving(), "nibble serve", given, arguments))
-    problems |= {
-        name: "the client brings this; remove it" for name in ("reward", "dataset") if name in arguments
-    }
+    problems |= {name: "the client brings this; remove it" for name in ("reward", "dataset") if name in arguments}
     if given.algorithm == "dapo" or ".py:" in f"{given.loss.advantage}{given.loss.objective}":
-        problems["algorithm"] = (
-            "nibble serve has neither dapo's sampling nor your own functions; use another preset"
-        )
+        problems["algorithm"] = "nibble serve has neither dapo's sampling nor your own functions; use another preset"
     if (given.gpus or 0) > 1:
         problems["gpus"] = "nibble serve uses one; set gpus=1"
     if adapters and not given.lora.rank:
         problems["--adapter"] = "only LoRA adapters can share a model; add lora.rank=8"
-    if len(set(adapters)) < len(adapters) or not all(
-        re.fullmatch(r"\w[\w.-]{0,59}", name) for name in adapters
-    ):
+    if len(set(adapters)) < len(adapters) or not all(re.fullmatch(r"\w[\w.-]{0,59}", name) for name in adapters):
         problems["--adapter"] = "give each a name of its own, of letters, digits, dots and dashes"
     resume, allow_changes = read_flags(arguments, problems)
     model = problems.load("model", find_model, arguments.get("model"), "'smollm2-135m'")
@@ -94,10 +73,8 @@ def prepare(arguments: Mapping[str, Any], adapters: Sequence[str]) -> Setup:
     if problems or not (model and plan):
         raise ConfigError(f"{field}: {problem}" for field, problem in problems.items())
     settings = settings.changed({"batch.micro_tokens": plan.micro_tokens})
-    names, monitored = (
-        tuple(adapters) or (Path(str(arguments["model"])).name,),
-        arguments.get("monitor") is not False,
-    )
+    names = tuple(adapters) or (Path(str(arguments["model"])).name,)
+    monitored = arguments.get("monitor") is not False
     config = in_force(_Serving(), settings.model_dump()) | {"model": model.identity(), "served": list(names)}
     fingerprints = config_fingerprint(config | ({} if monitored else {"monitor": False})), env_fingerprint()
     request = Request(out or new_folder(model), *fingerprints, settings.monitor.rule, resume, allow_changes)

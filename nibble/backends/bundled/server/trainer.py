@@ -13,19 +13,21 @@ from typing import Any
 
 import torch
 
-from nibble.backends.bundled import checkpoints
+from nibble.backends import checkpoints
 from nibble.backends.bundled.advantages import group_advantages
-from nibble.backends.bundled.hardware import Cores
+from nibble.backends.bundled.compute.hardware import Cores
+from nibble.backends.bundled.compute.weights import load_model
+from nibble.backends.bundled.driver.resume import Outset
 from nibble.backends.bundled.messages import Example
-from nibble.backends.bundled.prompts import Tokenizer
-from nibble.backends.bundled.resume import PROGRESS, STATE, Outset
 from nibble.backends.bundled.server.bodies import RefusedError, Training
-from nibble.backends.bundled.server.generator import Generator
+from nibble.backends.bundled.server.generator import CANCELLATIONS, Generator
 from nibble.backends.bundled.server.jobs import Job, Rollout, make_job
 from nibble.backends.bundled.server.policies import Policies
 from nibble.backends.bundled.server.responses import Responses, Served, ledger_fields
 from nibble.backends.bundled.server.setup import Setup
-from nibble.backends.bundled.weights import load_model
+from nibble.backends.checkpoints import POSITION, STATE
+from nibble.backends.inputs.prompts import Tokenizer
+from nibble.core.outcomes import is_failure
 from nibble.core.recorder import Recorder
 
 _JOBS_KEPT = 10_000
@@ -43,16 +45,11 @@ class Trainer:
         cores: Cores,
         fail: Callable[[BaseException], None],
     ) -> None:
-        self._setup, self._settings, self._policies, self._generator = (
-            setup,
-            setup.settings,
-            policies,
-            generator,
-        )
+        self._setup, self._settings, self._policies, self._generator = setup, setup.settings, policies, generator
         self._tokenizer, self._recorder, self._cores, self._fail = tokenizer, recorder, cores, fail
         self.responses = Responses(self._unscored)
         self.jobs: OrderedDict[str, Job] = OrderedDict()
-        self._step = self._saved = outset.progress.updates  # updates made, over all policies
+        self._step = self._saved = outset.position.updates  # updates made, over all policies
         self._groups = outset.group_offset
         self._versions: Counter[str] = Counter()
         if outset.again:
@@ -107,13 +104,7 @@ class Trainer:
 
     def _unscored(self, served: Served, why: str) -> None:
         error = served.answer.error
-        outcome = (
-            "ungraded"
-            if not error
-            else "cancelled"
-            if error.startswith(("the client", "the server"))
-            else "engine_error"
-        )
+        outcome = "ungraded" if not error else "cancelled" if error in CANCELLATIONS else "engine_error"
         fields: dict[str, Any] = ledger_fields([served]) | {
             "outcome": outcome,
             "error": error,
@@ -145,15 +136,13 @@ class Trainer:
 
     def _train(self, job: Job) -> dict[str, Any]:
         for rollout in (rollout for group in job.groups for rollout in group if rollout.reward is None):
-            reason = "failed" if rollout.ending.fault in ("infrastructure", "unknown") else "unscored"
+            reason = "failed" if is_failure(rollout.ending.fault) else "unscored"
             self._recorder.settle(rollout.ledger_id, step=self._step + 1, trained=False, reason=reason)
         if not (job.policy and job.trains):
             return {"status": "done", "trained_rollouts": 0}
         began, policy, version = time.monotonic(), self._policies[job.policy], self._versions[job.policy]
         groups = [
-            kept
-            for group in job.groups
-            if (kept := [rollout for rollout in group if rollout.reward is not None])
+            kept for group in job.groups if (kept := [rollout for rollout in group if rollout.reward is not None])
         ]
         values = list(map(self._advantages, groups))
         metrics = policy.learner.update(
@@ -172,9 +161,7 @@ class Trainer:
                     step=self._step,
                     trained=not skipped,
                     reason="skipped" if skipped else None,
-                    advantage=policy.learner.advantages.get(
-                        (number, turn), advantage
-                    ),  # under PPO, the critic's
+                    advantage=policy.learner.advantages.get((number, turn), advantage),  # under PPO, the critic's
                     staleness=version - min(each.version for each in rollout.turns),
                 )
                 turn += len(rollout.turns)
@@ -191,9 +178,7 @@ class Trainer:
         }
         self._recorder.end_step(self._step, **figures)
         oldest = version + 1 - self._settings.schedule.max_staleness
-        self.responses.give_up_all(
-            "stale", lambda served: served.policy == job.policy and served.version < oldest
-        )
+        self.responses.give_up_all("stale", lambda served: served.policy == job.policy and served.version < oldest)
         if self._step % self._settings.schedule.checkpoint_every == 0:
             self._save(last=False)
         return {"status": "done", "step": self._step} | figures
@@ -201,9 +186,7 @@ class Trainer:
     def _advantages(self, group: list[Rollout]) -> list[float]:
         rewards = [rollout.reward for rollout in group]
         found = (
-            rewards
-            if self._settings.algorithm == "ppo"
-            else group_advantages(rewards, self._settings.loss.advantage)
+            rewards if self._settings.algorithm == "ppo" else group_advantages(rewards, self._settings.loss.advantage)
         )
         return [value or 0.0 for value in found]
 
@@ -217,17 +200,16 @@ class Trainer:
             for name, policy in self._policies.items():
                 policy.learner.save(own := self._own_folder(unfinished, name), last=last)
                 policy.learner.save_state(own / STATE)
-                for folder in (own, *own.glob("merged")):
-                    self._tokenizer.save(folder)
-            (unfinished / PROGRESS).parent.mkdir(exist_ok=True)
-            progress = {"updates": self._step, "admitted": 0, "pending": [], "versions": self._versions}
-            (unfinished / PROGRESS).write_text(json.dumps(progress))
+                self._tokenizer.save(own)
+            (unfinished / POSITION).parent.mkdir(exist_ok=True)
+            position = {"updates": self._step, "admitted": 0, "pending": [], "versions": self._versions}
+            (unfinished / POSITION).write_text(json.dumps(position))
         self._recorder.checkpoint(self._step, checkpoints.folder(out, self._step))
         self._saved = self._step
         checkpoints.clean_up(out, self._settings.schedule.keep_checkpoints, None, live=True)
 
     def _restore(self, folder: Path) -> None:
-        self._versions.update(json.loads((folder / PROGRESS).read_text())["versions"])
+        self._versions.update(json.loads((folder / POSITION).read_text())["versions"])
         for name, policy in self._policies.items():
             if (own := self._own_folder(folder, name)).is_dir():  # else the adapter is new
                 saved = replace(self._setup.model, source=str(own), revision=None)
@@ -237,10 +219,6 @@ class Trainer:
 
 def _example(group: list[Rollout], advantages: list[float]) -> Example:
     """Each turn is trained in the context that it was sampled in, with its rollout's advantage."""
-    turns = [
-        (turn, advantage)
-        for rollout, advantage in zip(group, advantages, strict=True)
-        for turn in rollout.turns
-    ]
+    turns = [(turn, advantage) for rollout, advantage in zip(group, advantages, strict=True) for turn in rollout.turns]
     prompts, answers = tuple(turn.prompt for turn, _ in turns), tuple(turn.answer for turn, _ in turns)
     return Example(prompts[0], answers, tuple(advantage for _, advantage in turns), prompts)

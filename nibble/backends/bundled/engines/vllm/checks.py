@@ -9,7 +9,7 @@ import httpx
 
 from nibble.backends.bundled.engines.vllm.command import QUIET, SUPPORTED, find_command
 from nibble.backends.bundled.placement.plan import Plan
-from nibble.backends.settings import Settings
+from nibble.backends.settings.sections import Settings
 from nibble.core.endings import last_line
 from nibble.core.errors import ConfigError, NibbleError
 
@@ -49,9 +49,7 @@ def _of_command(command: str) -> str:
         raise NibbleError(f"{command} does not run ({error}); install vLLM again") from None
     if found := re.search(r"^\d+\.\d+\S*$", done.stdout, re.MULTILINE):
         return found[0]
-    raise NibbleError(
-        f"`{command} --version` gives no version ({last_line(done.stderr)}); install vLLM again"
-    )
+    raise NibbleError(f"`{command} --version` gives no version ({last_line(done.stderr)}); install vLLM again")
 
 
 def _of_server(address: str, s: Settings, plan: Plan, tied: bool) -> str:
@@ -61,15 +59,12 @@ def _of_server(address: str, s: Settings, plan: Plan, tied: bool) -> str:
             info = client.get("/server_info", params={"config_format": "json"})
             tokens = client.post("/inference/v1/generate", json={})
     except (httpx.HTTPError, ValueError, KeyError) as error:
-        raise NibbleError(
-            f"does not answer as vLLM ({type(error).__name__}); start it, and leave /v1 out"
-        ) from None
+        raise NibbleError(f"does not answer as vLLM ({type(error).__name__}); start it, and leave /v1 out") from None
     if info.status_code != httpx.codes.OK:
         raise NibbleError("has no weight routes; start it with VLLM_SERVER_DEV_MODE=1")
     config: dict[str, Any] = info.json()["vllm_config"]
-    if (
-        tied and plan.transfer != "adapters" and config["device_config"]["device"] == "cpu"
-    ):  # see plugin/nibble_tied_head.py
+    # See plugin/nibble_tied_head.py.
+    if tied and plan.transfer != "adapters" and config["device_config"]["device"] == "cpu":
         raise NibbleError("is on the CPU, where vLLM does not update a tied head; let nibble start it")
     lora, adapters = config.get("lora_config") or {}, s.schedule.max_staleness + 2
     needs = {

@@ -13,12 +13,7 @@ from nibble.backends.bundled.shell import ADDRESS
 
 # Its weight routes change between minor versions, and nibble's calls were read against this one.
 SUPPORTED = "0.32"
-QUIET = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-}
+QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that `--max-lora-rank` takes
 

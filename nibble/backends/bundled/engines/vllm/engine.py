@@ -24,9 +24,7 @@ class Engine:
         self.version = 0 if server.own else m.UNKNOWN  # another run may have left its weights there
         self._name = uuid.uuid4().hex[:12]  # in salts and adapters' names, for the same reason
         self._slots = asyncio.Semaphore(2 * MOST_RUNNING[bool(setup.gpus)])
-        self._adapters: Counter[int] = (
-            Counter()
-        )  # that are loaded, by version, with the answers that use each
+        self._adapters: Counter[int] = Counter()  # that are loaded, by version, with the answers that use each
         self._ipc_open = self._aborting = False
 
     async def begin(self) -> None:
@@ -47,9 +45,7 @@ class Engine:
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             # Another's server may be one that a seed kills; see `serve_arguments`.
-            "seed": int(np.random.default_rng(request.seeds[index]).integers(2**63))
-            if self._server.own
-            else None,
+            "seed": int(np.random.default_rng(request.seeds[index]).integers(2**63)) if self._server.own else None,
             "logprobs": 0,
             "ignore_eos": True,  # the tokenizer's whole list stands in for it
             "stop_token_ids": [] if sampling.ignore_eos else sorted(stops),
@@ -70,9 +66,7 @@ class Engine:
 
     def _read(self, group: int, index: int, choice: dict[str, Any], began: int) -> m.Answer:
         tokens = np.array(choice["token_ids"] or [], np.int32)
-        logprobs = np.array(
-            [each["logprob"] for each in (choice["logprobs"] or {}).get("content") or []], np.float32
-        )
+        logprobs = np.array([each["logprob"] for each in (choice["logprobs"] or {}).get("content") or []], np.float32)
         versions = np.full(len(tokens), began, np.int32)
         if self._setup.plan.transfer != "adapters":  # where an answer keeps the adapter that it began with
             for span in choice["weight_versions"] or ():
@@ -82,17 +76,13 @@ class Engine:
             error = "the model's logits are not finite"
         elif choice["finish_reason"] not in ("stop", "length") and not self._aborting:
             error = f"vLLM ended the answer with {choice['finish_reason']!r}"
-        return m.Answer(
-            group, index, tokens, logprobs, versions, choice["finish_reason"] == "stop", error=error
-        )
+        return m.Answer(group, index, tokens, logprobs, versions, choice["finish_reason"] == "stop", error=error)
 
     async def probe(self) -> m.Floats:
         """The log-probabilities of the fixed sequence after its first token, with nothing cached."""
         tokens = self._setup.probe
         if self._setup.plan.transfer == "adapters":  # with one, vLLM's CPU build dies of `prompt_logprobs`
-            found = await asyncio.gather(
-                *(self._next(tokens[:n], int(tokens[n])) for n in range(1, len(tokens)))
-            )
+            found = await asyncio.gather(*(self._next(tokens[:n], int(tokens[n])) for n in range(1, len(tokens))))
             return np.array(found, np.float32)
         reply = await self._urgently(tokens, prompt_logprobs=0)
         rows = zip(tokens[1:], reply["prompt_logprobs"][1:], strict=True)
@@ -106,9 +96,7 @@ class Engine:
 
     async def _urgently(self, tokens: m.Ints, **parameters: object) -> Any:
         body = self._body(tokens, {"max_tokens": 1, "temperature": 1.0, **parameters}, shared=False)
-        return (
-            await self._server.order(_GENERATE, body | ({"priority": -1} if self._server.own else {}))
-        ).json()
+        return (await self._server.order(_GENERATE, body | ({"priority": -1} if self._server.own else {}))).json()
 
     async def abort(self) -> None:
         """Every answer under way returns with what it has."""
@@ -125,9 +113,7 @@ class Engine:
         order, keep = self._server.order, self._setup.settings.cache.keep_on_update
         await order("/pause", mode="keep", clear_cache=str(not keep).lower())
         if isinstance(weights, Path):
-            await order(
-                "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}}
-            )
+            await order("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}})
             if needs_plugin(self._setup):
                 await order("/collective_rpc", {"method": "pack_head"})
         else:
@@ -146,9 +132,7 @@ class Engine:
                 await order("/init_weight_transfer_engine", {"init_info": {"packed": False}})
         elif weights.rendezvous:
             await order("/shutdown_weight_transfer_engine")
-            await order(
-                "/init_weight_transfer_engine", {"init_info": asdict(weights.rendezvous) | {"packed": False}}
-            )
+            await order("/init_weight_transfer_engine", {"init_info": asdict(weights.rendezvous) | {"packed": False}})
         await order("/start_weight_update")
         await order("/update_weights", {"update_info": info})
         await order("/finish_weight_update", {})

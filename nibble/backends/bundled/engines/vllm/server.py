@@ -16,10 +16,7 @@ from nibble.backends.bundled.engines.vllm.command import find_command, serve_arg
 from nibble.backends.bundled.messages import Setup
 from nibble.core.errors import NibbleError
 
-_START_SECONDS = {
-    True: 3600.0,
-    False: 120.0,
-}  # for its own server, which may download and compile, and for another
+_START_SECONDS = {True: 3600.0, False: 120.0}  # for its own server, which may download and compile, and for another
 _HEALTH_SECONDS = 300.0  # of silence, after which a server counts as dead
 # When its input closes, however this process ends, this ends the server's processes and removes the socket.
 _GUARD = 'read line; kill -KILL "-$0" 2>/dev/null; rm -rf "$1"'
@@ -53,9 +50,7 @@ class Server:
         print(*arguments, flush=True)
         self._process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, env=serve_environment(setup))
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, str(os.getpgrp()), folder],
-            stdin=subprocess.PIPE,
-            start_new_session=True,
+            ["/bin/sh", "-c", _GUARD, str(os.getpgrp()), folder], stdin=subprocess.PIPE, start_new_session=True
         )
         return str(folder / "socket")
 

@@ -1,0 +1,1 @@
+"""The torch code that the engine and the learner share, so that they compute the same probabilities."""

@@ -1,0 +1,49 @@
+"""Finds where a run goes on from, after a stop or a crash."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nibble.audit.run import Run
+from nibble.backends import checkpoints
+from nibble.backends.bundled.driver.scheduler import Position
+from nibble.backends.checkpoints import POSITION
+from nibble.core.errors import NibbleError
+from nibble.core.ledger import disk
+
+
+@dataclass(frozen=True)
+class Outset:
+    """What a loop starts from."""
+
+    position: Position = field(default_factory=Position)
+    checkpoint: Path | None = None
+    recorded: bool = True  # whether the ledger has that checkpoint's digests
+    evaluated: int = -1
+    group_offset: int = 0  # in the ledger, so that a prompt that is drawn again has a new `group_id`
+    again: bool = False  # the ledger holds an earlier attempt
+
+
+def find_outset(out: Path) -> Outset:
+    """The newest checkpoint, checked against the ledger. With none, the start."""
+    run = Run(out)
+    step, folder = max(checkpoints.saved(out).items(), default=(0, None))
+    position, recorded = Position(), True
+    if folder is not None:
+        digests = run.sql(f"select path, arg_max(sha256, time) from checkpoints where step = {step} group by 1")
+        for name, digest in [(f"{folder.relative_to(out)}/{POSITION}", None), *digests.to_numpy().tolist()]:
+            if not (out / name).is_file() or digest not in (None, disk.digest(out / name)):
+                raise NibbleError(f"{out / name} is missing or has changed; remove {folder} to go on from before it")
+        saved = json.loads((folder / POSITION).read_text())
+        position = Position(saved["updates"], saved["admitted"], tuple(saved["pending"]))
+        recorded = len(digests) > 0
+    [[evaluated, next_group]] = (
+        run.sql(
+            f"""select (select coalesce(max(step), -1) from evals where step <= {step}),
+            (select coalesce(max(group_id), -1) + 1 from rollouts)"""
+        )
+        .to_numpy()
+        .tolist()
+    )
+    offset = next_group - min(position.pending, default=position.admitted)
+    return Outset(position, folder, recorded, evaluated, max(0, offset), again=True)

@@ -1,0 +1,1 @@
+"""The process, or several, that turns graded answers into new weights."""

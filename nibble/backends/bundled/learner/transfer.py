@@ -1,0 +1,93 @@
+"""The learner's half of a weight update: it puts the weights where the plan says that the engines get them."""
+
+import base64
+import os
+import pickle
+import shutil
+import socket
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibble.backends.bundled import messages as m
+from nibble.backends.bundled.compute.weights import SharedWeights, write_files
+from nibble.backends.bundled.learner.update import Learner
+from nibble.backends.bundled.shell import ADDRESS
+
+
+class Sender:
+    def __init__(self, setup: m.Setup, model: Any, dtype: torch.dtype, tell: Callable[[object], None]) -> None:
+        """`model` is the plain one, before it is adapted or sharded."""
+        self._setup, self._dtype, self._tell, self._leader = setup, dtype, tell, setup.number == 0
+        shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
+        names = [str(dtype).removeprefix("torch.")] * len(shapes)
+        self._layout = m.Layout(list(shapes), names, list(shapes.values()))
+        descriptor = setup.weights_fd if self._leader else None
+        self._shared = None if descriptor is None else SharedWeights(descriptor, model, dtype)
+        self._folders: deque[Path] = deque()
+        self._copies: dict[str, Tensor] = {}
+        self._group: Any = None
+
+    def send(self, learner: Learner, order: m.Publish) -> m.Weights:
+        kind = self._setup.plan.transfer
+        if kind == "adapters":
+            # An answer keeps the adapter that it began with, and vLLM may read that again.
+            folder = self._new_folder(order.version, keep=self._setup.settings.schedule.max_staleness + 2)
+            learner.save(folder)
+            return folder
+        if not self._leader:
+            deque(learner.weights(), maxlen=0)  # it only helps to gather them
+        elif kind == "files":
+            folder = self._new_folder(order.version, keep=0)
+            write_files(folder, ((name, weight.to("cpu", self._dtype)) for name, weight in learner.weights()))
+            return folder
+        elif kind == "ipc":
+            return self._handles(learner)
+        elif kind == "nccl":
+            self._broadcast(learner, order.new_group)
+        else:
+            assert self._shared is not None
+            self._shared.write(learner.weights())
+        return None
+
+    def _new_folder(self, version: int, keep: int) -> Path:
+        while self._leader and len(self._folders) > keep:
+            shutil.rmtree(self._folders.popleft(), ignore_errors=True)
+        self._folders.append(self._setup.transit / f"version-{version}")
+        return self._folders[-1]
+
+    def _handles(self, learner: Learner) -> m.Handles:
+        """To copies, since the learner goes on changing its own weights while the engine reads."""
+        from torch.multiprocessing.reductions import reduce_tensor
+
+        for name, weight in learner.weights():
+            if name not in self._copies:
+                self._copies[name] = torch.empty_like(weight, dtype=self._dtype)
+            self._copies[name].copy_(weight)
+        torch.cuda.synchronize()
+        gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+        handles = [{gpu: reduce_tensor(self._copies[name])[1]} for name in self._layout.names]
+        return m.Handles(self._layout, base64.b64encode(pickle.dumps(handles)).decode())
+
+    def _broadcast(self, learner: Learner, new_group: int) -> None:
+        from vllm.distributed.weight_transfer.nccl_common import trainer_init
+
+        rendezvous = None
+        if new_group:
+            address = os.environ.get(ADDRESS, "127.0.0.1")
+            with socket.create_server((address, 0)) as free:
+                port = free.getsockname()[1]
+            rendezvous = m.Rendezvous(address, port, 1 + new_group * self._setup.plan.tensor_parallel)
+        self._tell(m.Broadcast(self._layout, rendezvous))
+        if rendezvous:
+            if self._group is not None:
+                self._group.destroy()
+            self._group = trainer_init(rendezvous)
+        stream = torch.cuda.current_stream()
+        for _, weight in learner.weights():
+            self._group.broadcast(weight.to(self._dtype).contiguous(), src=0, stream=stream)
+        stream.synchronize()

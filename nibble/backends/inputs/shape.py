@@ -1,0 +1,67 @@
+"""A decoder's dimensions, which are all that the planner knows of a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+_UNTIED = ("llama", "qwen", "mistral", "mixtral")  # in transformers, unless their config says otherwise
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head: int  # the width of one
+    inner: int  # of the feed-forward layers; with experts, of them all
+    vocabulary: int
+    tied: bool = False
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "Shape":
+        """From a config.json."""
+        width = config.get("hidden_size") or config.get("n_embd") or 0
+        heads = config.get("num_attention_heads") or config.get("n_head") or 1
+        experts = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts")
+        inner = (experts and config.get("moe_intermediate_size")) or config.get("intermediate_size")
+        return cls(
+            width=width,
+            layers=config.get("num_hidden_layers") or config.get("n_layer") or 0,
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            head=config.get("head_dim") or width // heads,
+            inner=(inner or 8 * width // 3) * (experts or 1),
+            vocabulary=config.get("vocab_size", 0),
+            tied=config.get("tie_word_embeddings", not str(config.get("model_type")).startswith(_UNTIED)),
+        )
+
+    @classmethod
+    def typical(cls, parameters: float) -> "Shape":
+        """The nearest well-known model, with as many layers as give this size."""
+        near = min(_KNOWN, key=lambda shape: max(shape.parameters / parameters, parameters / shape.parameters))
+        return replace(near, layers=max(1, round((parameters - near.embeddings) / near.layer)))
+
+    @property
+    def layer(self) -> int:
+        """Its parameters."""
+        return 2 * self.width * self.head * (self.heads + self.kv_heads) + 3 * self.width * self.inner
+
+    @property
+    def embeddings(self) -> int:
+        return self.width * self.vocabulary * (1 if self.tied else 2)
+
+    @property
+    def parameters(self) -> int:
+        return self.layers * self.layer + self.embeddings
+
+
+_KNOWN = (
+    Shape(576, 30, 9, 3, 64, 1536, 49152, tied=True),  # SmolLM2-135M
+    Shape(896, 24, 14, 2, 64, 4864, 151936, tied=True),  # Qwen2.5-0.5B
+    Shape(1536, 28, 12, 2, 128, 8960, 151936, tied=True),  # Qwen2.5-1.5B
+    Shape(3584, 28, 28, 4, 128, 18944, 152064),  # Qwen2.5-7B
+    Shape(5120, 64, 40, 8, 128, 27648, 152064),  # Qwen2.5-32B
+    Shape(8192, 80, 64, 8, 128, 28672, 128256),  # Llama 3 70B
+    Shape(16384, 126, 128, 8, 128, 53248, 128256),  # Llama 3 405B
+)

@@ -1,0 +1,321 @@
+"""Every setting of a training run. The descriptions here are the reference in docs/settings.md."""
+
+import functools
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic_core import PydanticCustomError
+
+from nibble.core.ledger.manifests import MonitorRule
+
+
+def _plain_number(value: Any) -> Any:
+    """numpy's numbers are numbers; True is not."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return value
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+Int = Annotated[int, BeforeValidator(_plain_number)]
+Float = Annotated[float, BeforeValidator(_plain_number)]
+
+_AUTO: Any = None  # filled in before launch, from the model, the dataset and the machine
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class Sampling(Section):
+    temperature: Float = Field(default=1.0, gt=0, description="Divides the logits, in the engine and in the learner.")
+    top_p: Float = Field(
+        default=1.0,
+        gt=0,
+        le=1,
+        description="Sample from the likeliest tokens that together hold this much probability.",
+    )
+    max_new_tokens: Int = Field(
+        default=_AUTO,
+        ge=1,
+        description="The longest answer. Default: 256 on the CPU; on GPUs 1,024, or 8,192 for a model that thinks "
+        "before it answers; at most half the model's context.",
+    )
+    max_prompt_tokens: Int = Field(
+        default=_AUTO,
+        ge=1,
+        description="Longer prompts, counted with the chat template, are left out and reported, never cut. "
+        "Default: what the model's context leaves.",
+    )
+    ignore_eos: bool = Field(default=False, description="Run every answer to `max_new_tokens`, for measuring speed.")
+
+
+class Batch(Section):
+    prompts: Int = Field(default=_AUTO, ge=1, description="Prompts in an update. Default: 8 on the CPU, 64 on GPUs.")
+    answers_per_prompt: Int = Field(default=8, ge=1, description="The size of a group.")
+    minibatches: Int = Field(
+        default=1, ge=1, description="Gradient steps in an update, each on a share of its prompts."
+    )
+    drop_ties: bool = Field(
+        default=False, description="Replace a group whose rewards all tie with a new prompt (dynamic sampling)."
+    )
+    micro_tokens: Int = Field(
+        default=_AUTO,
+        ge=1,
+        description="Tokens in one forward and backward pass. It changes memory and speed, not the gradient. "
+        "Default: 768 on the CPU, 8,192 on GPUs, or less where that does not fit.",
+    )
+
+
+class Schedule(Section):
+    updates: Int = Field(default=_AUTO, ge=1, description="Default: one pass over the dataset, and at least 25.")
+    max_staleness: Int = Field(
+        default=2, ge=0, description="How many updates old a trained token may be. 0 is synchronous RL."
+    )
+    checkpoint_every: Int = Field(default=50, ge=1, description="Updates between checkpoints. The last always has one.")
+    keep_checkpoints: Int = Field(default=3, ge=1, description="Older checkpoints are deleted.")
+    patience: Int = Field(
+        default=25, ge=1, description="Stop after this many updates in a row in which every group's rewards tie."
+    )
+
+
+class Optimizer(Section):
+    lr: Float = Field(
+        default=_AUTO,
+        gt=0,
+        description="AdamW's learning rate. Default: 1e-5 at 135M parameters, falling with size to 1e-6 from 3B; "
+        "ten times that with LoRA.",
+    )
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        default="constant", description="How the learning rate falls to 0 over the run: `linear` or `cosine`."
+    )
+    warmup: Int = Field(default=0, ge=0, description="Updates over which the learning rate first rises.")
+    beta1: Float = Field(default=0.9, ge=0, lt=1, description="AdamW's decay of the gradient's mean.")
+    beta2: Float = Field(default=0.99, ge=0, lt=1, description="AdamW's decay of the gradient's square.")
+    weight_decay: Float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
+    max_grad_norm: Float = Field(default=1.0, gt=0, description="Longer gradients are scaled down to this norm.")
+
+
+def _named_or_own(*names: str) -> Any:
+    def check(value: object) -> object:
+        if callable(value) or (isinstance(value, str) and (value in names or ".py:" in value)):
+            return value
+        raise PydanticCustomError("choice", f"Input should be {', '.join(map(repr, names))} or a function")
+
+    return PlainValidator(check)
+
+
+class Loss(Section):
+    advantage: Annotated[str | Callable[..., Any], _named_or_own("standardized", "centered", "leave_one_out")] = Field(
+        default="standardized",
+        description="A reward less its group's mean: over the std (`standardized`), as it is (`centered`), or less "
+        "the others' mean (`leave_one_out`). Or your own function.",
+    )
+    objective: Annotated[str | Callable[..., Any], _named_or_own("clip", "sequence_clip", "clipped_weight")] = Field(
+        default="clip",
+        description="Clip each token's ratio (`clip`), each answer's (`sequence_clip`), or only the gradient's "
+        "weight (`clipped_weight`). Or your own function.",
+    )
+    entropy: Float = Field(default=0.0, ge=0, description="Weight of a bonus for entropy.")
+    overlong: Float = Field(
+        default=0.0,
+        ge=0,
+        le=1,
+        description="Over this last share of `max_new_tokens`, a penalty on the reward rises from 0 to 1.",
+    )
+    kl: Float = Field(default=0.0, ge=0, description="Weight of the KL penalty against the starting model.")
+    clip_low: Float = Field(
+        default=0.2, gt=0, lt=1, description="The probability ratio is clipped below at 1 minus this."
+    )
+    clip_high: Float = Field(default=0.2, gt=0, description="The probability ratio is clipped above at 1 plus this.")
+    max_weight: Float = Field(default=2.0, ge=1, description="Cap on the importance weight of a stale token.")
+    normalize: Literal["sequence", "token", "constant"] = Field(
+        default="sequence",
+        description="What counts equally: each answer (`sequence`), each token (`token`), or each token with "
+        "`max_new_tokens` as every answer's length (`constant`).",
+    )
+
+
+class Critic(Section):
+    lr: Float = Field(default=_AUTO, gt=0, description="The learning rate of PPO's critic. Default: `optimizer.lr`.")
+    gamma: Float = Field(default=1.0, gt=0, le=1, description="The discount for each token.")
+    lam: Float = Field(default=1.0, ge=0, le=1, description="GAE's lambda.")
+
+
+class Lora(Section):
+    rank: Int | None = Field(default=None, ge=1, description="Train a LoRA adapter of this rank, not all weights.")
+    alpha: Int = Field(default=32, ge=1, description="The adapter is scaled by this over its rank.")
+    targets: list[str] | None = Field(
+        default=None,
+        min_length=1,
+        description="Layers to adapt, such as `q_proj`. Default: all linear ones but the head.",
+    )
+
+
+class Cache(Section):
+    keep_on_update: bool = Field(
+        default=True,
+        description="Unfinished answers keep their KV cache when the weights update, or else recompute it.",
+    )
+    share_prompts: bool = Field(default=True, description="Compute a prompt once for its group, in engine and learner.")
+    gigabytes: Float | None = Field(
+        default=None,
+        gt=0,
+        description="Each engine's KV cache. Default: an eighth of the machine's memory on the CPU, and on "
+        "GPUs what the rest leaves.",
+    )
+
+
+def _web_address(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]+\S*", text):
+        raise PydanticCustomError("secret", "it must be an address that starts with http:// or https://")
+    return text
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class Placement(Section):
+    engine: Literal["auto", "torch", "vllm"] = Field(
+        default="auto", description="What generates. `auto` is `vllm` on GPUs where it is found, and else `torch`."
+    )
+    engines: Int = Field(default=_AUTO, ge=1, description="Engine replicas. Default: the planner's choice.")
+    learners: Int = Field(
+        default=_AUTO, ge=1, description="The learner's GPUs, or processes on the CPU. Default: the planner's choice."
+    )
+    tensor_parallel: Int = Field(
+        default=_AUTO, ge=1, description="The GPUs of each vLLM engine. Default: the planner's choice."
+    )
+    transfer: Literal["auto", "direct", "files"] = Field(
+        default="auto",
+        description="How weights reach the engines: by NCCL or CUDA IPC (`direct`), or through `files` in `out`. "
+        "`auto` is the fastest that can work.",
+    )
+    # Where things are is no part of the config fingerprint, and an address may hold a password.
+    vllm: Annotated[str, BeforeValidator(_path_as_text)] | None = Field(
+        default=None, exclude=True, description="The `vllm` command, if it is not the one on PATH."
+    )
+    servers: list[Annotated[str, AfterValidator(_web_address)]] | None = Field(
+        default=None,
+        min_length=1,
+        exclude=True,
+        repr=False,
+        description="Addresses of running vLLM servers to use. All `gpus` then go to the learner.",
+    )
+    cluster: str | None = Field(
+        default=None, min_length=1, exclude=True, description="The address of a running Ray cluster, or `auto`."
+    )
+    vllm_args: list[str] | None = Field(
+        default=None, min_length=1, description="More arguments for `vllm serve`, such as `--enforce-eager`."
+    )
+    precision: Literal["auto", "bf16", "fp32"] = Field(
+        default="auto",
+        description="Of matrix products. `auto` is bf16 where the hardware has it. Master weights are fp32.",
+    )
+
+
+class Turns(Section):
+    limit: Int = Field(default=8, ge=1, description="The model's turns in a rollout with `tools` or `env`.")
+    max_tokens: Int = Field(
+        default=_AUTO,
+        ge=2,
+        description="Of the whole conversation. `sampling.max_new_tokens` is for each turn. Default: 2,048 and four "
+        "times that, within the model's context.",
+    )
+    timeout: Float = Field(default=60.0, gt=0, description="Seconds for one tool call, `reset` or `step`.")
+
+
+class Grading(Section):
+    timeout: Float = Field(default=60.0, gt=0, description="Seconds that the reward may take for one answer.")
+    workers: Int = Field(
+        default=_AUTO,
+        ge=1,
+        description="Grader processes. Default: one a core, from 2 to 16; on a cluster, one for four "
+        "cores, and up to one a GPU.",
+    )
+    gigabytes: Float = Field(default=4.0, gt=0, description="A grader process that holds more memory is killed.")
+    concurrency: Int = Field(default=256, ge=1, description="The most async rewards, or tool calls, at once.")
+
+
+class Monitor(Section):
+    alarm: Float = Field(default=0.999, gt=0, lt=1, description="The probability of a fault that raises an alarm.")
+    healthy: Float = Field(
+        default=0.02, gt=0, lt=1, description="The share of rollouts that fail when nothing is wrong."
+    )
+    on_alarm: Literal["warn", "pause", "stop"] = Field(
+        default="warn",
+        description="Go on (`warn`), hold updates until the environment is healthy again (`pause`), or end the run "
+        "at a checkpoint (`stop`).",
+    )
+    webhook: Annotated[str, AfterValidator(_web_address)] | None = Field(
+        default=None, exclude=True, repr=False, description="Alarms are posted here. It never reaches the ledger."
+    )
+    canaries: Int = Field(
+        default=8,
+        ge=0,
+        le=128,
+        description="Earlier answers that are graded again after each update, for each environment.",
+    )
+    silence: Float = Field(
+        default=120.0, gt=0, description="A gap between records of fewer seconds than this is never a silence."
+    )
+
+    @property
+    def rule(self) -> MonitorRule:
+        return MonitorRule.of(self.alarm, self.healthy, self.silence)
+
+
+class Eval(Section):
+    dataset: Any = Field(
+        default=None,
+        description="Held-out prompts, in any form that `dataset` takes; with `envs`, a dict of those by name. "
+        "Default: `aime2024` for `deepscaler`, which False turns off.",
+    )
+    every: Int | None = Field(default=None, ge=1, description="Updates between evaluations, beside the first and last.")
+    samples: Int = Field(default=1, ge=1, description="Answers to each prompt, drawn with the `sampling` settings.")
+    threshold: Float = Field(default=1.0, description="An answer is right when its reward is at least this.")
+
+
+class Cost(Section):
+    gpu_hour: Float = Field(default=2.50, ge=0, description="Dollars for one GPU for an hour, for the report.")
+
+
+class Settings(Section):
+    algorithm: Literal["grpo", "ppo", "rloo", "dr_grpo", "dapo", "gspo", "cispo"] = Field(
+        default="grpo", description="A preset of the `loss` and `batch` settings. Those that you give stand."
+    )
+    gpus: Int = Field(default=_AUTO, ge=0, description="0 is the CPU. Default: all that the machine has.")
+    seed: Int = Field(default=0, ge=0, lt=2**63, description="Seeds the order of prompts and the sampling.")
+    backend: str = Field(default="bundled", description="The trainer: `bundled`, `trl`, or one that a package adds.")
+    sampling: Sampling = Sampling()
+    batch: Batch = Batch()
+    schedule: Schedule = Schedule()
+    optimizer: Optimizer = Optimizer()
+    loss: Loss = Loss()
+    critic: Critic = Critic()
+    lora: Lora = Lora()
+    cache: Cache = Cache()
+    placement: Placement = Placement()
+    turns: Turns = Turns()
+    grading: Grading = Grading()
+    monitor: Monitor = Monitor()
+    eval: Eval = Eval()
+    cost: Cost = Cost()
+
+    def value(self, name: str) -> Any:
+        """By its dotted name."""
+        return functools.reduce(getattr, name.split("."), self)
+
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        """A copy with these values, by their dotted names, unchecked."""
+        update: dict[str, Any] = {}
+        for name, value in changes.items():
+            section, _, key = name.partition(".")
+            update[section] = (
+                update.get(section, getattr(self, section)).model_copy(update={key: value}) if key else value
+            )
+        return self.model_copy(update=update)

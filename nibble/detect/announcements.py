@@ -1,0 +1,47 @@
+"""Turns successive lists of alarms into what has to be said: each alarm once, and each recovery once."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from nibble.detect.alarms import Alarm, Sign
+
+
+@dataclass(frozen=True)
+class Announcement:
+    alarm: Alarm
+    ended: bool
+
+    @property
+    def key(self) -> str:
+        """The same for every monitor that reads the run."""
+        return f"{self.alarm.kind} {self.alarm.scope} {self.alarm.entry} {self.alarm.step} {self.ended}"
+
+    @property
+    def step(self) -> int:
+        return (self.alarm.until_step or 0) if self.ended else self.alarm.step
+
+    def __str__(self) -> str:
+        alarm = self.alarm
+        if not self.ended:
+            return str(alarm)
+        if alarm.kind == Sign.SILENCE:
+            return f"the silence is over: records are coming again after step {alarm.step}"
+        return f"the alarm in {alarm.scope} is over; steps {alarm.since_step} to {alarm.until_step} were bad"
+
+
+class Announcer:
+    def __init__(self, known: Iterable[Alarm] = ()) -> None:
+        """`known` are those that have been told of, as they were then."""
+        self._said = {announcement.key for announcement in _announcements(known)}
+
+    def new(self, alarms: Iterable[Alarm]) -> list[Announcement]:
+        found = [announcement for announcement in _announcements(alarms) if announcement.key not in self._said]
+        self._said.update(announcement.key for announcement in found)
+        return found
+
+
+def _announcements(alarms: Iterable[Alarm]) -> Iterator[Announcement]:
+    for alarm in alarms:
+        yield Announcement(alarm, ended=False)
+        if not alarm.active:
+            yield Announcement(alarm, ended=True)
