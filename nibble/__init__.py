@@ -1,25 +1,26 @@
 """Reinforcement learning for language models that anyone can audit.
 
-The public names load on first use, so that `import nibble` stays instant and needs no training stack.
+All but the errors load on first use, so that `import nibble` stays instant and needs no training stack.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from nibble.core.errors import (
+    ConfigError,
+    LedgerError,
+    ModelCrashError,
+    ModelTimeoutError,
+    NibbleError,
+    RunError,
+    SandboxError,
+)
 
 if TYPE_CHECKING:
     from nibble.audit.run import Run, open, sql
     from nibble.backends.client import Client
     from nibble.backends.launch import TrainingRun, train
     from nibble.backends.own_loop import Recorder, record
-    from nibble.core.errors import (
-        ConfigError,
-        LedgerError,
-        ModelCrashError,
-        ModelTimeoutError,
-        NibbleError,
-        RunError,
-        SandboxError,
-    )
 
 __version__ = "0.1.0"
 
@@ -43,15 +44,8 @@ __all__ = [
 
 _HOMES = {
     "Client": "nibble.backends.client",
-    "ConfigError": "nibble.core.errors",
-    "LedgerError": "nibble.core.errors",
-    "ModelCrashError": "nibble.core.errors",
-    "ModelTimeoutError": "nibble.core.errors",
-    "NibbleError": "nibble.core.errors",
     "Recorder": "nibble.backends.own_loop",
     "Run": "nibble.audit.run",
-    "RunError": "nibble.core.errors",
-    "SandboxError": "nibble.core.errors",
     "TrainingRun": "nibble.backends.launch",
     "open": "nibble.audit.run",
     "record": "nibble.backends.own_loop",
