@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from nibble.backends.bundled import checkpoints
+from nibble.backends import checkpoints
 from nibble.backends.machine import this_machine
 from nibble.backends.protocol import Backend, Ended, Session
 from nibble.backends.settings.defaults import uses_bf16

@@ -102,7 +102,7 @@ class Learner:
         starts = [None, *(self._surviving(self._look, step) for step in share.steps[1:])]
         rate = lr_share(settings.optimizer, number, settings.schedule.updates)
         sums: Counter[str] = Counter()
-        means = dict.fromkeys(("grad_norm", "skipped_steps"), 0.0)
+        means = {"grad_norm": 0.0, "skipped_steps": 0}
         for step, start in zip(share.steps, starts, strict=False):
             sums.update(totals := self._surviving(self._backward, step, start))
             norms = [part.clip() for part in self._parts.values()]
