@@ -9,15 +9,17 @@ import nibble
 from nibble.audit.importers.ledger import import_logs
 from tests.backends.offline import offline
 from tests.core.ledger.samples import column, rows
+from tests.docs.samples import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 def run_with(peer, *arguments):
-    python = Path(__file__).parents[3] / f".venv/with-{peer}/bin/python"
+    python = ROOT / f".venv/with-{peer}/bin/python"
     if not python.exists():
         pytest.skip(f"needs `make .venv/with-{peer}/installed`")
-    done = offline(python, "-m", f"tests.backends.peers.with_{peer}", *arguments)
+    path = f"PYTHONPATH={ROOT}/tests/docs:{ROOT}"  # a peer may install a package called `tests`
+    done = offline("env", path, python, Path(__file__).with_name(f"with_{peer}.py"), *arguments)
     assert done.returncode == 0, done.stderr[-4000:]
 
 

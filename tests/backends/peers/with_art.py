@@ -5,9 +5,9 @@ import sys
 import art
 from openai.types.chat import ChatCompletionMessage
 from openai.types.chat.chat_completion import Choice
+from samples import run, sample
 
 import nibble
-from tests.docs.samples import run, sample
 
 
 async def rollout(ending, reward=0.0, **metrics):

@@ -6,12 +6,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import verifiers.v1 as vf
+from samples import run, sample
 from verifiers.v1.episode import GroupInfo, TrainRunInfo, TrainWorkInfo
 from verifiers.v1.utils.trace_store import write_episode
 
 import nibble
 from nibble.backends.verifiers import environment
-from tests.docs.samples import run, sample
 
 
 class Sum(vf.TaskData):

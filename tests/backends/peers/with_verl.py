@@ -9,10 +9,9 @@ import torch
 import transformers
 import verl
 from hydra import compose, initialize_config_dir
+from samples import run, sample
 from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
-
-from tests.docs.samples import run, sample
 
 REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info):
