@@ -24,6 +24,8 @@ class Location:
                     f"{path} is a file; give a run's folder, or an archive ({', '.join(archive.SUFFIXES)})"
                 )
         elif not path.is_dir():
+            if {"http:", "https:"} & set(path.parts):
+                raise NoRunError("nibble fetches nothing; download the run, and give its folder or archive")
             raise NoRunError(f"{path} does not exist; give a run's folder or a published archive")
         elif os.path.lexists(path / CHECKPOINT) and (path / "entries").is_dir() and path.name == LEDGER:
             self.run_folder, self.ledger = path.parent, path.resolve()

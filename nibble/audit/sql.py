@@ -57,9 +57,15 @@ def database(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb
             db.execute("SET enable_external_access = false; SET lock_configuration = true")
             yield db
         except duckdb.Error as error:
-            unknown_table = isinstance(error, duckdb.CatalogException) and "Table with name" in str(error)
-            hint = f"\nThe tables are {', '.join([*TABLES, *DERIVED])} and runs." if unknown_table else ""
-            raise QueryError(f"the query failed: {error}{hint}") from None
+            raise QueryError(f"the query failed: {error}{_hint(error)}") from None
+
+
+def _hint(error: duckdb.Error) -> str:
+    if isinstance(error, duckdb.CatalogException) and "Table with name" in str(error):
+        return f"\nThe tables are {', '.join([*TABLES, *DERIVED])} and runs."
+    if isinstance(error, duckdb.BinderException) and "Referenced column" in str(error):
+        return "\nThe query `describe rollouts` lists a table's columns."
+    return ""
 
 
 def to_frame(result: duckdb.DuckDBPyRelation) -> pd.DataFrame:

@@ -10,8 +10,12 @@ from nibble.core.errors import ConfigError
 
 
 def command(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run, or several to query together.")],
-    query: Annotated[str, typer.Argument(help="SQL in DuckDB's dialect, or - to read it from standard input.")],
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RUN... QUERY", help="One run or several, then SQL in DuckDB's dialect, or - for standard input."
+        ),
+    ],
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write a .csv, .json or .parquet file.")] = None,
@@ -28,6 +32,9 @@ def command(
     from nibble.audit.run import open_all
     from nibble.audit.sql import execute
 
+    *runs, query = words
+    if not runs or any(word.lower().startswith(("select ", "from ", "with ")) for word in runs) or "select" in runs:
+        raise ConfigError('give the run and then the query, in quotes: nibble sql runs/a "select * from steps"')
     formats = {"csv"} if as_csv else set()
     formats |= {"json"} if as_json else set()
     formats |= {output.suffix.lower().removeprefix(".")} if output else set()

@@ -96,3 +96,19 @@ def test_each_commands_help_has_an_example(name):
 def test_importing_nibble_loads_nothing_heavy():
     script = "import sys, nibble; print({'torch', 'numpy', 'pyarrow', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        (["sql", "RUN"], "the run and then the query"),
+        (["sql", "select 1", "RUN"], "the run and then the query"),
+        (["sql", "RUN", "select", "1"], "in quotes"),
+        (["sql", "RUN", "select answer from rollouts"], "describe rollouts"),
+        (["verify", "https://example.org/a.zip"], "download the run"),
+        (["verify", "RUN", "--key", "lab.pb"], "nor a file"),
+    ],
+)
+def test_a_newcomers_mistake_names_its_fix(words, told, out):
+    done = command(*(out if word == "RUN" else word for word in words))
+    assert (done.exit_code != 0, told in done.stderr) == (True, True)
