@@ -13,10 +13,12 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
 		echo "No GPU: installing the CPU build of torch"; \
-		$(PIP) install --no-deps '$(TORCH)+cpu' 2>/dev/null || \
-		$(PIP) install --no-deps '$(TORCH)+cpu' --index-url https://download.pytorch.org/whl/cpu; \
+		$(PIP) install --no-compile --no-deps '$(TORCH)+cpu' 2>/dev/null || \
+		$(PIP) install --no-compile --no-deps '$(TORCH)+cpu' --index-url https://download.pytorch.org/whl/cpu; \
 	fi
-	$(PIP) install --constraint constraints.txt --editable '.[train,dev]'
+	$(PIP) install --no-compile --constraint constraints.txt --editable '.[train,dev]'
+	@# pip would compile on one core, packages' own tests included. A few files are for other Pythons, and fail.
+	@$(BIN)/python -m compileall -qq -j0 -x '/tests/' .venv/lib || true
 	touch $@
 
 demo: install
