@@ -134,6 +134,11 @@ def load_reward(source: object) -> Reward:
     if not parameters or parameters[0].kind in (_Kind.KEYWORD_ONLY, _Kind.VAR_KEYWORD):
         raise RewardError("has no parameter for the answer; its first parameter gets the model's answer as text")
     first, *rest = parameters
+    if first.name in ("completions", "prompts"):
+        raise RewardError(
+            f"takes {first.name!r}, as TRL's do, and would be given one answer as text; "
+            "write f(answer), or f(answers) for a list of one prompt's answers"
+        )
     grouped = first.name == "answers" or getattr(function, "_grouped", False) is True
     return Reward(function, Wants.of(rest, [first.name, *getattr(function, "keywords", {})]), grouped)
 

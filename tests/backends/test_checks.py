@@ -200,3 +200,8 @@ def test_a_resume_cannot_ask_for_fewer_updates_than_were_made(arguments):
     (arguments["out"] / "checkpoints/step-000005").mkdir(parents=True)
     with pytest.raises(nibble.ConfigError, match=r"schedule\.updates: the run has made 5 already"):
         nibble.train(**arguments, resume=True)
+
+
+def test_a_reward_written_for_trl_is_refused_with_the_shape_that_works(arguments):
+    with pytest.raises(nibble.ConfigError, match=r"reward: takes 'completions'.*f\(answers\)"):
+        nibble.train(**arguments | {"reward": lambda completions, **_: [1.0] * len(completions)})
