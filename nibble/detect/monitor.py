@@ -17,7 +17,8 @@ from nibble.detect.board import FOLDER, Board, Posted
 from nibble.detect.replay import Replay
 from nibble.detect.webhook import Webhook
 
-POLL_SECONDS = 0.05
+_POLL_SECONDS = (0.05, 0.5)  # between looks, just after a commit and later: each takes processor time from the run
+_EAGER_SECONDS = 2.0  # after a commit
 BEAT_SECONDS = 1.0
 LAST_POSTS_SECONDS = 5.0  # how long a run's end waits for its webhook
 
@@ -29,17 +30,18 @@ def follow(
     beat: Callable[[], None] = lambda: None,
 ) -> None:
     """Gives `tell` all the alarms and warnings whenever they may have changed, until the run has ended."""
-    told = 0.0
+    told, heard = 0.0, time.monotonic()
     while True:
         live = writing()  # asked first, so that the last look sees all that a writer left
-        replay.reader.advance()
+        if replay.reader.advance():
+            heard = time.monotonic()
         if replay.catch_up(beat) or not live or time.monotonic() - told > BEAT_SECONDS:
             told = time.monotonic()
             tell(replay.alarms(time.time() if live else None) + replay.warnings())
         if replay.sealed or not live:
             return
         beat()
-        time.sleep(POLL_SECONDS)
+        time.sleep(_POLL_SECONDS[time.monotonic() - heard > _EAGER_SECONDS])
 
 
 def watch_own_run(

@@ -58,7 +58,7 @@ class Supervisor:
         heard, started = time.monotonic(), False
         with contextlib.suppress(EOFError, OSError), child.connection:
             while True:
-                if child.connection.poll(_LOOK_SECONDS):
+                if child.connection.poll(BEAT_SECONDS if started else _LOOK_SECONDS):
                     if (line := child.connection.recv()) is not None:
                         self._say(line)
                     heard, started = time.monotonic(), True

@@ -27,7 +27,7 @@ from nibble.env.worker import WAITING
 _LOAD_SECONDS = 300.0  # the user's code may import or load something large; a time limit measures the task alone
 _GRACE_SECONDS = 1.0  # for a worker to end an awaited task by itself
 _STALL = struct.pack("ll", 5, 0)  # how long a frozen worker can hold up a message, and with it the loop
-_LOOK_SECONDS = 0.05
+_LOOK_SECONDS, _IDLE_SECONDS = 0.05, 1.0  # between looks at the workers, with and without work in hand
 _ENV = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 Reply = tuple[Any, float]  # what the task's `finish` gave, or `Lost`; and the seconds that it took
@@ -83,7 +83,7 @@ class Pool:
         self._pinned: dict[Hashable, _Worker] = {}
         self._numbers = itertools.count()
         self._lifeline = os.pipe()
-        self._look = self._loop.call_soon(self._watch)
+        self._look = self._loop.call_later(0, self._watch)
 
     async def run(self, task: Task, seconds: float, *, crowd: int | None = None, pin: Hashable = None) -> Reply:
         """Tasks with one `pin` go to one worker, until `unpin`. Raises `RewardError` if the code cannot be loaded."""
@@ -93,6 +93,9 @@ class Pool:
         else:
             self._queue.append(job)
         self._dispatch()
+        if self._look.when() > self._loop.time() + _LOOK_SECONDS:
+            self._look.cancel()
+            self._look = self._loop.call_later(_LOOK_SECONDS, self._watch)
         return await job.result
 
     def unpin(self, pin: Hashable) -> None:
@@ -203,7 +206,8 @@ class Pool:
             elif worker.tainted and not worker.jobs and not worker.pins:
                 self._remove(worker)
         self._dispatch()
-        self._look = self._loop.call_later(_LOOK_SECONDS, self._watch)
+        busy = self._queue or any(worker.jobs or worker.tainted for worker in self._workers)
+        self._look = self._loop.call_later(_LOOK_SECONDS if busy else _IDLE_SECONDS, self._watch)
 
     def _lose(self, worker: _Worker, lost: Lost | None) -> None:
         how = self._remove(worker)
