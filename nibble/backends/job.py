@@ -17,7 +17,7 @@ from nibble.backends.registry import find_backend, ignored, in_force
 from nibble.backends.settings.algorithms import Shipped
 from nibble.backends.settings.defaults import clashes, with_defaults
 from nibble.backends.settings.sections import Settings
-from nibble.backends.settings.validation import ARGUMENTS, read_settings
+from nibble.backends.settings.validation import read_settings
 from nibble.core.errors import ConfigError, NibbleError
 from nibble.core.extras import require
 from nibble.core.fingerprint import Fingerprint, config_fingerprint, env_fingerprint
@@ -78,7 +78,7 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
     require_training_stack()
     from nibble.env.shipping import by_value, pack
 
-    given, mistakes = read_settings({name: value for name, value in arguments.items() if name not in ARGUMENTS})
+    given, mistakes = read_settings(arguments)
     problems = Problems(mistakes)
     resume, allow_changes = read_flags(arguments, problems)
     own = {

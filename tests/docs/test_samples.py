@@ -12,7 +12,7 @@ from nibble.backends import launch
 from nibble.backends.bundled.server import setup
 from nibble.backends.inputs.models import SHORT_NAMES
 from nibble.backends.settings.config_file import read_arguments
-from nibble.backends.settings.validation import ARGUMENTS, read_settings
+from nibble.backends.settings.validation import read_settings
 from nibble.cli import app
 from nibble.env import hub
 from tests.audit.runs import sums
@@ -63,7 +63,7 @@ def started(monkeypatch):
 
     def smaller(arguments):
         assert arguments["model"] in (*SHORT_NAMES, "tiny")
-        assert read_settings({name: value for name, value in arguments.items() if name not in ARGUMENTS})[1] == {}
+        assert read_settings(arguments)[1] == {}
         short = {"sampling": {"max_new_tokens": 8}, "schedule": {"updates": 1}, "batch": {"prompts": 2}}
         return prepare(arguments | short | {"model": "tiny", "gpus": 0, "placement": None})
 

@@ -10,8 +10,8 @@ from pydantic_core import ErrorDetails
 
 from nibble.backends.settings.sections import Section, Settings
 
-# Of `train`, beside `Settings`.
-ARGUMENTS = ("model", "reward", "dataset", "tools", "env", "envs", "out", "resume", "allow_changes")
+# Of `train`, beside `Settings`. They are the caller's to read.
+_ARGUMENTS = ("model", "reward", "dataset", "tools", "env", "envs", "out", "resume", "allow_changes")
 
 # What other trainers call the same setting.
 _OTHER_NAMES = {
@@ -52,6 +52,8 @@ def read_settings(given: Mapping[str, Any]) -> tuple[Settings, dict[str, str]]:
     known = dict(fields()).keys() | Settings.model_fields.keys()
     values: dict[str, Any] = {}
     for name, value in given.items():
+        if name in _ARGUMENTS:
+            continue
         if isinstance(value, Mapping):
             values[name] = {str(k): v for k, v in value.items() if v is not None or f"{name}.{k}" not in known}
         elif name == "monitor" and isinstance(value, bool):
@@ -88,7 +90,7 @@ def _suggest(name: str) -> str:
     if section in Settings.model_fields:
         siblings = [field for field in dotted if field.startswith(f"{section}.")]
     else:
-        siblings = [*ARGUMENTS, *Settings.model_fields]
+        siblings = [*_ARGUMENTS, *Settings.model_fields]
     by_key = _OTHER_NAMES | {field.rpartition(".")[2]: field for field in [*reversed(dotted), *siblings]}
     close = difflib.get_close_matches(key, [field.rpartition(".")[2] for field in siblings], n=1, cutoff=0.7)
     close = [key] if key in by_key else close or difflib.get_close_matches(key, by_key, n=1, cutoff=0.75)

@@ -13,7 +13,7 @@ from nibble.backends.inputs.sources import Problems
 from nibble.backends.machine import GPUS, Machine
 from nibble.backends.settings.defaults import clashes, with_defaults
 from nibble.backends.settings.sections import Settings
-from nibble.backends.settings.validation import ARGUMENTS, read_settings
+from nibble.backends.settings.validation import read_settings
 from nibble.core.errors import ConfigError
 
 
@@ -26,7 +26,7 @@ def plan_only(
     gpus_per_node: int | None = None,
 ) -> Plan:
     """It needs no reward or dataset. Raises `ConfigError`."""
-    given, mistakes = read_settings({name: value for name, value in arguments.items() if name not in ARGUMENTS})
+    given, mistakes = read_settings(arguments)
     problems = Problems(mistakes)
     if parameters and arguments.get("model"):
         problems["--parameters"] = "the model gives its own size; leave one of the two out"

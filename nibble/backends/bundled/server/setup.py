@@ -18,7 +18,7 @@ from nibble.backends.protocol import Backend
 from nibble.backends.registry import ignored, in_force
 from nibble.backends.settings.defaults import clashes, with_defaults
 from nibble.backends.settings.sections import Settings
-from nibble.backends.settings.validation import ARGUMENTS, read_settings
+from nibble.backends.settings.validation import read_settings
 from nibble.core.errors import ConfigError
 from nibble.core.fingerprint import config_fingerprint, env_fingerprint
 from nibble.core.opening import Request
@@ -49,7 +49,7 @@ class Setup:
 
 
 def prepare(arguments: Mapping[str, Any], adapters: Sequence[str]) -> Setup:
-    given, mistakes = read_settings({name: value for name, value in arguments.items() if name not in ARGUMENTS})
+    given, mistakes = read_settings(arguments)
     problems, machine = Problems(mistakes), this_machine()
     problems |= dict(ignored(_Serving(), "nibble serve", given, arguments))
     problems |= {name: "the client brings this; remove it" for name in ("reward", "dataset") if name in arguments}
