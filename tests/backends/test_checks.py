@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nibble
-from nibble.backends.bundled.placement import placing as planning
+from nibble.backends.bundled.placement import placing
 from nibble.backends.inputs.models import find_model
 from nibble.backends.job import prepare
 from nibble.backends.machine import Machine
@@ -17,7 +17,7 @@ from tests.tiny import tiny_model
 
 @pytest.fixture(autouse=True)
 def no_gpus(monkeypatch):
-    monkeypatch.setattr(planning, "this_machine", lambda: Machine(cores=2, gpus=0))
+    monkeypatch.setattr(placing, "this_machine", lambda: Machine(cores=2, gpus=0))
 
 
 def problems(arguments):
@@ -132,7 +132,7 @@ def test_the_config_fingerprint_follows_content_not_spelling_or_place(arguments,
 
 
 def test_five_fields_are_a_complete_run_on_gpus_too(arguments, monkeypatch):
-    monkeypatch.setattr(planning, "this_machine", lambda: Machine(cores=64, gpus=8))
+    monkeypatch.setattr(placing, "this_machine", lambda: Machine(cores=64, gpus=8))
     five = {name: arguments[name] for name in ("model", "reward", "dataset")} | {"algorithm": "grpo", "gpus": 4}
     settings = prepare(five).settings
     assert (settings.batch.prompts, settings.sampling.max_new_tokens) == (64, 256)
