@@ -11,6 +11,7 @@ import pytest
 import nibble
 from nibble.core.ledger import committer
 from nibble.core.ledger.reader import Reader
+from nibble.detect.announcements import Announcement
 from nibble.detect.board import Board
 from nibble.detect.replay import Replay
 from tests.cli.test_reading import command
@@ -243,7 +244,7 @@ def test_a_long_gap_is_a_silence_both_live_and_in_replay(out, monkeypatch):
         clock[0] += timedelta(hours=1)
     replay.reader.advance()
     replay.catch_up()
-    assert [(alarm.entry, alarm.step) for alarm in replay.alarms()] == [(live.entry, live.step)]
+    assert [Announcement(alarm, False).key for alarm in replay.alarms()] == [Announcement(live, False).key]
     assert rows(out, "select step, kind, posterior, cause[:30] from alarms") == [
         (10, "silence", None, "silence: no record for 3,600 s")
     ]

@@ -109,7 +109,7 @@ def test_a_placement_setting_that_would_be_ignored_is_a_clash(given, field):
 
 def test_gpus_without_vllm_use_the_torch_engine_and_say_so():
     engine, warning = choose_engine(Settings(gpus=4), Software())
-    assert (engine, "[vllm]" in warning) == ("torch", True)
+    assert (engine, 'pip install "nibble-rl[vllm]"' in warning) == ("torch", True)
 
 
 def test_the_command_plans_for_this_machine_and_for_another(tiny):

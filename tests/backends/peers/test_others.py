@@ -33,7 +33,7 @@ def test_art(tmp_path):
         (0, "engine_error", None, None, "ConnectionError: refused"),
         (1, "completed", 0.25, 0.7, None),
     }
-    assert (nibble.open(tmp_path).verify().ok, column(tmp_path, "select step from steps")) == (True, [*range(1, 101)])
+    assert (nibble.open(tmp_path).verify().ok, column(tmp_path, "select loss from steps")) == (True, [0.5] * 100)
 
 
 def test_verifiers(tiny, tmp_path):

@@ -26,4 +26,9 @@ def rollouts():
     return [first, judged]
 
 
-run(sample("art").replace("runs/a", sys.argv[1]), art=art, nibble=nibble, rollouts=rollouts)
+run(
+    sample("art").replace("runs/a", sys.argv[1]).replace("step=step)", "step=step, loss=0.5)"),
+    art=art,
+    nibble=nibble,
+    rollouts=rollouts,
+)
