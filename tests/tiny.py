@@ -12,8 +12,37 @@ VOCABULARY = [*SPECIALS, *string.ascii_lowercase, *string.digits, *" .,:?+=\n"]
 TEMPLATE = "<s>{% for m in messages %}{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}={% endif %}"
 FAST = ["llama", "qwen2", "qwen3"]
 
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_ALTERNATING = {"head_dim": 16, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_HYBRID = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_OWN = {
+    "qwen2": {"tie_word_embeddings": False},
+    "qwen3": {"head_dim": 16},
+    "mistral": {"sliding_window": 6},
+    "qwen3_moe": _EXPERTS,
+    "gemma3_text": _ALTERNATING | {"query_pre_attn_scalar": 24},
+    "gemma2": _ALTERNATING | {"final_logit_softcapping": 3.0},
+    "gpt_oss": _ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "granite": {"logits_scaling": 2.0},
+}
+_TOWERS = {
+    "gemma3": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
+    "qwen3_5": {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32},
+}
+
 
 def tiny_model(family, seed=0, **changes):
+    """`gemma3` and `qwen3_5` are multimodal, and `changes` are to their text half."""
+    text = f"{family}_text" if family in _TOWERS else family
     shape = {
         "vocab_size": len(VOCABULARY),
         "hidden_size": 32,
@@ -26,11 +55,15 @@ def tiny_model(family, seed=0, **changes):
         "initializer_range": 0.2,
     }
     if family != "gpt2":
-        shape |= {"intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": family != "qwen2"}
-    if family == "qwen3":
-        shape["head_dim"] = 16
+        shape |= {"intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    shape |= _OWN.get(text, {}) | changes
+    kind = transformers.AutoModelForCausalLM
+    if family in _TOWERS:
+        kind = transformers.AutoModelForImageTextToText
+        shared = {name: shape[name] for name in ("initializer_range", "tie_word_embeddings")}
+        shape = {"text_config": shape, "vision_config": _TOWERS[family], **shared}
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | changes))
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **shape))
     with torch.no_grad():  # biases start at 0 and norms at 1, where leaving them out would not show
         for parameter in model.parameters():
             if parameter.ndim == 1:

@@ -295,7 +295,7 @@ def test_the_command_trains_from_a_file(tiny, tmp_path):
     assert "Traceback" not in wrong.stderr
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_a_run_learns_on_the_gpus(arguments, staleness):
     schedule = {"updates": 20, "max_staleness": staleness}

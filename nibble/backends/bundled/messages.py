@@ -37,6 +37,7 @@ class Setup:
     cores_fd: int | None
     cores: int
     seat: int  # this process's place among those that share the cores
+    largest: tuple[int, int] = (1, 1)  # the tokens of the prompt and of the answer in the longest rollout to train on
 
 
 @dataclass(frozen=True)

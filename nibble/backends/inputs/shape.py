@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-_UNTIED = ("llama", "qwen", "mistral", "mixtral")  # in transformers, unless their config says otherwise
+_UNTIED = ("llama", "qwen", "mistral", "mixtral", "gpt_oss")  # in transformers, unless their config says otherwise
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Shape:
     inner: int  # of the feed-forward layers; with experts, of them all
     vocabulary: int
     tied: bool = False
+    used: float = 1.0  # the share of `inner` that one token passes through, which is less with experts
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Shape":
@@ -34,6 +35,7 @@ class Shape:
             inner=(inner or 8 * width // 3) * (experts or 1),
             vocabulary=config.get("vocab_size", 0),
             tied=config.get("tie_word_embeddings", not str(config.get("model_type")).startswith(_UNTIED)),
+            used=min(1.0, (config.get("num_experts_per_tok") or experts) / experts) if experts else 1.0,
         )
 
     @classmethod
@@ -50,6 +52,11 @@ class Shape:
     @property
     def embeddings(self) -> int:
         return self.width * self.vocabulary * (1 if self.tied else 2)
+
+    @property
+    def active(self) -> float:
+        """The parameters that one token is multiplied by: of the experts only its own, and no embeddings."""
+        return self.layers * (self.layer - 3 * self.width * self.inner * (1 - self.used)) + self.width * self.vocabulary
 
     @property
     def parameters(self) -> int:

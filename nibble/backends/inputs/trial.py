@@ -22,6 +22,7 @@ class Inputs:
     held_out: list[Prompt] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     longest: int = 0  # the most tokens that an engine is asked to go on from
+    largest: tuple[int, int] = (1, 1)  # the tokens of the prompt and of the answer in the longest rollout to train on
 
 
 def try_code(job: Job, meanwhile: Callable[[], None]) -> tuple[Graders, Findings]:
@@ -85,6 +86,10 @@ def _encode(job: Job, inputs: Inputs, problems: list[str]) -> None:
             kept += prompts
             inputs.warnings += [f"{label}: {note}"] if note else []
             inputs.longest = max(inputs.longest, turns.max_tokens * source.has_turns, *(len(p.tokens) for p in prompts))
+            if prompts and kept is inputs.prompts:
+                prompt = max(len(p.tokens) for p in prompts)
+                answer = turns.max_tokens - prompt if source.has_turns else sampling.max_new_tokens
+                inputs.largest = max(inputs.largest, (prompt, answer), key=sum)
 
 
 def _try_code(job: Job, trial: Graders) -> Findings:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 from nibble.backends.bundled.learner import scoring
 from nibble.backends.bundled.learner.loss import policy_loss
@@ -138,11 +139,12 @@ def test_out_of_memory_is_survived_with_the_same_gradient_by_policy_reference_an
     settings = {"algorithm": "ppo", "loss": {"kl": 0.1}, "batch": {"minibatches": 2}}
     expected = gradient(make_learner(model, **settings), make_examples(model))
 
-    def cramped(model, tokens, positions, attend, chosen, recompute):
+    def cramped(model, tokens, positions, *more):
+        recompute = all(getattr(layer.forward, "func", None) is checkpoint for layer in model.model.layers)
         answers = (positions.diff() != 1).sum() + 1
         if answers > max(rows, 1) or (not rows and torch.is_grad_enabled() and not recompute):
             raise torch.OutOfMemoryError("injected")
-        return real(model, tokens, positions, attend, chosen, recompute)
+        return real(model, tokens, positions, *more)
 
     monkeypatch.setattr(scoring, "hidden_states", cramped)
     assert distance(gradient(make_learner(model, notices=notices, **settings), make_examples(model)), expected) < 1e-3

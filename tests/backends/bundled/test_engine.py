@@ -1,22 +1,25 @@
 import copy
+import inspect
 import math
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
-from nibble.backends.bundled.compute.decoder import slow_path_reason
+from nibble.backends.bundled.compute.families import slow_path_reason
 from nibble.backends.bundled.engines.builtin import Engine
-from nibble.backends.bundled.engines.runners import PagedRunner, PlainRunner
+from nibble.backends.bundled.engines.choice import paged_runner, unpaged_reason
+from nibble.backends.bundled.engines.runners import PlainRunner
 from nibble.backends.bundled.engines.sampling import sample
 from nibble.backends.bundled.messages import Request
 from nibble.backends.settings.sections import Cache, Sampling
 from tests.tiny import END, FAST, OTHER_END, VOCABULARY, tiny_model
 
 
-def make_engine(model, *, blocks=400, running=64, cache=None, stop=(END,), **sampling):
+def make_engine(model, *, blocks=400, longest=512, running=64, cache=None, stop=(END,), **sampling):
     model = copy.deepcopy(model)
-    runner = PlainRunner(model) if slow_path_reason(model.config) else PagedRunner(model, blocks)
+    runner = PlainRunner(model) if unpaged_reason(model.config) else paged_runner(model, blocks, longest)
     sampling = Sampling(**{"max_new_tokens": 70} | sampling)
     return Engine(runner, sampling, cache or Cache(), frozenset(stop), running)
 
@@ -82,10 +85,11 @@ def test_scaled_rotary_embeddings_match_transformers():
         np.testing.assert_allclose(answer.logprobs, plain_logprobs(model, asked.prompt, answer.tokens), atol=1e-4)
 
 
-def test_a_sliding_window_takes_the_slow_path_and_is_right():
-    model = tiny_model("qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=0)
-    asked = request(0, 12)
-    assert "sliding-window" in slow_path_reason(model.config)
+@pytest.mark.parametrize("window", [1, 8, 33])
+def test_a_sliding_window_is_right_within_and_across_blocks(window, device):
+    model = tiny_model("qwen2", use_sliding_window=True, sliding_window=window, max_window_layers=0).to(device)
+    asked = request(0, 45)
+    assert slow_path_reason(model.config) is None
     for answer in generate(make_engine(model), [asked]):
         np.testing.assert_allclose(answer.logprobs, plain_logprobs(model, asked.prompt, answer.tokens), atol=1e-4)
 
@@ -106,12 +110,13 @@ def across_an_update(family, device, keep):
 @torch.no_grad()
 def test_a_cache_kept_across_an_update_matches_a_slow_reference(family, device):
     old, new, prompt, answers = across_an_update(family, device, keep=True)
+    name = "cache" if "cache" in inspect.signature(old.forward).parameters else "past_key_values"
     for answer in answers:
-        cache, fed, expected = None, prompt.tolist(), []
+        cache, fed, expected = transformers.DynamicCache(), prompt.tolist(), []
         for token, version in zip(answer.tokens.tolist(), answer.versions, strict=True):
-            output = (old, new)[version](input_ids=torch.tensor([fed], device=device), cache=cache, use_cache=True)
+            output = (old, new)[version](input_ids=torch.tensor([fed], device=device), use_cache=True, **{name: cache})
             expected.append(output.logits[0, -1].log_softmax(-1)[token].item())
-            cache, fed = output.cache, [token]
+            fed = [token]
         np.testing.assert_allclose(answer.logprobs, expected, atol=1e-4)
         recomputed = plain_logprobs(new, prompt, answer.tokens)
         assert np.abs(answer.logprobs - recomputed)[10:].max() > 0.05
@@ -137,8 +142,8 @@ def test_after_an_update_new_requests_match_a_fresh_engine(family):
 @pytest.mark.parametrize(
     "limits", [{"blocks": 5}, {"blocks": 11}, {"running": 2}, {"cache": Cache(share_prompts=False)}], ids=str
 )
-def test_limits_on_memory_and_sharing_do_not_change_the_answers(limits):
-    model, requests = tiny_model("qwen3"), [request(group, 10 + 9 * group) for group in range(5)]
+def test_limits_on_memory_and_sharing_do_not_change_the_answers(limits, device):
+    model, requests = tiny_model("qwen3").to(device), [request(group, 10 + 9 * group) for group in range(5)]
     engine = make_engine(model, **limits)
     for tight, roomy in zip(generate(engine, requests), generate(make_engine(model), requests), strict=True):
         np.testing.assert_array_equal(tight.tokens, roomy.tokens)
@@ -149,7 +154,7 @@ def test_limits_on_memory_and_sharing_do_not_change_the_answers(limits):
 @pytest.mark.parametrize(("share", "computed"), [(True, 20), (False, 160)])
 def test_a_prompt_is_computed_once_for_its_group(share, computed):
     model, fed = tiny_model("llama"), []
-    model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: fed.append(len(inputs[0])))
+    model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
     generate(make_engine(model, max_new_tokens=1, cache=Cache(share_prompts=share)), [request(0, 20, size=8)])
     assert sum(fed) == computed
 
@@ -176,8 +181,8 @@ def test_abort_hands_over_unfinished_answers():
     assert not engine.busy
 
 
-def test_logits_that_are_not_finite_are_an_error_and_no_answer():
-    model = tiny_model("llama")
+def test_logits_that_are_not_finite_are_an_error_and_no_answer(device):
+    model = tiny_model("llama").to(device)
     model.model.norm.weight.data[0] = math.nan
     answers = generate(make_engine(model), [request(0, 4)])
     assert [(answer.error, len(answer.tokens)) for answer in answers] == [("the model's logits are not finite", 0)] * 3

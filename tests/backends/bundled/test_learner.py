@@ -60,7 +60,7 @@ def plain_gradient(model, examples):
             chosen = logits.log_softmax(-1).gather(1, ids[0, len(example.prompt) :, None])[:, 0]
             weight = (chosen.detach() - torch.tensor(answer.logprobs, device=model.device)).exp().clamp(max=2)
             (-(weight * advantage * chosen).mean() / count).backward()
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
 
 
 def gradient(learner, examples):
@@ -82,11 +82,11 @@ def test_gradient_matches_transformers_however_it_is_packed(family, micro_tokens
 
 
 @pytest.mark.parametrize("family", FAST)
-def test_gradient_matches_on_the_paths_that_long_answers_take(family, monkeypatch):
+def test_gradient_matches_on_the_paths_that_long_answers_take(family, device, monkeypatch):
     monkeypatch.setattr(packing, "_LARGEST_MASK", 0)
-    monkeypatch.setattr(logprobs, "_CHUNK", 7 * len(VOCABULARY))
+    monkeypatch.setitem(logprobs.LOGITS_AT_ONCE, device.type == "cuda", 7 * len(VOCABULARY))
     monkeypatch.setattr(logprobs, "_CPU_SLICE", 3 * len(VOCABULARY))
-    model = tiny_model(family)
+    model = tiny_model(family).to(device)
     examples = make_examples(model)
     assert distance(gradient(make_learner(model), examples), plain_gradient(model, examples)) < 1e-4
 
@@ -148,11 +148,13 @@ def test_steps_too_small_for_bf16_add_up_and_reach_the_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
-def test_with_top_p_the_learner_scores_over_the_tokens_that_the_engine_kept(family):
-    model, asked = tiny_model(family), request(0, 6)
+def test_with_top_p_the_learner_scores_over_the_tokens_that_the_engine_kept(family, device):
+    model, asked = tiny_model(family).to(device), request(0, 6)
     answers = generate(make_engine(model, temperature=0.7, top_p=0.75), [asked])
-    scored = score(model, [Item(asked.prompt, answer, 1.0, 1.0) for answer in answers], temperature=0.7)
-    np.testing.assert_allclose(scored.detach(), np.concatenate([a.logprobs for a in answers]), atol=1e-4)
+    scored = score(
+        make_learner(model).model, [Item(asked.prompt, answer, 1.0, 1.0) for answer in answers], temperature=0.7
+    )
+    np.testing.assert_allclose(scored.detach().cpu(), np.concatenate([a.logprobs for a in answers]), atol=1e-4)
     assert (answers[0].logprobs > plain_logprobs(model, asked.prompt, answers[0].tokens, 0.7)).all()
 
 
@@ -219,9 +221,11 @@ def test_kl_is_measured_from_the_starting_model_and_trains_tied_groups():
     model = tiny_model("llama")
     learner, examples = make_learner(model, loss={"kl": 0.5, "normalize": "token"}), make_examples(model)
     assert learner.update(examples)["kl"] == pytest.approx(0, abs=1e-6)
+    trained = copy.deepcopy(model)
+    trained.load_state_dict(learner.model.state_dict())
     gaps = np.concatenate(
         [
-            plain_logprobs(model, e.prompt, a.tokens, 0.8) - plain_logprobs(learner.model, e.prompt, a.tokens, 0.8)
+            plain_logprobs(model, e.prompt, a.tokens, 0.8) - plain_logprobs(trained, e.prompt, a.tokens, 0.8)
             for e in examples
             for a in e.answers
         ]

@@ -1,106 +1,134 @@
-"""The fast path's forward pass: a transformers model's own layers, on tokens packed with no padding.
+"""Runs a transformers model's own modules on tokens that are packed with no padding.
 
-The engine and the learner both run it, each with its own attention.
+nibble's attention is plugged in through transformers' attention interface. The engine and the learner both come
+through here, each with its own `Attend`, so they compute the same probabilities. The residual stream, the norms and
+the rotary embeddings are fp32, whatever the matrix products are.
 """
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
 
-# (layer, queries [tokens, heads, dim], keys and values [tokens, kv heads, dim]) -> [tokens, heads, dim]
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+from nibble.backends.bundled.compute.attention import Attend, Layer
+from nibble.backends.bundled.compute.families import body_of, is_dense, layers_of, norms_add_one, slow_path_reason
+from nibble.backends.bundled.compute.norms import rms_norm
 
-_FAMILIES = ("llama", "qwen2", "qwen3")
-_FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of the batch
+EachSequence = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]  # see `Pack.each_sequence`
 
-
-def slow_path_reason(config: Any) -> str | None:
-    """Why the fast path cannot run this model, or None when it can."""
-    if config.model_type not in _FAMILIES:
-        return f"the fast path covers {', '.join(_FAMILIES)}, and this model is {config.model_type}"
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        return "the fast path does not cover sliding-window attention"
-    if (rope := config.rope_parameters["rope_type"]) not in _FIXED_ROPES:
-        return f"the fast path does not cover {rope} rotary embeddings"
-    return None
+_NAME = "nibble"  # in transformers' table of attention functions
+_WORTH_COMPILING = 1e8  # parameters. Compiling takes about half a minute, which a smaller model never wins back.
+_COMPILED_VARIANTS = 64  # of one function. transformers wraps many forward methods in the same decorator.
 
 
-def attention_dtype(weight: Tensor) -> torch.dtype:
-    """Qwen2's attention scores run into the thousands, where bf16 is off by tens.
+@dataclass(frozen=True)
+class _Pass:
+    """What one forward pass hands down to every layer, as the keyword argument `packed`."""
 
-    CUDA can multiply bf16 inputs into fp32 scores. The CPU cannot, so it attends in fp32.
+    attend: Attend
+    each_sequence: EachSequence | None
+
+
+def prepare(model: Any) -> None:
+    """Changes a model in place, so that `hidden_states` can run it and transformers alone no longer can.
+
+    A model that is prepared already, or that cannot be packed, is left as it is. Copy a model before this, not after.
     """
-    return weight.dtype if weight.is_cuda else torch.float32
+    body = body_of(model)
+    if slow_path_reason(model.config) or body.config._attn_implementation == _NAME:
+        return
+    body.config._attn_implementation = _NAME
+    for name, module in body.named_modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.epsilon = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+            module.adds_one, module.feeds_rotary = norms_add_one(model.config), name.endswith(("q_norm", "k_norm"))
+            module.forward = MethodType(_norm, module)
+        elif name.endswith("linear_attn"):
+            module.forward = partial(_recurrent, module.forward)
+
+
+def compile_layers(model: Any) -> bool:
+    """On a GPU, has torch.compile fuse the small operations of a prepared model's layers, at their first use.
+
+    All layers share one compilation, for any number of tokens. Attention stays outside it. Returns whether
+    the model is one that is compiled.
+    """
+    large = sum(parameter.numel() for parameter in model.parameters()) >= _WORTH_COMPILING
+    if model.device.type != "cuda" or not large or slow_path_reason(model.config) or not is_dense(model):
+        return False
+    torch._dynamo.config.recompile_limit = _COMPILED_VARIANTS
+    for layer in body_of(model).layers:
+        layer.forward = torch.compile(layer.forward, dynamic=True)
+    return True
+
+
+@contextlib.contextmanager
+def recomputing(model: Any, share: float) -> Iterator[None]:
+    """In a forward pass inside this block, that share of the layers saves only its input for the backward pass.
+
+    It works for any model. The first layers are chosen, since the backward pass has freed the others by then.
+    """
+    layers = layers_of(model) if share else []
+    chosen = {layer: layer.forward for layer in layers[: math.ceil(share * len(layers))]}
+    try:
+        for layer, forward in chosen.items():
+            layer.forward = partial(checkpoint, forward, use_reentrant=False)
+        yield
+    finally:
+        for layer, forward in chosen.items():
+            layer.forward = forward
 
 
 def hidden_states(
-    model: Any, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None, recompute: bool = False
+    model: Any, tokens: Tensor, positions: Tensor, attend: Attend, each_sequence: EachSequence | None = None
 ) -> Tensor:
-    """[rows, width] for the head, from tokens and positions [tokens]. `recompute` saves only each layer's input."""
-    body = model.model
-    embedded = body.embed_tokens(tokens)
-    dtype, residual = embedded.dtype, embedded.float()
-    cos, sin = (part[0, :, None] for part in body.rotary_emb(residual, positions[None]))
-    half = sin.shape[-1] // 2
-    sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
-    rotary = cos, sin
-    for index, layer in enumerate(body.layers):
-        run = getattr(layer, "packed", None) or partial(packed_layer, layer)  # a sharded layer has its own
-        residual = run(recompute, index, residual, rotary, attend, dtype)
-    return _norm(body.norm, residual if rows is None else residual[rows], dtype)
+    """Returns the head's input [tokens, width] for a prepared model, from tokens and positions [tokens].
+
+    Only a recurrent model needs `each_sequence`.
+    """
+    body = body_of(model)
+    embedded, packed = body.embed_tokens(tokens[None]).float(), _Pass(attend, each_sequence)
+    output = body(inputs_embeds=embedded, position_ids=positions[None], use_cache=False, packed=packed)
+    hidden: Tensor = output.last_hidden_state.squeeze(0)
+    return hidden
 
 
-def packed_layer(layer: Any, recompute: bool, *arguments: Any) -> Tensor:
-    result: Tensor = (
-        checkpoint(_layer, layer, *arguments, use_reentrant=False) if recompute else _layer(layer, *arguments)
-    )
-    return result
+def _norm(module: Any, x: Tensor) -> Tensor:
+    gain = module.weight.float() + 1 if module.adds_one else module.weight.float()
+    return rms_norm(x.float(), gain, module.epsilon, torch.float32 if module.feeds_rotary else module.weight.dtype)
 
 
-def _layer(
-    layer: Any, index: int, residual: Tensor, rotary: tuple[Tensor, Tensor], attend: Attend, dtype: torch.dtype
-) -> Tensor:
-    block, mlp = layer.self_attn, layer.mlp
-    x = _norm(layer.input_layernorm, residual, dtype)
-    shape, inner = (len(x), -1, block.head_dim), attention_dtype(x)
-    queries, keys = block.q_proj(x).view(shape).float(), block.k_proj(x).view(shape).float()
-    if hasattr(block, "q_norm"):
-        queries, keys = _norm(block.q_norm, queries, torch.float32), _norm(block.k_norm, keys, torch.float32)
-    queries, keys = _rotate(queries, *rotary).to(inner), _rotate(keys, *rotary).to(inner)
-    attended = attend(index, queries, keys, block.v_proj(x).view(shape).to(inner))
-    residual = residual.add(block.o_proj(attended.to(dtype).reshape(len(x), -1)))
-    x = _norm(layer.post_attention_layernorm, residual, dtype)
-    return residual.add(mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)))
+def _recurrent(forward: Callable[..., Tensor], hidden_states: Tensor, *, packed: _Pass, **_: Any) -> Tensor:
+    assert packed.each_sequence is not None
+    return packed.each_sequence(lambda x: forward(x[None]).squeeze(0), hidden_states.squeeze(0))[None]
 
 
-def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attention(
+    module: Any,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: None,
+    *,
+    packed: _Pass,
+    scaling: float,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """transformers calls this with [1, heads, tokens, dim], and takes back [1, tokens, heads, dim]."""
+    layer = Layer(module.layer_idx, scaling, sliding_window, s_aux)
+    attended = packed.attend(layer, *(x.squeeze(0).transpose(0, 1) for x in (queries, keys, values)))
+    return attended.to(values.dtype).contiguous()[None], None
 
 
-def _norm(module: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
-    normed: Tensor = _RmsNorm.apply(x, module.weight, module.variance_epsilon, dtype)  # type: ignore[no-untyped-call]
-    return normed
-
-
-class _RmsNorm(torch.autograd.Function):
-    """RMSNorm of an fp32 input. Autograd's own would save two more copies of it, and pass over it twice as often."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        normed: Tensor = (x * scale).mul_(weight.float()).to(dtype)
-        return normed
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        x, weight, scale = ctx.saved_tensors
-        unit, gain, grad = x * scale, weight.float(), grad.float()
-        product = (grad * unit).flatten(0, -2)
-        along = (product @ gain).view_as(scale) / x.shape[-1]
-        grad_x = (grad * gain).addcmul_(unit, along, value=-1).mul_(scale)
-        return grad_x, product.sum(0).to(weight.dtype), None, None
+AttentionInterface.register(_NAME, _attention)

@@ -22,6 +22,7 @@ def computing(connection: Connection) -> Iterator[tuple[Setup, torch.device, tor
         if setup.gpus:
             torch.cuda.set_device(device)
             torch.use_deterministic_algorithms(setup.settings.schedule.max_staleness == 0)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         cores = Cores(setup.cores_fd, setup.seat, setup.cores)
         cores.work()
         yield setup, device, torch.bfloat16 if setup.plan.bf16 else torch.float32, cores

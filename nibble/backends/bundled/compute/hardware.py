@@ -4,8 +4,10 @@ import ctypes
 import gc
 import mmap
 import platform
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 
@@ -26,6 +28,11 @@ def return_freed_memory() -> None:
     """For after loading, whose temporary copies would otherwise stay resident."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Copies an array to a GPU without waiting for the kernels that are queued there. The CPU shares its memory."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

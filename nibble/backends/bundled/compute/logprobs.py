@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from nibble.backends.bundled.messages import Ints
+from nibble.backends.bundled.placement.memory import LOGITS_AT_ONCE
 
-_CHUNK = 1 << 25  # logits computed at once
-_CPU_SLICE = 1 << 19  # of those, turned into fp32 at once, so that the passes over them stay in the cache
+LOGITS_IN_FP32 = 1 << 25  # that are held at once, where no kernel reads them in place
+_CPU_SLICE = 1 << 19  # of those, passed over at once on the CPU, so that they stay in its cache
 
 Kept = Sequence[Ints] | None  # for each token, the ids that top_p left to draw from
 
@@ -27,7 +28,7 @@ def scaled_logits(logits: Tensor, temperature: float, kept: Kept) -> Tensor:
 
 
 def rows_at_once(logits: Tensor) -> int:
-    return len(logits) if logits.is_cuda else max(1, _CPU_SLICE // logits.shape[1])
+    return max(1, (LOGITS_IN_FP32 if logits.is_cuda else _CPU_SLICE) // logits.shape[1])
 
 
 def chosen_logprobs(logits: Tensor, targets: Tensor, temperature: float, kept: Kept) -> Tensor:
@@ -40,15 +41,43 @@ def head_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: fl
     return logprobs
 
 
-def _spans(start: int, stop: int, size: int) -> Iterator[slice]:
-    size = max(1, size)
-    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+def chunks(rows: int, vocabulary: int, cuda: bool) -> list[slice]:
+    """Cuts rows into those whose logits are computed together. The last chunk is the full one, since it is kept."""
+    size = max(1, LOGITS_AT_ONCE[cuda] // vocabulary)
+    return [slice(max(0, stop - size), stop) for stop in reversed(range(rows, 0, -size))]
 
 
-def _slices(chunk: slice, logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Pieces of a chunk: their rows in the whole, and their logits."""
-    for rows in _spans(chunk.start, chunk.stop, rows_at_once(logits)):
-        yield rows, logits[rows.start - chunk.start : rows.stop - chunk.start]
+def _slices(logits: Tensor) -> Iterator[slice]:
+    size = rows_at_once(logits)
+    return (slice(first, first + size) for first in range(0, len(logits), size))
+
+
+def _read(logits: Tensor, targets: Tensor, temperature: float, kept: Kept) -> tuple[Tensor, Tensor | None]:
+    """Returns the targets' log-probabilities, and the rows' log-normalizers where `_write_gradient` can use them."""
+    if logits.is_cuda and kept is None:
+        from nibble.backends.bundled.compute import logit_kernels
+
+        normalizers = logit_kernels.log_normalizers(logits, temperature)
+        return logits.gather(1, targets[:, None])[:, 0].float() / temperature - normalizers, normalizers
+    pieces = [
+        chosen_logprobs(logits[rows], targets[rows], temperature, kept and kept[rows]) for rows in _slices(logits)
+    ]
+    return torch.cat(pieces), None
+
+
+def _write_gradient(
+    logits: Tensor, normalizers: Tensor | None, targets: Tensor, grad: Tensor, temperature: float, kept: Kept
+) -> None:
+    """Overwrites the logits with the loss's gradient: `grad` times (one-hot(target) - probabilities) / temperature."""
+    if normalizers is not None:
+        from nibble.backends.bundled.compute import logit_kernels
+
+        logit_kernels.write_gradient(logits, normalizers, targets, grad.contiguous(), temperature)
+        return
+    for rows in _slices(logits):
+        slope = scaled_logits(logits[rows], temperature, kept and kept[rows]).softmax(-1)
+        own = grad[rows, None] / temperature
+        logits[rows] = slope.mul_(-own).scatter_add_(1, targets[rows, None], own)
 
 
 class _HeadLogprobs(torch.autograd.Function):
@@ -57,11 +86,12 @@ class _HeadLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, kept: Kept) -> Tensor:
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
-        ctx.chunks = list(_spans(0, len(hidden), _CHUNK // len(head)))
-        for chunk in ctx.chunks:
+        ctx.chunks = []
+        for chunk in chunks(len(hidden), len(head), hidden.is_cuda):
+            ctx.logits = None  # so that two chunks are never held
             ctx.logits = hidden[chunk] @ head.T
-            for rows, logits in _slices(chunk, ctx.logits):
-                logprobs[rows] = chosen_logprobs(logits, targets[rows], temperature, kept and kept[rows])
+            logprobs[chunk], normalizers = _read(ctx.logits, targets[chunk], temperature, kept and kept[chunk])
+            ctx.chunks.append((chunk, normalizers))
         ctx.save_for_backward(hidden, head, targets)
         ctx.temperature, ctx.kept = temperature, kept
         return logprobs
@@ -69,17 +99,20 @@ class _HeadLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         hidden, head, targets = ctx.saved_tensors
-        grad = grad[:, None] / ctx.temperature
         grad_hidden, grad_head = torch.empty_like(hidden), None
-        for chunk in reversed(ctx.chunks):
-            buffer = hidden[chunk] @ head.T if ctx.logits is None else ctx.logits
-            ctx.logits = None
-            for rows, logits in _slices(chunk, buffer):
-                # d logprob / d logits = one-hot(target) - probabilities, written over the logits
-                slope = scaled_logits(logits, ctx.temperature, ctx.kept and ctx.kept[rows]).softmax(-1)
-                logits.copy_(slope.mul_(-grad[rows]).scatter_add_(1, targets[rows, None], grad[rows]))
-            grad_hidden[chunk] = buffer @ head
+        largest, ctx.logits = ctx.logits, None
+        for number, (chunk, normalizers) in enumerate(reversed(ctx.chunks)):
+            logits = torch.mm(hidden[chunk], head.T, out=largest[: chunk.stop - chunk.start]) if number else largest
+            kept = ctx.kept and ctx.kept[chunk]
+            _write_gradient(logits, normalizers, targets[chunk], grad[chunk], ctx.temperature, kept)
+            grad_hidden[chunk] = logits @ head
             if ctx.needs_input_grad[1]:
-                part = buffer.T @ hidden[chunk]
-                grad_head = part if grad_head is None else grad_head.float().add_(part)
+                grad_head = _add_product(grad_head, logits.T, hidden[chunk])
         return grad_hidden, None if grad_head is None else grad_head.to(head.dtype), None, None, None
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Returns `total + left @ right`, summed in fp32 and in place where it can be."""
+    if total is None:
+        return left @ right
+    return total.addmm_(left, right) if left.dtype == torch.float32 else total.float().add_(left @ right)

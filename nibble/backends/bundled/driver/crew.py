@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from nibble.backends.bundled import messages as m
+from nibble.backends.bundled.placement.plan import Plan
 from nibble.backends.inputs.trial import Inputs
 from nibble.backends.job import Job
 from nibble.core.children import Child, Exited, Worker
@@ -27,12 +28,20 @@ LEARNER = -1  # in place of an engine's number; its other ranks count down from 
 
 _LEARNER = "nibble.backends.bundled.learner.worker"
 ENGINES = {"torch": "nibble.backends.bundled.engines.worker", "vllm": "nibble.backends.bundled.engines.vllm.worker"}
-_ENV = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # which cuBLAS needs in order to repeat its results
 _REPLACEMENTS = 3  # in a row, of an engine that dies before it has answered
 
 
 def role(sender: int) -> str:
     return f"engine-{sender}" if sender >= 0 else "learner" if sender == LEARNER else f"learner-{LEARNER - sender}"
+
+
+def worker_environment(plan: Plan) -> dict[str, str]:
+    """Returns the variables that a learner or an engine needs. Those that the user has set stand."""
+    wanted = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # which cuBLAS needs in order to repeat its results
+    # Micro-batches of ever new sizes would fragment fixed segments. Expandable ones cannot always be shared by IPC.
+    if plan.gpus and plan.transfer != "ipc" and "PYTORCH_ALLOC_CONF" not in os.environ:
+        wanted["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    return {name: os.environ.get(name, value) for name, value in wanted.items()}
 
 
 def preload(job: Job) -> None:
@@ -132,7 +141,7 @@ class Crew:
         self.engines |= {number: self._start(number, fork) for number in range(self._job.plan.engines)}
 
     def _start(self, sender: int, fork: bool = False) -> Worker:
-        env = {name: os.environ.get(name, value) for name, value in _ENV.items()}
+        env = worker_environment(self._job.plan)
         target = f"{_LEARNER if sender < 0 else ENGINES[self._job.plan.engine]}:main"
         if self.cluster:
             return self.cluster.start(
@@ -170,6 +179,7 @@ class Crew:
             cores_fd=None if steady or self.cluster else self._busy.fileno(),
             cores=1 if self.cluster else max(1, job.cores // peers) if steady else job.cores,
             seat=sender + plan.learners,
+            largest=self._inputs.largest,
         )
         worker.send(setup)
 

@@ -1,6 +1,7 @@
 """The torch engine: continuous batching, in which answers join and leave between any two tokens."""
 
 import math
+from array import array
 from collections import deque
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,16 +27,18 @@ class _Sequence:
     random: np.random.Generator
     limit: int
     heat: tuple[float, float]
-    draws: list[Draw] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    # Arrays, since the garbage collector would stall a step to visit millions of objects.
+    drawn: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+    versions: "array[int]" = field(default_factory=lambda: array("i"))
+    kept: list[Ints] = field(default_factory=list)
 
     def tokens(self) -> Ints:
-        return np.array([draw.token for draw in self.draws], np.int32)
+        return np.array(self.drawn, np.int32)
 
     def answer(self, complete: bool = False, error: str | None = None) -> Answer:
-        logprobs = np.array([draw.logprob for draw in self.draws], np.float32)
-        kept = tuple(draw.kept for draw in self.draws if draw.kept is not None) or None
-        return Answer(*self.key, self.tokens(), logprobs, np.array(self.versions, np.int32), complete, kept, error)
+        logprobs, versions = np.array(self.logprobs, np.float32), np.array(self.versions, np.int32)
+        return Answer(*self.key, self.tokens(), logprobs, versions, complete, tuple(self.kept) or None, error)
 
 
 class Engine:
@@ -113,13 +116,14 @@ class Engine:
             batch = list(self._running)
             if not batch:
                 return []
-            logits = self._runner.extend([s.key for s in batch], [s.draws[-1].token for s in batch])
+            logits = self._runner.extend([s.key for s in batch], [s.drawn[-1] for s in batch])
         uniforms = np.array([s.random.random(dtype=np.float32) for s in batch], np.float32)
         draws = _draw(logits, uniforms, [sequence.heat for sequence in batch])
         ended = {s: answer for s, draw in zip(batch, draws, strict=True) if (answer := self._append(s, draw))}
         for sequence in ended:
             self._runner.release(sequence.key)
-        self._running = [sequence for sequence in self._running if sequence not in ended]
+        if ended:
+            self._running = [sequence for sequence in self._running if sequence not in ended]
         return list(ended.values())
 
     def shrink(self) -> int:
@@ -133,10 +137,13 @@ class Engine:
     def _append(self, sequence: _Sequence, draw: Draw) -> Answer | None:
         if not math.isfinite(draw.logprob):
             return sequence.answer(error="the model's logits are not finite")
-        sequence.draws.append(draw)
+        sequence.drawn.append(draw.token)
+        sequence.logprobs.append(draw.logprob)
+        if draw.kept is not None:
+            sequence.kept.append(draw.kept)
         sequence.versions.append(self.version)
         complete = draw.token in self._stop_tokens
-        if complete or len(sequence.draws) == sequence.limit:
+        if complete or len(sequence.drawn) == sequence.limit:
             return sequence.answer(complete)
         return None
 

@@ -1,7 +1,8 @@
 """Computes next-token logits for the engine: the fast way over a paged cache, or through plain transformers."""
 
+import inspect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,7 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nibble.backends.bundled.compute.decoder import attention_dtype, hidden_states
+from nibble.backends.bundled.compute.attention import Layer, attention_dtype
+from nibble.backends.bundled.compute.decoder import hidden_states, prepare
+from nibble.backends.bundled.compute.families import body_of
+from nibble.backends.bundled.compute.hardware import to_device
 from nibble.backends.bundled.compute.packing import Pack, Tree
 from nibble.backends.bundled.engines.cache import BLOCK, PagedCache, Span, blocks_for
 from nibble.backends.bundled.engines.prepack import prepack
@@ -41,36 +45,62 @@ class Runner(Protocol):
 
 
 def block_bytes(model: Any) -> int:
-    layers, heads, dim = _cache_shape(model)
-    return 2 * layers * heads * dim * BLOCK * attention_dtype(model.model.embed_tokens.weight).itemsize
+    layers, heads, dim = cache_shape(model)
+    return 2 * layers * heads * dim * BLOCK * attention_dtype(model.get_input_embeddings().weight).itemsize
 
 
-def _cache_shape(model: Any) -> tuple[int, int, int]:
-    layers = model.model.layers
-    return len(layers), model.config.num_key_value_heads, layers[0].self_attn.head_dim
+def cache_shape(model: Any) -> tuple[int, int, int]:
+    """Returns the number of layers, the number of KV heads, and the size of a head."""
+    body = body_of(model)
+    return len(body.layers), body.config.num_key_value_heads, body.layers[0].self_attn.head_dim
+
+
+def blocks_to_start(trees: Sequence[Tree]) -> int:
+    """Counts each branch with its next token, or it could be preempted before it has made one."""
+    return sum(blocks_for(len(t.prompt)) + sum(blocks_for(len(b) + 1) for b in t.branches) for t in trees)
 
 
 @torch.no_grad()
-def _copy_parameters(model: Any, weights: Mapping[str, Tensor]) -> None:
+def copy_parameters(model: Any, weights: Mapping[str, Tensor]) -> None:
     for name, parameter in model.named_parameters():
         parameter.copy_(weights[name])
 
 
+def prefill(model: Any, trees: Sequence[Tree], store: Callable[[int, Tensor, Tensor], None]) -> Tensor:
+    """Returns the logits after each branch. `store` is given each layer's number, keys and values."""
+    pack = Pack(trees, model.device)
+
+    def attend(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        store(layer.index, keys, values)
+        return pack.attend(layer, queries, keys, values)
+
+    last = np.unique([rows[-1] for rows in pack.predicting_rows()], return_inverse=True)
+    rows, repeats = (to_device(array, model.device) for array in last)
+    logits: Tensor = model.lm_head(hidden_states(model, pack.tokens, pack.positions, attend)[rows])
+    return logits[repeats]
+
+
+def score_packed(model: Any, tokens: Ints) -> Tensor:
+    """Returns a prepared model's logits after each token of one sequence."""
+    pack = Pack([Tree(tokens, [])], model.device)
+    logits: Tensor = model.lm_head(hidden_states(model, pack.tokens, pack.positions, pack.attend))
+    return logits
+
+
 class PagedRunner:
+    """The runner on the CPU, for a model that can be packed. It takes over the model."""
+
     def __init__(self, model: Any, blocks: int) -> None:
+        prepare(model)
         self.model = model
-        self._cache = PagedCache(
-            blocks, *_cache_shape(model), attention_dtype(model.model.embed_tokens.weight), model.device
-        )
+        self._cache = PagedCache(blocks, *cache_shape(model))
         self._prepacked = prepack(model)
         self._spans: dict[Key, tuple[Span, Span]] = {}
         self._sharers: dict[Span, int] = {}
 
     def fits(self, trees: Sequence[Tree]) -> bool:
         growing = sum(answer.length % BLOCK == 0 for _, answer in self._spans.values())
-        # A starting branch is counted with its next token, or it could be preempted before it has made one.
-        starting = sum(blocks_for(len(t.prompt)) + sum(blocks_for(len(b) + 1) for b in t.branches) for t in trees)
-        return growing + starting <= self._cache.free
+        return growing + blocks_to_start(trees) <= self._cache.free
 
     def start(self, trees: Sequence[Tree], keys: Sequence[Key]) -> Tensor:
         slots, unassigned = [], iter(keys)
@@ -79,19 +109,11 @@ class PagedRunner:
             slots += self._cache.grow(prompt, len(tree.prompt))
             self._sharers[prompt] = len(tree.branches)
             for branch in tree.branches:
-                answer = Span(shared=False)
+                answer = Span(shared=False, first=len(tree.prompt))
                 slots += self._cache.grow(answer, len(branch))
                 self._spans[next(unassigned)] = prompt, answer
-        pack, address = Pack(trees, self._cache.device), self._cache.address(slots)
-
-        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            self._cache.write(layer, address, keys, values)
-            return pack.attend(layer, queries, keys, values)
-
-        last = torch.tensor([rows[-1] for rows in pack.predicting_rows()], device=self._cache.device)
-        rows, repeats = last.unique(return_inverse=True)
-        logits: Tensor = self.model.lm_head(hidden_states(self.model, pack.tokens, pack.positions, attend, rows))
-        return logits[repeats]
+        address = self._cache.address(slots)
+        return prefill(self.model, trees, lambda layer, *new: self._cache.write(layer, address, *new))
 
     def extend(self, keys: Sequence[Key], tokens: Sequence[int]) -> Tensor:
         spans = [self._spans[key] for key in keys]
@@ -99,11 +121,11 @@ class PagedRunner:
         address = self._cache.address([self._cache.grow(answer, 1)[0] for _, answer in spans])
         reader = self._cache.reader(spans)
 
-        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            self._cache.write(layer, address, keys, values)
+        def attend(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            self._cache.write(layer.index, address, keys, values)
             return reader.attend(layer, queries, keys.shape[1])
 
-        ids, places = torch.tensor([tokens, positions], device=self._cache.device)
+        ids, places = torch.tensor([tokens, positions])
         logits: Tensor = self.model.lm_head(hidden_states(self.model, ids, places, attend))
         return logits
 
@@ -120,12 +142,10 @@ class PagedRunner:
         self._cache.clear()
 
     def score(self, tokens: Ints) -> Tensor:
-        pack = Pack([Tree(tokens, [])], self._cache.device)
-        logits: Tensor = self.model.lm_head(hidden_states(self.model, pack.tokens, pack.positions, pack.attend))
-        return logits
+        return score_packed(self.model, tokens)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        _copy_parameters(self.model, weights)
+        copy_parameters(self.model, weights)
         for linear in self._prepacked:
             linear.load(weights)
 
@@ -144,6 +164,9 @@ class PlainRunner:
     def __init__(self, model: Any) -> None:
         self.model = model
         self._cohorts: dict[Key, _Cohort] = {}
+        # transformers renamed this between 5.17 and 5.27, and a state-space model has a name of its own.
+        taken = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in ("cache", "cache_params") if name in taken), "past_key_values")
 
     def fits(self, trees: Sequence[Tree]) -> bool:
         return True
@@ -179,10 +202,10 @@ class PlainRunner:
         return logits
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        _copy_parameters(self.model, weights)
+        copy_parameters(self.model, weights)
 
     def _feed(self, cohort: _Cohort, tokens: list[list[int]]) -> dict[Key, Tensor]:
         ids = torch.tensor(tokens, device=self.model.device)
-        output = self.model(input_ids=ids, cache=cohort.cache, use_cache=True, logits_to_keep=1)
-        cohort.cache = output.cache
+        output = self.model(input_ids=ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cohort.cache})
+        cohort.cache = output[self._cache_name]
         return dict(zip(cohort.keys, output.logits[:, -1], strict=True))

@@ -1,17 +1,17 @@
 """Draws the next token of each sequence."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nibble.backends.bundled.compute.hardware import to_device
 from nibble.backends.bundled.compute.logprobs import rows_at_once, scaled_logits
 from nibble.backends.bundled.messages import Floats, Ints
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     token: int
     logprob: float  # under the distribution that it was drawn from; NaN when the logits were not finite
     kept: Ints | None
@@ -22,9 +22,15 @@ def sample(logits: Tensor, uniforms: Floats, temperature: float, top_p: float) -
 
     `logits` is [sequences, vocabulary]. On the CPU this is also many times faster than `torch.multinomial`.
     """
+    numbers = to_device(uniforms, logits.device)
+    if logits.is_cuda and top_p == 1:
+        from nibble.backends.bundled.compute import logit_kernels
+
+        tokens, logprobs = logit_kernels.draw(logits, numbers, temperature).tolist()
+        return [Draw(int(token), logprob, None) for token, logprob in zip(tokens, logprobs, strict=True)]
     size = rows_at_once(logits)
-    pieces = zip(logits.split(size), torch.from_numpy(uniforms).to(logits.device).split(size), strict=True)
-    return [draw for piece, numbers in pieces for draw in _sample(piece, numbers, temperature, top_p)]
+    pieces = zip(logits.split(size), numbers.split(size), strict=True)
+    return [draw for piece, own in pieces for draw in _sample(piece, own, temperature, top_p)]
 
 
 def _sample(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> list[Draw]:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from nibble.backends.bundled import messages as m
-from nibble.backends.bundled.compute.decoder import slow_path_reason
 from nibble.backends.bundled.compute.devices import computing
 from nibble.backends.bundled.compute.hardware import free_memory, is_out_of_memory, return_freed_memory
 from nibble.backends.bundled.compute.weights import SharedWeights, load_model, read_files
 from nibble.backends.bundled.engines.builtin import Engine
 from nibble.backends.bundled.engines.cache import blocks_for
-from nibble.backends.bundled.engines.runners import PagedRunner, PlainRunner, Runner, block_bytes
+from nibble.backends.bundled.engines.choice import paged_runner, unpaged_reason
+from nibble.backends.bundled.engines.runners import PlainRunner, Runner, block_bytes
 from nibble.backends.bundled.placement.memory import MOST_RUNNING
 from nibble.core.errors import NibbleError
 
@@ -61,9 +61,9 @@ def _step(engine: Engine, connection: Connection) -> list[m.Answer]:
 
 
 def _runner(model: Any, setup: m.Setup) -> Runner:
-    if reason := slow_path_reason(model.config):
+    if reason := unpaged_reason(model.config):
         if setup.settings.cache.gigabytes is not None:
-            raise NibbleError(f"cache.gigabytes: only the fast path has a cache budget, and {reason}; remove it")
+            raise NibbleError(f"cache.gigabytes: only nibble's own KV cache has a budget, and {reason}; remove it")
         return PlainRunner(model)
     budget = setup.plan.kv_bytes
     blocks = int(budget // block_bytes(model))
@@ -73,4 +73,4 @@ def _runner(model: Any, setup: m.Setup) -> Runner:
             f"cache.gigabytes: {budget / 1e9:.3g} cannot hold the longest prompt with one whole answer; raise it "
             f"to {needed * block_bytes(model) * 1.01 / 1e9:.3g} or more, or lower sampling.max_new_tokens"
         )
-    return PagedRunner(model, blocks)
+    return paged_runner(model, blocks, setup.longest_prompt + setup.settings.sampling.max_new_tokens)

@@ -23,7 +23,7 @@ class Critic(nn.Module):
         model.set_output_embeddings(nn.Identity())
         self.body = model
 
-    def forward(self, items: Sequence[Item], **options: bool) -> Tensor:
+    def forward(self, items: Sequence[Item], **options: Any) -> Tensor:
         """[the model's own tokens], each valued before it was sampled."""
         hidden = hidden_for(self.body, items, **options).float()
         unit = nn.functional.normalize(hidden, dim=-1) * hidden.shape[-1] ** 0.5  # whatever the model's scale

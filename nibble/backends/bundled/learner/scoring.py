@@ -1,6 +1,6 @@
 """Cuts examples into micro-batches, and scores a micro-batch's answer tokens under a model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -9,9 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nibble.backends.bundled.compute.decoder import hidden_states, slow_path_reason
-from nibble.backends.bundled.compute.logprobs import chosen_logprobs, head_logprobs
+from nibble.backends.bundled.compute.decoder import hidden_states, recomputing
+from nibble.backends.bundled.compute.families import slow_path_reason
+from nibble.backends.bundled.compute.hardware import to_device
+from nibble.backends.bundled.compute.logprobs import head_logprobs
 from nibble.backends.bundled.compute.packing import Pack, Tree
+from nibble.backends.bundled.learner.unpacked import hidden_alone, score_alone
 from nibble.backends.bundled.messages import Answer, Ints
 
 
@@ -57,38 +60,38 @@ def _by_prompt(items: Sequence[Item], share_prompts: bool) -> list[list[Item]]:
     return groups
 
 
+def batch_tokens(items: Sequence[Item], share_prompts: bool) -> int:
+    """Counts the tokens that a micro-batch feeds to the model."""
+    return sum(tree.size for tree in _trees(items, share_prompts))
+
+
 def score(
-    model: Any, items: Sequence[Item], temperature: float, *, share_prompts: bool = True, recompute: bool = False
+    model: Any, items: Sequence[Item], temperature: float, *, share_prompts: bool = True, recompute: float = 0
 ) -> Tensor:
-    """The log-probability of every token that the model sampled, answer after answer: [tokens]."""
+    """Returns the log-probability of every token that the model sampled, answer after answer: [tokens].
+
+    The model has been through `decoder.prepare`. `recompute` is the share of its layers that save no activations.
+    """
     if slow_path_reason(model.config):
-        return torch.cat([_score_alone(model, item, temperature) for item in items])
+        with recomputing(model, recompute):
+            return torch.cat([score_alone(model, item.prompt, item.answer, temperature) for item in items])
     hidden = hidden_for(model, items, share_prompts=share_prompts, recompute=recompute)
-    own = np.concatenate([item.answer.tokens[item.answer.own] for item in items])
+    own = np.concatenate([item.answer.tokens[item.answer.own] for item in items], dtype=np.int64)
     kept = list(chain.from_iterable(item.answer.kept or () for item in items)) or None
-    return head_logprobs(hidden, model.lm_head.weight, torch.from_numpy(own).long().to(model.device), temperature, kept)
+    return head_logprobs(hidden, model.lm_head.weight, to_device(own, hidden.device), temperature, kept)
 
 
-def hidden_for(model: Any, items: Sequence[Item], *, share_prompts: bool = True, recompute: bool = False) -> Tensor:
-    """The last hidden state before each token that the model sampled: [tokens, width]."""
-    if slow_path_reason(model.config):
-        return torch.cat([_alone(model.base_model, item, lambda output: output.last_hidden_state) for item in items])
-    # An answer's last token predicts nothing, so it is not fed.
-    trees = [Tree(g[0].prompt, [i.answer.tokens[:-1] for i in g]) for g in _by_prompt(items, share_prompts)]
-    pack = Pack(trees, model.device)
-    own = np.concatenate([item.answer.own for item in items])
-    rows = torch.from_numpy(np.concatenate(pack.predicting_rows())[own]).to(model.device)
-    return hidden_states(model, pack.tokens, pack.positions, pack.attend, rows, recompute)
+def hidden_for(model: Any, items: Sequence[Item], *, share_prompts: bool = True, recompute: float = 0) -> Tensor:
+    """Returns the last hidden state before each token that the model sampled: [tokens, width]."""
+    with recomputing(model, recompute):
+        if slow_path_reason(model.config):
+            return torch.cat([hidden_alone(model, item.prompt, item.answer) for item in items])
+        pack = Pack(_trees(items, share_prompts), model.device)
+        own = np.concatenate([item.answer.own for item in items])
+        rows = to_device(np.concatenate(pack.predicting_rows())[own], model.device)
+        return hidden_states(model, pack.tokens, pack.positions, pack.attend, pack.each_sequence).index_select(0, rows)
 
 
-def _score_alone(model: Any, item: Item, temperature: float) -> Tensor:
-    logits = _alone(model, item, lambda output: output.logits, logits_to_keep=len(item.answer.tokens))
-    targets = torch.from_numpy(item.answer.tokens[item.answer.own]).long().to(model.device)
-    return chosen_logprobs(logits, targets, temperature, item.answer.kept)
-
-
-def _alone(model: Any, item: Item, part: Callable[[Any], Tensor], **options: int) -> Tensor:
-    """A part of transformers' own output, at the places that predict the model's own tokens."""
-    tokens = torch.from_numpy(np.concatenate([item.prompt, item.answer.tokens[:-1]])).long().to(model.device)
-    output = part(model(input_ids=tokens[None], use_cache=False, **options))
-    return output[0, -len(item.answer.tokens) :][torch.from_numpy(item.answer.own).to(model.device)]
+def _trees(items: Sequence[Item], share_prompts: bool) -> list[Tree]:
+    """An answer's last token predicts nothing, so it is not fed."""
+    return [Tree(g[0].prompt, [item.answer.tokens[:-1] for item in g]) for g in _by_prompt(items, share_prompts)]

@@ -5,17 +5,16 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from nibble.backends.bundled.compute.decoder import packed_layer
+from nibble.backends.bundled.compute.families import layers_of
 from nibble.backends.bundled.learner.ranks import Ranks, round_frozen
 from nibble.backends.bundled.shell import ADDRESS
 
@@ -72,16 +71,13 @@ class Sharded(Ranks):
         round_frozen(module, dtype)
         values = {name: parameter.detach() for name, parameter in module.named_parameters()}
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        layers: Any = next(part for part in module.modules() if isinstance(part, nn.ModuleList))
+        layers = layers_of(getattr(module, "body", module))  # a critic has its model as its body
         self._roots[module] = _Root(module)
         for part in (*layers, self._roots[module]):
             unit: Any = fully_shard(part, mesh=self._mesh, mp_policy=policy, reshard_after_forward=True)
             # The loss's denominators already cover every rank, so gradients are summed and not averaged.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        for layer in layers:
-            layer.packed = MethodType(packed_layer, layer)
-            register_fsdp_forward_method(layer, "packed")
         self.assign(dict(module.named_parameters()), values)
         for buffer in module.buffers():
             dist.broadcast(buffer, 0)

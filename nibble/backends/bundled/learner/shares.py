@@ -3,7 +3,7 @@
 import heapq
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -47,6 +47,25 @@ def shares(examples: Sequence[Example], settings: Settings, ranks: int, budget: 
         sum(float(answer.logprobs.sum()) for answer in answers) / sum(answer.length for answer in answers),
     )
     return [Share([Step(numbers, hands[rank]) for numbers, hands in dealt.items()], *common) for rank in range(ranks)]
+
+
+def largest_share(settings: Settings, prompt_tokens: int, answer_tokens: int, budget: int) -> Share:
+    """Makes up the passes that need the most memory: a full micro-batch, and the longest answer alone.
+
+    A short pass comes first, after which the optimiser can take its memory.
+    """
+
+    def answers(count: int, length: int) -> list[Item]:
+        tokens = np.zeros(length, np.int32)
+        answer = Answer(0, 0, tokens, tokens.astype(np.float32), tokens, complete=True)
+        return [Item(np.zeros(prompt_tokens, np.int32), answer, 0.0, 0.0)] * count
+
+    most, sharing = settings.batch.prompts * settings.batch.answers_per_prompt, settings.cache.share_prompts
+    length = min(answer_tokens, max(1, budget - prompt_tokens + 1))
+    batches = [[replace(answers(1, 2)[0], prompt=_ONE)], next(micro_batches(answers(most, length), budget, sharing))]
+    if length < answer_tokens:
+        batches.append(answers(1, answer_tokens))
+    return Share([Step(range(0), [batch]) for batch in batches], 0, 0.0, 0.0)
 
 
 def _items(examples: Sequence[Example], numbers: range, settings: Settings) -> list[Item]:

@@ -54,6 +54,15 @@ class Trainable:
         self._optimizer.step()
         self.round()
 
+    @torch.no_grad()
+    def rehearse_step(self) -> None:
+        """Takes a first step that changes nothing, so that the optimiser has all the memory that it will need."""
+        for name in self.masters:
+            self._gradient(name).zero_()
+        self.step(0.0)
+        for state in self._optimizer.state.values():
+            state["step"].zero_()
+
     @contextlib.contextmanager
     def exact(self) -> Iterator[None]:
         """Puts the masters in the module, to be saved: rounding them would undo the smallest steps."""

@@ -16,15 +16,16 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 
-from nibble.backends.bundled.compute.decoder import slow_path_reason
-from nibble.backends.bundled.compute.hardware import free_memory, is_out_of_memory
+from nibble.backends.bundled.compute.decoder import compile_layers, prepare
+from nibble.backends.bundled.compute.families import freeze_other_towers, slow_path_reason
+from nibble.backends.bundled.compute.hardware import free_memory, is_out_of_memory, to_device
 from nibble.backends.bundled.compute.weights import save_model
 from nibble.backends.bundled.learner.adapters import Adapter
 from nibble.backends.bundled.learner.critic import Critic, targets
 from nibble.backends.bundled.learner.loss import policy_loss
 from nibble.backends.bundled.learner.ranks import Ranks
-from nibble.backends.bundled.learner.scoring import Item, micro_batches, score
-from nibble.backends.bundled.learner.shares import Step, shares
+from nibble.backends.bundled.learner.scoring import Item, batch_tokens, micro_batches, score
+from nibble.backends.bundled.learner.shares import Step, largest_share, shares
 from nibble.backends.bundled.learner.trainable import ShardedTrainable, Trainable, lr_share
 from nibble.backends.bundled.messages import Answer, Example, Floats, Ints, Notice
 from nibble.backends.settings.sections import Settings
@@ -54,21 +55,29 @@ class Learner:
         ranks: Ranks | None = None,
         again: Callable[[], Any] | None = None,
         recompute: bool = False,
+        held_tokens: int = 0,
     ) -> None:
-        """Takes over `model`, whose parameters are fp32. `again` gives another like it."""
+        """Takes over `model`, whose parameters are fp32. `again` gives another like it.
+
+        A micro-batch uses activation checkpointing if it is one answer over the budget, or always with `recompute`.
+        It then checkpoints only so many layers that it holds the whole activations of `held_tokens` tokens.
+        """
         self.model, self._settings, self._notify = model, settings, notify
         # Of the last update: the critic's mean advantage by `Item.place`, and the examples of skipped steps.
         self.advantages: dict[tuple[int, int], float] = {}
         self.skipped: set[int] = set()
-        self._recompute = recompute
+        self._compiled = False
+        self._recompute, self._held_tokens = recompute, held_tokens
         self._ranks = ranks = ranks or Ranks(model.device)
         # The slow path gathers sharded weights once for each answer, and all ranks must do so equally often.
         one_by_one = ranks.size > 1 and slow_path_reason(model.config)
         self._micro_tokens = 1 if one_by_one else settings.batch.micro_tokens
         again = again or partial(copy.deepcopy, model)
         self._critic, self._reference = None, None
+        freeze_other_towers(model)
         if settings.algorithm == "ppo":
             body = again()
+            freeze_other_towers(body)
             if settings.lora.rank:
                 Adapter(body, settings.lora, settings.seed + 1)
             self._critic = Critic(body)
@@ -78,11 +87,30 @@ class Learner:
             ranks.place(self._reference, dtype)
         self._adapter = Adapter(model, settings.lora, settings.seed) if settings.lora.rank else None
         ranks.place(model, dtype)
+        self._models = [each for each in (model, self._reference, self._critic and self._critic.body) if each]
+        for each in self._models:
+            prepare(each)
         kind = Trainable if ranks.size == 1 else ShardedTrainable
         self._parts = {"policy": kind(model, settings.optimizer, settings.optimizer.lr, dtype)}
         if self._critic:
             self._parts["critic"] = kind(self._critic, settings.optimizer, settings.critic.lr, dtype)
         self.masters = self._parts["policy"].masters
+
+    def compile(self) -> None:
+        """Fuses the models' small operations, where they are on a GPU and large enough to gain by it."""
+        self._compiled = all([compile_layers(model) for model in self._models])  # noqa: C419 - each must be called
+
+    def rehearse(self, prompt_tokens: int, answer_tokens: int) -> None:
+        """Takes an optimiser step and makes the largest passes that an update can ask for, and changes no weight.
+
+        A run that cannot fit fails here, before any time has gone into rollouts. Call it before `restore`.
+        """
+        self._share = largest_share(self._settings, prompt_tokens, answer_tokens, self._micro_tokens)
+        for step in self._share.steps:
+            self._surviving(self._backward, step, None)
+            if step is self._share.steps[0]:
+                for part in self._parts.values():
+                    part.rehearse_step()
 
     def update(
         self,
@@ -128,7 +156,8 @@ class Learner:
         rest = tokens[1:]
         answer = Answer(0, 0, rest, np.zeros(len(rest), np.float32), np.zeros_like(rest), complete=True)
         work = partial(score, self.model, [Item(tokens[:1], answer, 0.0, 0.0)], temperature=1.0)
-        return self._ranks.run(self.model, work).cpu().numpy()
+        with torch.compiler.set_stance("force_eager") if self._compiled else contextlib.nullcontext():
+            return self._ranks.run(self.model, work).cpu().numpy()  # too few tokens to compile anything for
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """What an engine needs, whole and under the plain model's names."""
@@ -175,11 +204,11 @@ class Learner:
                 return work(list(micro_batches(items, self._micro_tokens, self._settings.cache.share_prompts)), *more)
             except (RuntimeError, MemoryError) as error:
                 shortest = min(_fed(item) for item in items)
-                if not is_out_of_memory(error) or self._micro_tokens < shortest:
+                if not is_out_of_memory(error) or (self._micro_tokens < shortest and not self._held_tokens):
                     raise
             free_memory()
             largest = min(self._micro_tokens, sum(map(_fed, items)))
-            self._micro_tokens = largest // 2
+            self._micro_tokens, self._held_tokens = largest // 2, 0
             saving = ", with activation checkpointing" if self._micro_tokens < max(map(_fed, items)) else ""
             told = f"the learner goes on with micro-batches of {self._micro_tokens} tokens{saving}"
             self._notify(Notice("out_of_memory", told))
@@ -236,10 +265,11 @@ class Learner:
         with self._adapter.off() if self._adapter else contextlib.nullcontext():
             return self._score(self._reference or self.model, batch)
 
-    def _options(self, batch: Sequence[Item]) -> dict[str, bool]:
-        # One answer that is over the budget cannot be cut, so it keeps only each layer's input.
-        recompute = (self._recompute or _fed(batch[0]) > self._micro_tokens) and torch.is_grad_enabled()
-        return {"share_prompts": self._settings.cache.share_prompts, "recompute": recompute}
+    def _options(self, batch: Sequence[Item]) -> dict[str, Any]:
+        share_prompts = self._settings.cache.share_prompts
+        tokens = batch_tokens(batch, share_prompts)
+        saving = (self._recompute or tokens > self._micro_tokens) and torch.is_grad_enabled()
+        return {"share_prompts": share_prompts, "recompute": max(0, 1 - self._held_tokens / tokens) if saving else 0}
 
     def _score(self, model: Any, batch: Sequence[Item]) -> Tensor:
         temperature = self._settings.sampling.temperature
@@ -252,7 +282,7 @@ class Learner:
 
     def _per_token(self, batch: Sequence[Item], value: Callable[[Item], Any]) -> Tensor:
         parts = [np.broadcast_to(value(item), item.answer.length) for item in batch]
-        return torch.from_numpy(np.concatenate(parts, dtype=np.float32)).to(self.model.device)
+        return to_device(np.concatenate(parts, dtype=np.float32), self.model.device)
 
 
 def _fed(item: Item) -> int:

@@ -10,9 +10,9 @@ import torch
 
 from nibble.backends import checkpoints
 from nibble.backends.bundled import messages as m
-from nibble.backends.bundled.compute.decoder import slow_path_reason
 from nibble.backends.bundled.compute.devices import computing
-from nibble.backends.bundled.compute.hardware import Cores, return_freed_memory
+from nibble.backends.bundled.compute.families import slow_path_reason
+from nibble.backends.bundled.compute.hardware import Cores, free_memory
 from nibble.backends.bundled.compute.weights import load_model
 from nibble.backends.bundled.learner.ranks import Ranks
 from nibble.backends.bundled.learner.transfer import Sender
@@ -34,12 +34,15 @@ def main(connection: Connection) -> None:
         if reason := slow_path_reason(model.config):
             send(m.Notice("warning", f"training takes the slow path: {reason}"))
         sender = Sender(setup, model, dtype, send)
-        learner = Learner(model, setup.settings, dtype, send, ranks, lambda: load(setup.model), setup.plan.recompute)
+        saving = setup.plan.recompute, setup.plan.held_tokens
+        learner = Learner(model, setup.settings, dtype, send, ranks, lambda: load(setup.model), *saving)
+        learner.compile()
+        learner.rehearse(*setup.largest)
         if folder := setup.checkpoint:
             learner.restore(folder / STATE, lambda: load(replace(setup.model, source=str(folder), revision=None)))
         if device.type == "cpu" and ranks.size == 1:
             _pace(model, cores)
-        return_freed_memory()
+        free_memory()
         reply: object = m.Ready()
         while True:
             cores.rest()

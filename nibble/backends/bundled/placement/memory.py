@@ -7,7 +7,7 @@ from nibble.backends.settings.sections import Settings
 
 Parts = dict[str, float]  # bytes, by what they hold
 
-_LOGITS = 1 << 25  # that the learner computes at once
+LOGITS_AT_ONCE = {False: 1 << 25, True: 1 << 30}  # in the learner, on the CPU and on a GPU
 _PREFILL = 2048  # tokens that the torch engine starts at once
 _CUDA_CONTEXT, _VLLM_ON_GPU = 1.5e9, 4e9  # the second has its CUDA graphs and a step's activations
 MOST_RUNNING = {False: 128, True: 1024}  # sequences in a decoding step; beyond these a token gets no cheaper
@@ -53,7 +53,7 @@ class Workload:
         return tokens * 2 * shape.layers * heads * shape.head * element
 
 
-def learner(work: Workload, shards: int, micro_tokens: int, recompute: bool) -> Parts:
+def learner(work: Workload, shards: int, micro_tokens: int, recompute: bool, held_tokens: int = 0) -> Parts:
     """On each of its devices."""
     shape, s, element = work.shape, work.settings, work.element
     models = 2 if s.algorithm == "ppo" else 1
@@ -70,8 +70,8 @@ def learner(work: Workload, shards: int, micro_tokens: int, recompute: bool) -> 
         "weights": models * weights / shards,
         "gradient and optimiser": models * 12 * trained / shards,
         "reference model": work.weight_bytes / shards if s.loss.kl and not s.lora.rank else 0,
-        "activations": _activations(work, micro_tokens, recompute),
-        "logits": min(_LOGITS, max(micro_tokens, work.longest) * shape.vocabulary) * (element + 12 * work.cuda)
+        "activations": _activations(work, micro_tokens, recompute, held_tokens),
+        "logits": min(LOGITS_AT_ONCE[work.cuda], max(micro_tokens, work.longest) * shape.vocabulary) * element
         + (0 if s.lora.rank else 2 * 4 * shape.width * shape.vocabulary),
         "gathered layers": gathered if shards > 1 else 0,
         "CUDA": _CUDA_CONTEXT * work.cuda,
@@ -79,14 +79,35 @@ def learner(work: Workload, shards: int, micro_tokens: int, recompute: bool) -> 
     return {name: size for name, size in parts.items() if size}
 
 
-def _activations(work: Workload, micro_tokens: int, recompute: bool) -> float:
+def held_tokens(work: Workload, micro_tokens: int, recompute: bool, spare: float) -> int:
+    """Returns for how many tokens a checkpointed micro-batch can keep whole activations, given `spare` more bytes."""
+    longest = _checkpointed(work, micro_tokens, recompute)
+    room = _activations(work, micro_tokens, recompute, 0) + spare - longest * _lean(work)
+    return int(min(longest, max(0, room) / (work.shape.layers * _saved(work))))
+
+
+def _activations(work: Workload, micro_tokens: int, recompute: bool, held: int) -> float:
+    layers = work.shape.layers
+    whole = 0 if recompute else min(micro_tokens, work.answers * work.longest) * _saved(work) * (layers + 1)
+    return max(whole, _checkpointed(work, micro_tokens, recompute) * _lean(work) + held * _saved(work) * layers)
+
+
+def _checkpointed(work: Workload, micro_tokens: int, recompute: bool) -> int:
+    """Returns the tokens of the largest micro-batch that uses activation checkpointing."""
+    packed = min(micro_tokens, work.answers * work.longest) if recompute else 0
+    return max(packed, work.longest if work.longest > micro_tokens else 0)
+
+
+def _saved(work: Workload) -> float:
+    """Returns the bytes that one layer saves of one token, for the backward pass."""
     shape, element = work.shape, work.element
     attention = 5 * shape.heads * shape.head * (element if work.cuda else 4)
-    layer = 2 * (4 + element) * shape.width + attention + 4 * element * shape.inner  # saved for each token
-    # With recomputation, a token keeps only each layer's input, and one layer at a time whole.
-    lean = 4 * shape.width * shape.layers + 2 * layer
-    packed = min(micro_tokens, work.answers * work.longest) * (lean if recompute else layer * (shape.layers + 1))
-    return max(packed, work.longest * lean if work.longest > micro_tokens else 0)
+    return 2 * (4 + element) * shape.width + attention + 4 * element * shape.inner * shape.used
+
+
+def _lean(work: Workload) -> float:
+    """Returns a token's bytes under checkpointing: each layer's input, and one layer whole with its gradients."""
+    return 4 * work.shape.width * work.shape.layers + 2 * _saved(work)
 
 
 def engine(work: Workload, kind: str, tensor_parallel: int) -> Parts:
@@ -98,7 +119,7 @@ def engine(work: Workload, kind: str, tensor_parallel: int) -> Parts:
     if shape.tied and not work.cuda:  # the head is kept in the layout of the CPU's kernels
         parts["weights"] += work.element * shape.embeddings
     tokens = max(_PREFILL, work.longest)
-    step = tokens * 4 * (4 * shape.width + 3 * shape.inner) + 3 * 4 * work.most_running * shape.vocabulary
+    step = tokens * 4 * (4 * shape.width + 3 * shape.inner * shape.used) + 3 * 4 * work.most_running * shape.vocabulary
     return parts | {"activations": step} | ({"CUDA": _CUDA_CONTEXT} if work.cuda else {})
 
 

@@ -35,6 +35,7 @@ class Plan:
     capacity: float
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    held_tokens: int = 0  # a checkpointed micro-batch keeps so many layers whole that they hold this many tokens' worth
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -101,27 +101,30 @@ def _on_cpu(work: Workload, plan: Plan) -> Iterator[Plan]:
 def _on_one_gpu(work: Workload, plan: Plan) -> Plan | None:
     if plan.engines > 1 or plan.learners > 1:
         return None
-    engine = memory.engine(work, plan.engine, 1)
-    least = _asked_cache(work) or work.cache_bytes(work.longest)
-    for wanted in (_asked_cache(work) or max(least, _ROOMY_CACHE * plan.capacity), least):
-        for micro_tokens, recompute in _passes(work):
-            learner = memory.learner(work, 1, micro_tokens, recompute)
-            if plan.transfer == "ipc":
-                learner["weights on their way"] = work.weight_bytes
-            left = _USABLE * plan.capacity - total(learner) - total(engine)
-            if left >= wanted:
-                cache = _asked_cache(work) or min(left, work.cache_bytes(work.in_flight * work.longest))
-                return replace(
-                    plan,
-                    micro_tokens=micro_tokens,
-                    recompute=recompute,
-                    kv_bytes=cache,
-                    learner_memory=learner,
-                    engine_memory=engine | {"KV cache": cache},
-                    peak_bytes=total(learner) + total(engine) + cache,
-                    reasons=("Engine and learner share the GPU, and the KV cache takes what they leave.",),
-                )
-    return None
+    engine, asked = memory.engine(work, plan.engine, 1), _asked_cache(work)
+    copies = {"weights on their way": work.weight_bytes} if plan.transfer == "ipc" else {}
+    room = _USABLE * plan.capacity - total(engine) - total(copies)
+    left = {each: room - total(memory.learner(work, 1, *each)) for each in _passes(work)}
+    least, most = work.cache_bytes(work.longest), work.cache_bytes(work.in_flight * work.longest)
+    if max(left.values()) < (asked or least):
+        return None
+    # The fastest pass that leaves a roomy cache. Where none does, the fastest that leaves nearly the most.
+    wanted = asked or max(least, min(most, _ROOMY_CACHE * plan.capacity, max(left.values()) / _SLACK))
+    (micro_tokens, recompute), free = next(each for each in left.items() if each[1] >= wanted)
+    cache = asked or min(free, most)
+    held = memory.held_tokens(work, micro_tokens, recompute, free - cache)
+    learner = memory.learner(work, 1, micro_tokens, recompute, held) | copies
+    return replace(
+        plan,
+        micro_tokens=micro_tokens,
+        recompute=recompute,
+        held_tokens=held,
+        kv_bytes=cache,
+        learner_memory=learner,
+        engine_memory=engine | {"KV cache": cache},
+        peak_bytes=total(learner) + total(engine) + cache,
+        reasons=("Engine and learner share the GPU, and the KV cache takes what they leave.",),
+    )
 
 
 def _on_gpus(work: Workload, plan: Plan, machine: Machine) -> Plan | None:
@@ -173,14 +176,17 @@ def _with_learners(work: Workload, plan: Plan, machine: Machine, learners: int) 
     divisors = {d for n in range(1, math.isqrt(learners) + 1) if learners % n == 0 for d in (n, learners // n)}
     for micro_tokens, recompute in _passes(work):
         for shards in sorted(d for d in divisors if d >= min(learners, machine.gpus_per_node)):
-            parts = memory.learner(work, shards, micro_tokens, recompute)
-            if total(parts) <= _USABLE * plan.capacity:
+            spare = _USABLE * plan.capacity - total(memory.learner(work, shards, micro_tokens, recompute))
+            if spare >= 0:
+                held = memory.held_tokens(work, micro_tokens, recompute, spare)
+                parts = memory.learner(work, shards, micro_tokens, recompute, held)
                 return replace(
                     plan,
                     learners=learners,
                     shards=shards,
                     micro_tokens=micro_tokens,
                     recompute=recompute,
+                    held_tokens=held,
                     learner_memory=parts,
                     peak_bytes=max(total(parts), total(plan.engine_memory)),
                 )

@@ -21,14 +21,14 @@ class Speeds:
         """Seconds to give each running answer a token: the weights and the cache are read once."""
         work = self.work
         read = work.weight_bytes / tensor_parallel + work.cache_bytes(cached_tokens, tensor_parallel)
-        flops = 2 * work.shape.parameters * running / tensor_parallel
+        flops = 2 * work.shape.active * running / tensor_parallel
         busy = max(read / (_BANDWIDTH_SHARE * self.gpu.bandwidth), flops / (_FLOPS_SHARE * self.gpu.flops))
         return _STEP_SECONDS + busy
 
     def learn(self, tokens: float, context: float, learners: int) -> float:
         """Seconds for an update, where a token has `context` tokens before it on average."""
         shape, s = self.work.shape, self.work.settings
-        forward = 2 * shape.parameters + 4 * shape.layers * shape.heads * shape.head * context
+        forward = 2 * shape.active + 4 * shape.layers * shape.heads * shape.head * context
         # A backward pass is worth two forward, or one with frozen weights.
         passes = (2 if s.lora.rank else 3) + 1 - 1 / s.batch.minibatches
         passes = passes * (2 if s.algorithm == "ppo" else 1) + bool(s.loss.kl)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibble.backends.bundled.compute.decoder import slow_path_reason
 from nibble.backends.bundled.compute.weights import load_model
 from nibble.backends.bundled.engines.builtin import Engine
 from nibble.backends.bundled.engines.cache import BLOCK
-from nibble.backends.bundled.engines.runners import PagedRunner, PlainRunner, Runner, block_bytes
+from nibble.backends.bundled.engines.choice import paged_runner, unpaged_reason
+from nibble.backends.bundled.engines.runners import PlainRunner, Runner, block_bytes
 from nibble.backends.bundled.learner.ranks import Ranks
 from nibble.backends.bundled.learner.update import Learner
 from nibble.backends.bundled.messages import Notice
@@ -45,14 +45,15 @@ class Policies(dict[str, Policy]):
         again = partial(_sharing, base) if s.lora.rank else partial(load_model, setup.model, torch.float32)
         for name in setup.names:
             runner: Runner
-            if slow_path_reason(self._model.config):
+            if unpaged_reason(self._model.config):
                 runner, room = PlainRunner(self._model), 2**31
             else:
                 blocks = int(plan.kv_bytes / len(setup.names) // block_bytes(self._model))
-                runner, room = PagedRunner(self._model, blocks), (blocks - 2) * BLOCK
+                room = min((blocks - 2) * BLOCK, setup.model.context or 2**31)
+                runner = paged_runner(self._model, blocks, room, graphs=not s.lora.rank, compiled=False)
             engine = Engine(runner, s.sampling, s.cache, stop_tokens, MOST_RUNNING[bool(s.gpus)])
             own = again() if s.lora.rank else base
-            learner = Learner(own, s, self._dtype, notify, Ranks(device), again, plan.recompute)
+            learner = Learner(own, s, self._dtype, notify, Ranks(device), again, plan.recompute, plan.held_tokens)
             self[name] = Policy(name, engine, learner, min(room, setup.model.context or room))
         self._adapts = bool(s.lora.rank)
         for path in learner.adapter_changes() if s.lora.rank else ():
