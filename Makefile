@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: install demo lint test test-slow bench
+.PHONY: install demo lint test test-slow bench gpu-check
 
 install: .venv/installed
 
@@ -53,6 +53,10 @@ SITE = -c 'import site; print(site.getsitepackages()[0])'
 
 test-slow: $(foreach peer,verl art verifiers trackers,.venv/with-$(peer)/installed)
 	$(BIN)/pytest -m slow
+
+# This installs nothing, since a machine with a GPU may have no network. It uses .venv if `make install` has made it.
+gpu-check:
+	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
 
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.training

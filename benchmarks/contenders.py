@@ -47,7 +47,7 @@ def run_trl(folder: Path, updates: int, precision: str, micro_batch: int) -> Wor
         {"prompt": [{"role": "user", "content": question}], "reference": ""}
         for question in w.questions(updates * w.PROMPTS)
     ]
-    return _trl(
+    return run_grpo_trainer(
         rows,
         lambda answer, _: w.reward(answer),
         precision,
@@ -64,7 +64,7 @@ def run_trl(folder: Path, updates: int, precision: str, micro_batch: int) -> Wor
 
 def run_trl_on_sums(folder: Path, seed: int, precision: str, micro_batch: int) -> Work:
     """With nibble's optimiser and loss, so that only the trainers differ. It stops at the mark."""
-    return _trl(
+    return run_grpo_trainer(
         sums.rows(seed)[0],
         sums.reward,
         precision,
@@ -83,10 +83,11 @@ def run_trl_on_sums(folder: Path, seed: int, precision: str, micro_batch: int) -
     )
 
 
-def _trl(
+def run_grpo_trainer(
     rows: list[dict[str, Any]],
     score: Callable[[str, str], float],
     precision: str,
+    model: str = w.MODEL,
     enough: Callable[[list[float]], bool] = lambda rewards: False,
     **settings: Any,
 ) -> Work:
@@ -100,7 +101,8 @@ def _trl(
 
     def reward(completions: list[Any], completion_ids: list[list[int]], reference: list[str], **_: Any) -> Any:
         lengths.extend(map(len, completion_ids))
-        scores = [score(turns[0]["content"], right) for turns, right in zip(completions, reference, strict=True)]
+        texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
+        scores = [score(text, right) for text, right in zip(texts, reference, strict=True)]
         means.append(statistics.fmean(scores))
         return scores
 
@@ -112,26 +114,26 @@ def _trl(
         on_step_end = on_train_begin
 
     trainer = GRPOTrainer(
-        model=w.MODEL,
+        model=model,
         reward_funcs=reward,
         train_dataset=Dataset.from_list(rows),
         callbacks=[Clock()],
         args=GRPOConfig(
-            use_cpu=True,
             bf16=precision == "bf16 autocast",
             model_init_kwargs={"dtype": "bfloat16" if precision == "bf16 weights" else "float32"},
             gradient_checkpointing=False,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            **settings,
+            **{"use_cpu": True} | settings,
         ),
     )
     trainer.train()
     prompts = [row["prompt"] for row in rows]
-    rendered = trainer.processing_class.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
+    tokenizer, plain = trainer.processing_class, isinstance(prompts[0], str)
+    rendered = tokenizer(prompts) if plain else tokenizer.apply_chat_template(prompts, add_generation_prompt=True)
     seconds = [end - start for start, end in itertools.pairwise(times)]
-    return Work(seconds, means, sum(lengths), statistics.fmean(map(len, rendered)))
+    return Work(seconds, means, sum(lengths), statistics.fmean(map(len, rendered["input_ids"])))
 
 
 def main(name: str, arguments: str) -> None:

@@ -293,12 +293,3 @@ def test_the_command_trains_from_a_file(tiny, tmp_path):
     assert wrong.returncode != 0
     assert "did you mean sampling.temperature?" in wrong.stderr
     assert "Traceback" not in wrong.stderr
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("staleness", [0, 2])
-def test_a_run_learns_on_the_gpus(arguments, staleness):
-    schedule = {"updates": 20, "max_staleness": staleness}
-    report = nibble.train(**arguments | {"gpus": None, "schedule": schedule}).wait().report()
-    assert report.last_reward > report.first_reward + 0.3
-    assert report.cost > 0

@@ -65,6 +65,7 @@ def compile_layers(model: Any) -> bool:
     if model.device.type != "cuda" or not large or slow_path_reason(model.config) or not is_dense(model):
         return False
     torch._dynamo.config.recompile_limit = _COMPILED_VARIANTS
+    torch._dynamo.config.specialize_float = True  # else the norms read their epsilon from a tensor on the CPU
     for layer in body_of(model).layers:
         layer.forward = torch.compile(layer.forward, dynamic=True)
     return True
