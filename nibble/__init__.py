@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from nibble.backends.launch import TrainingRun, train
     from nibble.backends.own_loop import Recorder, record
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Client",

@@ -19,6 +19,20 @@ def folder(out: Path, step: int) -> Path:
     return out / "checkpoints" / f"step-{step:06d}"
 
 
+def snapshot(out: Path, step: int) -> Path:
+    """Returns where weights are kept while they are being evaluated, in case the run stops before that is done."""
+    return out / "checkpoints" / f".evaluating-{step:06d}"
+
+
+def is_snapshot(folder: Path) -> bool:
+    return folder.name.startswith(".evaluating-")
+
+
+def remove_snapshots(out: Path) -> None:
+    for path in (out / "checkpoints").glob("*.evaluating-*"):
+        shutil.rmtree(path)
+
+
 def saved(out: Path) -> dict[int, Path]:
     """By step, oldest first."""
     found = ((path.name.removeprefix("step-"), path) for path in (out / "checkpoints").glob("step-*"))

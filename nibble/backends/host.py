@@ -66,7 +66,7 @@ def _host(connection: Connection, job: Job, backend: Backend, send: Callable[[ob
         session._tell(Stop("the process that started it has gone", asked=False))
 
     try:
-        warnings = tuple(backend.check(job))
+        warnings = (*(told for source in job.sources.values() for told in source.warnings), *backend.check(job))
         name_this_process("nibble-driver")
         # Until here SIGTERM kills this process, which has created nothing.
         signal.signal(signal.SIGTERM, lambda *_: session._tell(Stop("asked to stop")))

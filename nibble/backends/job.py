@@ -17,6 +17,7 @@ from nibble.backends.registry import find_backend, ignored, in_force
 from nibble.backends.settings.algorithms import Shipped
 from nibble.backends.settings.defaults import clashes, with_defaults
 from nibble.backends.settings.sections import Settings
+from nibble.backends.settings.upgrades import with_earlier_defaults, without_new_defaults
 from nibble.backends.settings.validation import read_settings
 from nibble.core.errors import ConfigError, NibbleError
 from nibble.core.extras import require
@@ -98,6 +99,7 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
     backend = problems.load("backend", find_backend, given.backend) or find_backend("bundled")
     problems |= dict(ignored(backend, f"the backend {given.backend}", given, arguments))
     machine = backend._hardware(given, problems)
+    given = with_earlier_defaults(given, out, allow_changes) if resume and out else given
     settings = with_defaults(given, model, sum(len(source.dataset.rows) for source in sources.values()), machine)
     problems |= dict(backend.problems(settings))
     settings = settings.changed(backend.fixed)
@@ -132,7 +134,7 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
         allow_changes=allow_changes,
         out=out or new_folder(model),
         cores=machine.cores,
-        config=config_fingerprint(in_force(backend, config)),
+        config=config_fingerprint(without_new_defaults(in_force(backend, config))),
         env=env_fingerprint(**roots(environments), **own),
     )
 

@@ -9,9 +9,17 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nibble.core.endings import last_line
+
 _ASK_TORCH = """import json, torch
-found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-print(json.dumps([[gpu.name, gpu.total_memory, gpu.major >= 8] for gpu in found]))"""
+count, found, trouble = torch.cuda.device_count(), [], None
+try:
+    for gpu in map(torch.cuda.get_device_properties, range(count)):
+        found.append([gpu.name, gpu.total_memory, gpu.major >= 8])
+except RuntimeError as error:
+    trouble = f"torch is built for CUDA {torch.version.cuda}, and says: {str(error).split('. ')[0].strip()}"
+print(json.dumps([count, found, trouble]))"""
+_ASK_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,7 @@ class Machine:
     gpu: Gpu = GPUS["a100"]  # the smallest
     gpus_per_node: int = 8
     bf16: bool = False  # whether the CPU has instructions for it
+    gpu_trouble: str | None = None  # why torch cannot use the GPUs that it counts
 
 
 def this_machine() -> Machine:
@@ -55,9 +64,11 @@ def this_machine() -> Machine:
     limit = _read("/sys/fs/cgroup/memory.max").strip()  # a container's, or "max"
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     machine = Machine(cores, 0, min(memory, int(limit)) if limit.isdigit() else memory, bf16=bf16)
-    if not (found := _gpus()):
-        return machine
-    return replace(machine, gpus=len(found), gpus_per_node=len(found), gpu=min(found, key=lambda g: g.memory))
+    count, found, trouble = _gpus()
+    if not found:
+        return replace(machine, gpus=count, gpu_trouble=trouble)
+    smallest = min(found, key=lambda gpu: gpu.memory)
+    return replace(machine, gpus=count, gpus_per_node=count, gpu=smallest, gpu_trouble=trouble)
 
 
 def _read(path: str) -> str:
@@ -67,16 +78,26 @@ def _read(path: str) -> str:
         return ""
 
 
-def _gpus() -> list[Gpu]:
-    """Those that torch can use, which a CPU build or CUDA_VISIBLE_DEVICES makes fewer than are plugged in."""
+def _gpus() -> tuple[int, list[Gpu], str | None]:
+    """Returns how many GPUs torch counts, those that it can use, and why it cannot use them all.
+
+    A CPU build of torch, or CUDA_VISIBLE_DEVICES, makes them fewer than are plugged in.
+    """
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return []
-    output = subprocess.run([sys.executable, "-P", "-c", _ASK_TORCH], capture_output=True, text=True, check=True)
+        return 0, [], None
+    command = [sys.executable, "-P", "-c", _ASK_TORCH]
+    try:
+        output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=_ASK_SECONDS)
+    except subprocess.TimeoutExpired:
+        return 1, [], f"torch did not list the GPUs in {_ASK_SECONDS} s"
+    except subprocess.CalledProcessError as error:
+        return 1, [], f"torch failed while it listed the GPUs: {last_line(error.stderr)}"
+    count, listed, trouble = json.loads(output.stdout.splitlines()[-1])
     found = []
-    for name, memory, bf16 in json.loads(output.stdout.splitlines()[-1]):
+    for name, memory, bf16 in listed:
         # Speeds only steer the split, so an unknown card may borrow an A100's.
         like = next((gpu for gpu in GPUS.values() if gpu.name in name.lower()), GPUS["a100"])
         found.append(replace(like, name=name, memory=memory, bf16=bf16))
-    return found
+    return count, found, trouble

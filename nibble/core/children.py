@@ -9,6 +9,7 @@ import ctypes
 import gc
 import json
 import os
+import queue
 import signal
 import socket
 import subprocess
@@ -22,6 +23,8 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Protocol
+
+STACK_SIGNAL = signal.SIGUSR1  # on which a worker writes its stack to its log
 
 _ROLE = "NIBBLE_CHILD"
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[3]); import nibble.core.children as c; c._serve()"
@@ -42,6 +45,7 @@ class Worker(Protocol):
     def send(self, message: object) -> None: ...
     def listen(self, deliver: Callable[[Any], None]) -> None: ...
     def kill(self) -> object: ...
+    def log_stack(self) -> None: ...
 
 
 class Child:
@@ -95,6 +99,12 @@ class Child:
     def terminate(self) -> None:
         self._process.terminate()
 
+    def log_stack(self) -> None:
+        """Has a child that handles `STACK_SIGNAL` write its stack. One that was stopped is woken to do so."""
+        for number in (STACK_SIGNAL, signal.SIGCONT) if self.alive() else ():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
     def wait(self) -> str:
         """Blocks until the child has ended, and says how it did."""
         code = self._process.wait()
@@ -107,6 +117,29 @@ class Child:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         return self.wait()
+
+
+class Unblocking:
+    """A `Child` whose `send` never waits, though the child may have stopped reading. Its thread starts at `listen`."""
+
+    def __init__(self, child: Child) -> None:
+        self._child, self.log_stack = child, child.log_stack
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+
+    def send(self, message: object) -> None:
+        self._outbox.put(message)
+
+    def listen(self, deliver: Callable[[Any], None]) -> None:
+        def send_all() -> None:
+            for message in iter(self._outbox.get, None):
+                self._child.send(message)
+
+        threading.Thread(target=send_all, daemon=True).start()
+        self._child.listen(deliver)
+
+    def kill(self) -> str:
+        self._outbox.put(None)
+        return self._child.kill()
 
 
 def _spawn(

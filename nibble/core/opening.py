@@ -8,8 +8,9 @@ from pathlib import Path
 from nibble.core import keys
 from nibble.core.errors import ConfigError, LedgerError
 from nibble.core.fingerprint import Fingerprint, differences
+from nibble.core.fingerprint.upgrades import without_upgrade
 from nibble.core.ledger import disk, trust
-from nibble.core.ledger.committer import Committer, Terms
+from nibble.core.ledger.committer import Committer, Terms, writer_name
 from nibble.core.ledger.inspection import inspect
 from nibble.core.ledger.layout import LEDGER
 from nibble.core.ledger.manifests import MonitorRule
@@ -46,6 +47,7 @@ class Opened:
     lock: disk.Lock
     lowest_id: int
     salt: bytes  # for the classes of errors: the same on every rank, and never published
+    upgrade: str | None = None  # a sentence for the record, if another release of nibble wrote the last session
 
 
 def check_free(out: Path) -> str | None:
@@ -78,14 +80,14 @@ def open_run(request: Request) -> Opened:
             )
         disk.create_once(out / disk.WORK / "salt", secrets.token_bytes(16))
         salt = (out / disk.WORK / "salt").read_bytes()
-        destination, lowest_id = _lead(request) if request.rank == 0 else _join(request)
+        destination, lowest_id, upgrade = _lead(request) if request.rank == 0 else (*_join(request), None)
     except BaseException as error:
         if lock:
             lock.release()
         if isinstance(error, OSError):
             raise LedgerError(f"cannot write the ledger in {out}: {error.strerror}") from error
         raise
-    return Opened(destination, lock, lowest_id, salt)
+    return Opened(destination, lock, lowest_id, salt, upgrade)
 
 
 def _check_request(request: Request) -> None:
@@ -108,8 +110,8 @@ def _check_request(request: Request) -> None:
         raise ConfigError(problems)
 
 
-def _lead(request: Request) -> tuple[Leader, int]:
-    out = request.out
+def _lead(request: Request) -> tuple[Leader, int, str | None]:
+    out, upgrade = request.out, None
     terms = Terms(request.world_size, request.config, request.env, request.monitor, request.imported)
     if not os.path.lexists(out / LEDGER):
         committer = Committer(out, keys.signing_key(request.key), trust.History())
@@ -124,9 +126,11 @@ def _lead(request: Request) -> tuple[Leader, int]:
         _check_resumable(request, found.reader)
         key = keys.key_of_run(found.reader.history.key, request.key, "resuming")
         _check_unchanged(request, found.reader)
+        if (earlier := found.reader.history.sessions[-1].opening.writer) != writer_name():
+            upgrade = f"the run was written by {earlier}, and goes on under {writer_name()}"
         committer = Committer(out, key, found.reader.history)
         committer.resume(terms, found.ignored)
-    return Leader(out, committer, request.hello, request.join_timeout), committer.history.next_id
+    return Leader(out, committer, request.hello, request.join_timeout), committer.history.next_id, upgrade
 
 
 def _join(request: Request) -> tuple[Member, int]:
@@ -153,8 +157,10 @@ def _check_unchanged(request: Request, reader: Reader) -> None:
     last = reader.history.sessions[-1].opening
     changes: list[str] = []
     for name, old, new in (("config", last.config, request.config), ("env", last.env, request.env)):
-        if old.digest != new.digest:
-            changes += differences(reader.data(old.file), new.manifest) or [f"the {name} fingerprint differs"]
+        manifests = reader.data(old.file), new.manifest
+        if name == "env" and last.writer != writer_name():
+            manifests = without_upgrade(*manifests)
+        changes += differences(*manifests)
     if changes and not request.allow_changes:
         more = [f"and {len(changes) - _SHOWN} more"] if len(changes) > _SHOWN else []
         raise ConfigError(

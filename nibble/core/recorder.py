@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, get_args
@@ -24,6 +25,7 @@ from nibble.core.rollout import Rollout, describe
 _NUMBERS = {"completion_tokens": int, "advantage": float, "trained": bool, "staleness": int, "pending": bool}
 _LABELS = ("env", "host", "reason")
 _TOKENS = ("token_ids", "token_logprobs", "token_versions")
+_HASHERS = 8  # files of a checkpoint that are read at once
 
 
 class Recorder:
@@ -44,6 +46,8 @@ class Recorder:
         self._on_graded: Callable[[int, str | None, float, Mapping[str, Any]], None] | None = None
         self._step_began = time.monotonic()
         self._writer.start()
+        if opened.upgrade:
+            self.event("upgrade", message=opened.upgrade)
 
     def log(
         self,
@@ -147,11 +151,14 @@ class Recorder:
         files = sorted(path for path in saved.rglob("*") if path.is_file())
         if not files:
             raise RecordError(f"{folder} is not a folder with files in it; save the checkpoint first")
-        for path in files:
-            record = records.new_record(Kind.CHECKPOINT, step)
-            records.set_label(record, "name", path.relative_to(out).as_posix())
-            record["sha256"] = disk.digest(path)
-            self._put(record, {"bytes": path.stat().st_size}, commit=path == files[-1])
+        with ThreadPoolExecutor(_HASHERS) as threads:
+            digests = list(threads.map(disk.digest, files))
+        with self._writer.together():  # so that no commit holds only some of the files
+            for path, digest in zip(files, digests, strict=True):
+                record = records.new_record(Kind.CHECKPOINT, step)
+                records.set_label(record, "name", path.relative_to(out).as_posix())
+                record["sha256"] = digest
+                self._put(record, {"bytes": path.stat().st_size}, commit=path == files[-1])
 
     def rewind(self, step: int) -> None:
         """Says that training goes on from the end of `step`, so that the later steps logged so far are undone."""

@@ -18,6 +18,7 @@ from nibble.env.rows import Row, make_row
 class Dataset:
     rows: tuple[Row, ...]
     digest: str  # SHA-256 of the rows' content, whatever file or list they came from
+    numbers: tuple[int, ...] | None = None  # each row's place in the source, from 0, where some were left out
 
 
 def load_dataset(source: object, *, held_out: bool = False) -> Dataset:

@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from nibble.env.rewards import Reward, RewardError, Wants, load_named
+from nibble.env.rewards import Reward, RewardError, Wants, has_reference, load_named
 from nibble.env.rows import Row
 from nibble.env.tools import Tool
 
@@ -51,6 +51,10 @@ class Environment:
 
     def unmet(self, rows: Sequence[Row]) -> str | None:
         return (self.reward and self.reward.unmet(rows)) or (self.game and self.game.unmet(rows)) or None
+
+    def lacks_only_a_reference(self, row: Row) -> bool:
+        """Whether the row cannot be graded as it is, and could be if it had a reference."""
+        return not has_reference(row) and bool(self.unmet([row])) and not self.unmet([replace(row, reference="0")])
 
 
 Environments = Mapping[str | None, Environment]  # by name; a run with one has it under None

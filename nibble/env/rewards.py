@@ -103,10 +103,14 @@ class Reward:
         return self.wants.unmet(rows, "the reward") or (own(rows) if own and not fixed else None)
 
 
+def has_reference(row: Row) -> bool:
+    value = row.reference
+    return value.strip() != "" if isinstance(value, str) else value is not None and not _is_nan(value)
+
+
 def _offers(row: Row, name: str) -> bool:
     if name == "reference":
-        value = row.reference
-        return value.strip() != "" if isinstance(value, str) else value is not None and not _is_nan(value)
+        return has_reference(row)
     return name in _ALWAYS_THERE or name in row.columns or find_column(row.columns, [plain_name(name)]) is not None
 
 

@@ -125,7 +125,9 @@ CHANGES = {
 }
 # These need more than a short run to show, or have one value that works here.
 ELSEWHERE = {
-    "gpus": "test_train.py, on a GPU",
+    "gpus": "bundled/test_gpu_runs.py",
+    "schedule.checkpoint_minutes": "test_recovery.py",
+    "schedule.stall_seconds": "test_recovery.py",
     "backend": "test_backends.py",
     "placement.engine": "test_vllm.py",
     "placement.vllm": "test_vllm.py",

@@ -113,7 +113,13 @@ def test_warnings_name_the_long_prompt_and_the_first_error_and_nothing_else(trai
     )
     assert long == "dataset: 1 of 31 prompts are over 64 tokens and are left out (row 31)"
     assert error.startswith("first grader_error")
-    assert rows(trained, "select count(*) from events where kind = 'weights' and logprob_gap < 0.05") == [(50,)]
+
+
+def test_both_engines_get_every_version_but_those_that_the_learner_passed_during_an_evaluation(trained):
+    query = "select step, count(*) from events where kind = 'weights' and logprob_gap < 0.05 group by 1"
+    checked = dict(rows(trained, query))
+    assert set(checked.values()) == {2}
+    assert set(range(25)) - checked.keys() <= {1, 2, 11, 12, 21, 22}
 
 
 def test_the_last_checkpoint_loads_in_transformers_and_is_the_model_that_was_evaluated(trained):

@@ -28,7 +28,7 @@ class Setup:
     number: int  # an engine's, or a learner's rank
     out: Path
     transit: Path  # a folder for weights on their way, and for the learner's ranks to meet in
-    checkpoint: Path | None  # to go on from
+    checkpoint: Path | None  # that the learner starts from
     gpus: tuple[int, ...]  # among those that the process sees
     stop_tokens: frozenset[int]
     probe: Ints  # a fixed sequence that both sides score after each weight update
@@ -47,6 +47,7 @@ class Request:
     seeds: tuple[tuple[int, ...], ...]  # one for each answer
     limit: int | None = None  # of new tokens, where it is lower than the run's
     heat: tuple[float, float] | None = None  # a temperature and top_p other than the run's
+    urgent: bool = False  # it goes before those that wait already
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Loaded:
-    """Also an engine's first word, with the version that it starts with."""
+    """Also an engine's first word, with the version `UNKNOWN`."""
 
     version: int
     probe: Floats
@@ -160,6 +161,11 @@ class Loaded:
 @dataclass(frozen=True)
 class Ready:
     """The learner's first word."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A worker is getting on with its work."""
 
 
 @dataclass(frozen=True)
@@ -180,7 +186,6 @@ class Publish:
     """Asks the learner to put its weights where the engines can have them."""
 
     version: int
-    needed: bool = True  # else they hold them already, and only the probe is wanted
     new_group: int = 0  # the engines in a new NCCL group
 
 
@@ -198,8 +203,25 @@ class Save:
 
 
 @dataclass(frozen=True)
+class Snapshot:
+    """Asks the learner to save only what it would need to publish these weights again. It answers `Ready`."""
+
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Asks the learner to go on from a checkpoint. It answers `Ready`."""
+
+    folder: Path
+
+
+@dataclass(frozen=True)
 class Saved:
     folder: Path
+
+
+Command = Update | Publish | Save | Snapshot | Restore  # to the learner
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,30 @@
 """What every engine and learner process does first and last. No torch here."""
 
 import contextlib
+import faulthandler
 import signal
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
-from nibble.backends.bundled.messages import Failed, Setup
-from nibble.core.children import die_with_parent, name_this_process, send_output_to
+from nibble.backends.bundled.messages import Failed, Progress, Setup
+from nibble.core.children import STACK_SIGNAL, die_with_parent, name_this_process, send_output_to
 from nibble.core.errors import NibbleError
 
 ADDRESS = "NIBBLE_NODE_ADDRESS"  # in the environment of a worker on a cluster
+
+
+class Heartbeat:
+    """Tells the driver that a worker has made progress. It is cheap to call, since it sends only now and then."""
+
+    def __init__(self, send: Callable[[object], None], setup: Setup) -> None:
+        self._send, self._seconds, self._last = send, setup.settings.schedule.stall_seconds / 10, 0.0
+
+    def __call__(self) -> None:
+        if (now := time.monotonic()) - self._last > self._seconds:
+            self._last = now
+            self._send(Progress())
 
 
 def plain_failure(error: Exception, setup: Setup) -> Failed:
@@ -25,6 +39,7 @@ def working(connection: Connection, explain: Callable[[Exception, Setup], Failed
     setup: Setup = connection.recv()
     name_this_process(f"nibble-{setup.role}")
     send_output_to(setup.out / "logs" / f"{setup.role}.log")
+    faulthandler.register(STACK_SIGNAL, file=2)
     try:
         yield setup
     except (EOFError, ConnectionError):

@@ -19,6 +19,8 @@ Tokens = NDArray[np.int32]
 
 _PROBE = "The ledger lists 12 crates of pears, and 7 more arrive on Monday, so there are 19 in all."
 _SPOKEN = re.compile(r"</?(tool_call|think)>")
+_OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
+_OPENER_TOKENS = 16  # at the end of a context, which is enough to spell that a character at a time
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,15 @@ class Tokenizer:
         for model in (folder, *folder.glob("merged")):
             self._tokenizer.save_pretrained(model)
 
+    def decode_turn(self, context: Tokens, tokens: Tokens) -> str:
+        """Returns the text of a turn that the model wrote after `context`.
+
+        Some templates, such as DeepSeek-R1's, open the model's thought for it. The text then begins with that
+        `<think>`, without which a thought that was cut off would read as a final answer.
+        """
+        opened = self.chat and _OPEN_THOUGHT.search(self._tokenizer.decode(context[-_OPENER_TOKENS:]))
+        return (opened[0] if opened else "") + self.decode(tokens)
+
     def decode(self, tokens: Tokens) -> str:
         """Without special tokens, but for the marks of a tool call or a thought."""
         # An array, since transformers would check each item of a list.
@@ -93,7 +104,7 @@ def encode_dataset(
     tokenizer: Tokenizer, env: str | None, dataset: Dataset, tools: Schemas, limit: int
 ) -> tuple[list[Prompt], str | None]:
     """The prompts of at most `limit` tokens, and a sentence on those left out, if any were."""
-    rows = enumerate(dataset.rows)
+    rows = zip(dataset.numbers or range(len(dataset.rows)), dataset.rows, strict=True)
     prompts = [Prompt(row, env, number, tokenizer.encode(row.prompt, row.place, tools)) for number, row in rows]
     long = [prompt for prompt in prompts if len(prompt.tokens) > limit]
     if len(long) == len(prompts):

@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 _SHARED = ("reward", "tools", "env")  # given at the top, they serve each of `envs` that has none of its own
 _KEYS = ("dataset", *_SHARED, "weight")
+_MOST_LEFT_OUT = 0.05  # of a dataset's rows, for want of a reference. More than this is a mistake, not a few gaps.
+_NAMED = 10  # of those rows, in the warning
 
 
 class Problems(dict[str, str]):
@@ -48,6 +50,7 @@ class Source:
     grouped: bool
     has_game: bool
     tools: tuple[dict[str, Any], ...]  # schemas
+    warnings: tuple[str, ...] = ()
 
     @property
     def has_turns(self) -> bool:
@@ -85,6 +88,9 @@ def load_sources(
         held_out = problems.load(
             eval_field, partial(load_dataset, held_out=True), None if held_out is False else held_out
         )
+        warnings: list[str] = []
+        dataset = dataset and _with_references(dataset, environment, f"{prefix}dataset", warnings)
+        held_out = held_out and _with_references(held_out, environment, eval_field, warnings)
         for field, data in ((f"{prefix}dataset", dataset), (eval_field, held_out)):
             if data and (unmet := problems.load(field, environment.unmet, data.rows)):
                 problems[field] = unmet
@@ -92,8 +98,20 @@ def load_sources(
         if dataset:
             reward, schemas = environment.reward, tuple(tool.schema for tool in environment.tools)
             grouped = reward is not None and reward.grouped
-            sources[name] = Source(dataset, held_out, weight, bool(reward), grouped, bool(environment.game), schemas)
+            game = bool(environment.game)
+            sources[name] = Source(dataset, held_out, weight, bool(reward), grouped, game, schemas, tuple(warnings))
     return sources, environments
+
+
+def _with_references(dataset: Dataset, environment: Environment, field: str, warnings: list[str]) -> Dataset:
+    """Leaves out the rows that lack a reference which the reward needs, if they are few, and adds a warning."""
+    empty = {number: row for number, row in enumerate(dataset.rows) if environment.lacks_only_a_reference(row)}
+    if not 0 < len(empty) <= _MOST_LEFT_OUT * len(dataset.rows):
+        return dataset
+    places = ", ".join(row.place for row in list(empty.values())[:_NAMED]) + ", ..." * (len(empty) > _NAMED)
+    warnings.append(f"{field}: {len(empty)} of {len(dataset.rows)} rows have no reference and are left out ({places})")
+    numbers = tuple(number for number in range(len(dataset.rows)) if number not in empty)
+    return replace(dataset, rows=tuple(dataset.rows[number] for number in numbers), numbers=numbers)
 
 
 def _named(

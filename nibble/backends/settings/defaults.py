@@ -52,7 +52,10 @@ def with_defaults(settings: Settings, model: Model | None, rows: int, machine: M
 def clashes(settings: Settings, model: Model | None, machine: Machine) -> Iterator[tuple[str, str]]:
     """Settings, with defaults filled in, that cannot hold together or would be ignored: (field, problem)."""
     s = settings
-    if s.gpus > machine.gpus:
+    if s.gpus and machine.gpu_trouble:
+        fix = "update the NVIDIA driver, install a torch for the CUDA version that `nvidia-smi` shows, or set gpus=0"
+        yield "gpus", f"{machine.gpu_trouble}; {fix}"
+    elif s.gpus > machine.gpus:
         fix = f"set gpus={machine.gpus} or leave it out" if machine.gpus else "set gpus=0 to train on the CPU"
         has = f"the cluster has {machine.gpus}" if s.placement.cluster else f"torch sees {machine.gpus} on this machine"
         yield "gpus", f"asks for {s.gpus}, but {has}; {fix}"

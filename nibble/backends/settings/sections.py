@@ -76,6 +76,16 @@ class Schedule(Section):
         default=2, ge=0, description="How many updates old a trained token may be. 0 is synchronous RL."
     )
     checkpoint_every: Int = Field(default=50, ge=1, description="Updates between checkpoints. The last always has one.")
+    checkpoint_minutes: Float = Field(
+        default=30.0,
+        gt=0,
+        description="The longest time between checkpoints, as far as an update is shorter than that.",
+    )
+    stall_seconds: Float = Field(
+        default=900.0,
+        gt=0,
+        description="An engine or a learner that has work, and shows no progress for this long, is replaced.",
+    )
     keep_checkpoints: Int = Field(default=3, ge=1, description="Older checkpoints are deleted.")
     patience: Int = Field(
         default=25, ge=1, description="Stop after this many updates in a row in which every group's rewards tie."

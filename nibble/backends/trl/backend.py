@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from nibble.backends import checkpoints
 from nibble.backends.machine import this_machine
 from nibble.backends.protocol import Backend, Ended, Session
@@ -58,10 +60,20 @@ class Trl(Backend):
         trainer = self._trainer(job, session)
         trainer.add_callback(_keeper(job, session))
         threshold = job.settings.eval.threshold
-        Recording(trainer, session.recorder, leave_out_failures=True, threshold=threshold, resume=job.resume)
+        Recording(
+            trainer,
+            session.recorder,
+            leave_out_failures=True,
+            threshold=threshold,
+            resume=job.resume,
+            text=lambda row, ids: self._text(row["row"], ids),
+        )
         newest = max(checkpoints.saved(job.out).values(), default=None)
         trainer.train(resume_from_checkpoint=newest and str(newest))
         return Ended("finished") if trainer.state.global_step >= job.settings.schedule.updates else None
+
+    def _text(self, row: int, tokens: list[int]) -> str:
+        return self._inputs.tokenizer.decode_turn(self._prompts[row].tokens, np.array(tokens))
 
     def _trainer(self, job: "Job", session: Session) -> Any:
         import peft
@@ -70,7 +82,7 @@ class Trl(Backend):
         from datasets import Dataset
 
         s, inputs = job.settings, self._inputs
-        prompts = [*inputs.prompts, *inputs.held_out]
+        prompts = self._prompts = [*inputs.prompts, *inputs.held_out]
 
         def dataset(chosen: Sequence["Prompt"], first: int, least: int) -> Any:
             """TRL drops an incomplete batch, so a dataset with less than one is repeated."""
@@ -82,9 +94,7 @@ class Trl(Backend):
             return Dataset.from_list(rows * -(-least // len(rows))) if rows else None
 
         def reward(completion_ids: list[list[int]], row: list[int], **_: Any) -> list["Grade"]:
-            import numpy as np
-
-            pairs = zip(row, (inputs.tokenizer.decode(np.array(ids)) for ids in completion_ids), strict=True)
+            pairs = ((n, self._text(n, ids)) for n, ids in zip(row, completion_ids, strict=True))
             groups = [
                 (prompts[n].row, [text for _, text in run]) for n, run in itertools.groupby(pairs, lambda p: p[0])
             ]

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -67,12 +67,20 @@ def record(
 
 class Recording:
     def __init__(
-        self, trainer: Any, recorder: Recorder, *, leave_out_failures: bool, threshold: float, resume: bool
+        self,
+        trainer: Any,
+        recorder: Recorder,
+        *,
+        leave_out_failures: bool,
+        threshold: float,
+        resume: bool,
+        text: Callable[[Any, list[int]], str] | None = None,
     ) -> None:
+        """`text` gives an answer as its reward saw it, from its row and its tokens, where that is not TRL's text."""
         from torch import nn
 
         self._trainer, self._recorder, self._leave_out = trainer, recorder, leave_out_failures
-        self._threshold, self._resume = threshold, resume
+        self._threshold, self._resume, self._text = threshold, resume, text
         self._watched = {
             place: Watched(function, leave_out_failures)
             for place, function in enumerate(trainer.reward_funcs)
@@ -164,11 +172,12 @@ class Recording:
             is_plain = (
                 isinstance(completion, list) and len(completion) == 1 and completion[0].keys() == {"role", "content"}
             )
+            text = self._text(row, ids) if self._text else completion[0]["content"] if is_plain else completion
             found.append(
                 {
                     "group": (first + place) // size,
                     "prompt": prompt,
-                    "completion": completion[0]["content"] if is_plain else completion,
+                    "completion": text,
                     "reference": next((row[name] for name in ("reference", "answer", "solution") if name in row), None),
                     "completion_tokens": len(ids),
                     "token_ids": ids,

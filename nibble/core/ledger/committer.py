@@ -6,10 +6,10 @@ a crash before that leaves files that no checkpoint covers, which a resume moves
 
 import secrets
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
-from importlib import metadata
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -99,7 +99,7 @@ class Committer:
             rest[label] = ref
             if not (self._ledger / ref.file).exists():
                 files[ref.file] = disk.write_temporary(self.staging, fingerprint.manifest)
-        rest |= {"writer": _writer(), "world_size": terms.world_size, "monitor": terms.monitor}
+        rest |= {"writer": writer_name(), "world_size": terms.world_size, "monitor": terms.monitor}
         self._sign([self._append(kind, **rest)], files)
 
     def _append(self, kind: type[Entry], **fields: Any) -> tuple[str, bytes]:
@@ -126,8 +126,6 @@ class Committer:
             disk.sync_folder(self._ledger / folder)
 
 
-def _writer() -> str:
-    try:
-        return f"nibble {metadata.version('nibble-rl')}"
-    except metadata.PackageNotFoundError:  # run from a checkout that was never installed
-        return "nibble"
+def writer_name() -> str:
+    """Returns what an opening entry says of the program that wrote it."""
+    return f"nibble {sys.modules['nibble'].__version__}"

@@ -17,12 +17,16 @@ def started(transfer):
     sent = {0: [], 1: []}
     crew = SimpleNamespace(engines={number: SimpleNamespace(send=sent[number].append) for number in sent})
     handover = Handover(job, crew, Mock(), Mock())
-    handover.was_loaded(0, 0, PROBE)
+    handover.was_loaded(0, m.UNKNOWN, PROBE)
     assert handover.free == (transfer != "nccl")
-    handover.was_loaded(1, 0, PROBE)
-    assert not handover.publish(0).needed
+    handover.was_loaded(1, m.UNKNOWN, PROBE)
+    assert handover.publish(0).new_group == (2 if transfer == "nccl" else 0)
     handover.was_published(m.Published(PROBE))
-    assert (handover.version, sent) == (0, {0: [], 1: []})
+    assert handover.version == m.UNKNOWN  # no rollout starts until the route has been shown to work
+    for number in sent:
+        handover.was_loaded(number, 0, PROBE)
+        sent[number].clear()
+    assert handover.version == 0
     return handover, sent
 
 
@@ -41,7 +45,7 @@ def test_the_run_goes_on_while_an_engine_is_replaced_and_its_weights_are_not_ove
 
 def test_a_pushed_version_gives_each_engine_its_ranks_and_a_new_engine_a_new_group():
     handover, sent = started("nccl")
-    assert handover.publish(1).new_group == 2
+    assert handover.publish(1).new_group == 0
     handover.relay(m.Broadcast(m.Layout([], [], []), m.Rendezvous("host", 1, 5)))
     assert [sent[number][0].weights.rendezvous.rank_offset for number in sent] == [1, 3]
     handover.was_loaded(0, 1, PROBE)

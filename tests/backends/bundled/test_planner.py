@@ -95,7 +95,7 @@ def test_a_plan_uses_every_gpu_and_fits_each(parameters, gpus, answer, gpu):
 @pytest.mark.parametrize(
     ("given", "field"),
     [
-        ({"placement": {"engine": "vllm"}, "sampling": {"top_p": 0.9}}, "sampling.top_p"),
+        ({"placement": {"servers": ["http://a"]}, "sampling": {"top_p": 0.9}}, "sampling.top_p"),
         ({"placement": {"engine": "torch", "vllm_args": ["-q"]}}, "placement.vllm_args"),
         ({"placement": {"engine": "torch", "tensor_parallel": 2}}, "placement.tensor_parallel"),
         ({"placement": {"engine": "torch", "transfer": "direct"}}, "placement.transfer"),

@@ -31,6 +31,10 @@ def computing(connection: Connection) -> Iterator[tuple[Setup, torch.device, tor
 def _explain(error: Exception, setup: Setup) -> Failed:
     # One rank cannot leave a collective and try again, and its death reaches the others as any kind of error.
     again = setup.role.startswith("learner") and setup.plan.learners > 1 and not isinstance(error, NibbleError)
+    if "Failed to find C compiler" in str(error) or "Python.h" in str(error):
+        return Failed(
+            "Triton cannot build its GPU kernels; install a C compiler and Python's headers (gcc, python3-dev)"
+        )
     if not is_out_of_memory(error):
         return Failed(plain_failure(error, setup).reason, again)
     fix = "lower cache.gigabytes, set lora.rank, or use a smaller model"

@@ -17,7 +17,7 @@ from nibble.backends.bundled import messages as m
 from nibble.backends.bundled.placement.plan import Plan
 from nibble.backends.inputs.trial import Inputs
 from nibble.backends.job import Job
-from nibble.core.children import Child, Exited, Worker
+from nibble.core.children import Child, Exited, Unblocking, Worker
 from nibble.env import stations
 from nibble.env.graders import Graders
 
@@ -29,6 +29,7 @@ LEARNER = -1  # in place of an engine's number; its other ranks count down from 
 _LEARNER = "nibble.backends.bundled.learner.worker"
 ENGINES = {"torch": "nibble.backends.bundled.engines.worker", "vllm": "nibble.backends.bundled.engines.vllm.worker"}
 _REPLACEMENTS = 3  # in a row, of an engine that dies before it has answered
+_STACK_SECONDS = 1.0  # that a frozen worker gets to write its stack
 
 
 def role(sender: int) -> str:
@@ -64,6 +65,7 @@ class Crew:
         self.cluster, self._job, self._stack = cluster, job, ExitStack()
         self.engines: dict[int, Worker] = {}
         self._learners: list[Worker] = []
+        self._ended: dict[int, threading.Event] = {}  # set once a worker's messages no longer count
         self._deaths: Counter[int] = Counter()
         self._weights, self._busy = (self._stack.enter_context(_shared_file()) for _ in range(2))
         self._busy.truncate(job.plan.engines + job.plan.learners)
@@ -104,7 +106,7 @@ class Crew:
         self._stack.callback(self.graders.close)
         self.graders.learn_from(inputs.trial)
 
-    def command(self, message: m.Update | m.Publish | m.Save) -> None:
+    def command(self, message: m.Command) -> None:
         """To the learner. Its first rank deals the examples to the others."""
         rest = replace(message, examples=[]) if isinstance(message, m.Update) else message
         for rank, learner in reversed(list(enumerate(self._learners))):
@@ -112,6 +114,20 @@ class Crew:
 
     def answered(self, engine: int) -> None:
         self._deaths[engine] = 0
+
+    def give_up_on(self, sender: int, how: str) -> None:
+        """Has a frozen worker write its stack to its log, and then reports it as `Exited`, to be replaced.
+
+        Any of the learner's ranks may be the one that the others wait for, so each writes its own.
+        """
+        if self._ended[sender].is_set():
+            return
+        self._ended[sender].set()
+        for worker in self._learners if sender == LEARNER else [self.engines[sender]]:
+            worker.log_stack()
+        report = threading.Timer(_STACK_SECONDS, lambda: self._deliver(sender, Exited(how)))
+        report.daemon = True
+        report.start()
 
     def replace_engine(self, number: int) -> bool:
         """False if it has died too often."""
@@ -147,10 +163,11 @@ class Crew:
             return self.cluster.start(
                 *(("learners", LEARNER - sender) if sender < 0 else ("engines", sender)), target, env
             )
-        return Child(target, env=env, fds=(self._weights.fileno(), self._busy.fileno()), fork=fork)
+        return Unblocking(Child(target, env=env, fds=(self._weights.fileno(), self._busy.fileno()), fork=fork))
 
     def _set_up(self, sender: int, worker: Worker) -> None:
         job, plan, ended = self._job, self._job.plan, threading.Event()
+        self._ended[sender] = ended
 
         def deliver(message: object) -> None:
             if not ended.is_set():

@@ -32,6 +32,11 @@ class Generation:
     def busy(self) -> bool:
         return bool(self._tickets)
 
+    @property
+    def working(self) -> list[int]:
+        """The engines that have unfinished answers."""
+        return [engine for engine, load in self._loads.items() if load]
+
     def ask(self, rollouts: Sequence[Rollout], limit: int | None = None) -> None:
         """They go together to the least busy engine, so that their context is computed once.
 
@@ -48,7 +53,9 @@ class Generation:
         self._loads[engine] += len(rollouts)
         number, self._issued = self._issued, self._issued + 1
         self._tickets[number] = _Ticket(engine, limit, dict(enumerate(rollouts)))
-        self._unsent[engine].append(Request(number, rollouts[0].context, tuple(map(self._seeds, rollouts)), limit))
+        # New weights wait for an evaluation, so it must not wait behind the next updates' rollouts.
+        seeds, urgent = tuple(map(self._seeds, rollouts)), rollouts[0].group.eval_step is not None
+        self._unsent[engine].append(Request(number, rollouts[0].context, seeds, limit, urgent=urgent))
 
     def join(self, engine: int) -> None:
         self._loads[engine] = 0
@@ -81,8 +88,9 @@ class Generation:
         self._loads[ticket.engine] -= 1
         rollout.generating, rollout.truncated = False, not answer.complete
         rollout.engine = ticket.engine
+        text = self._tokenizer.decode_turn(rollout.context, answer.tokens)
         rollout.pieces.append(answer)
-        rollout.messages.append({"role": "assistant", "content": self._tokenizer.decode(answer.tokens)})
+        rollout.messages.append({"role": "assistant", "content": text})
         return rollout
 
     def _seeds(self, rollout: Rollout) -> tuple[int, ...]:

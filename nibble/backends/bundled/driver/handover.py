@@ -2,6 +2,8 @@
 
 An engine serves from when it first holds the published version. Most engines fetch a version, when they are told
 of it. With NCCL the learner pushes it to all at once, so a new engine has to wait for the learner.
+
+Even the untrained weights are sent, so that a route which cannot work fails before the first rollout.
 """
 
 from collections import defaultdict
@@ -23,7 +25,7 @@ class Handover:
         self.started = False  # every engine has come up
         self.serving: set[int] = set()
         self._crew, self._journal, self._generation = crew, journal, generation
-        self._width, self._attached = job.plan.tensor_parallel, bool(job.settings.placement.servers)
+        self._width = job.plan.tensor_parallel
         self._newest: m.Published | None = None
         self._coming: int | None = None  # the version that the learner is publishing
         self._holds: dict[int, int] = {}  # by the engines that are up
@@ -49,14 +51,22 @@ class Handover:
         """Whether a new engine waits for the learner to push the same version again."""
         return self.pushes and len(self.serving) < len(self._holds)
 
+    @property
+    def starting(self) -> set[int]:
+        """The engines that are not yet up."""
+        return self._crew.engines.keys() - self._holds.keys()
+
+    @property
+    def loading(self) -> set[int]:
+        """The engines that are taking new weights."""
+        return self._loading
+
     def is_receiving(self, engine: int) -> bool:
         """Whether the learner would wait for it for ever."""
         return self.pushes and self._coming is not None and engine in self._loading
 
     def publish(self, version: int) -> m.Publish:
         self._coming = version
-        if version == 0 and not self._attached:
-            return m.Publish(version, needed=False)
         if not self.pushes:
             return m.Publish(version)
         same, self._group = self._group == sorted(self._holds), sorted(self._holds)

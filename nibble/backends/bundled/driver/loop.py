@@ -1,5 +1,6 @@
 """The training loop. One thread hears from every process, and after each message starts whatever can start."""
 
+import contextlib
 import json
 import queue
 import time
@@ -19,7 +20,9 @@ from nibble.backends.bundled.driver.intake import Intake
 from nibble.backends.bundled.driver.journal import Journal
 from nibble.backends.bundled.driver.resume import Outset
 from nibble.backends.bundled.driver.rollouts import Pipeline
+from nibble.backends.bundled.driver.saving import Saving
 from nibble.backends.bundled.driver.stopwatch import Stopwatch
+from nibble.backends.bundled.driver.watchdog import START_SECONDS, TICK_SECONDS, Watchdog, allowance
 from nibble.backends.inputs.trial import Inputs
 from nibble.backends.job import Job
 from nibble.backends.protocol import Ended, Said, Stop
@@ -29,6 +32,8 @@ from nibble.core.errors import RunError
 Inbox = queue.SimpleQueue[tuple[int, Any]]  # (sender, message)
 
 _ABORT_SECONDS = 10.0  # how long an engine gets to hand over its unfinished answers
+_CHECKPOINT_BYTES = 24  # for each parameter, at most: the fp32 weights and AdamW's two moments, of policy and critic
+_ACTIVITIES = {m.Update: "learn", m.Publish: "publish", m.Save: "save", m.Snapshot: "save", m.Restore: "wait"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class LearnerLostError(RunError):
 class Loop:
     def __init__(self, job: Job, inputs: Inputs, crew: Crew, journal: Journal, inbox: Inbox, outset: Outset) -> None:
         settings = self._settings = job.settings
-        self._out = job.out
+        self._out, self._parameters = job.out, job.model.shape.parameters
         self._crew, self._journal, self._inbox = crew, journal, inbox
         self._updates = settings.schedule.updates
         self._position = outset.position  # as of the last update
@@ -58,7 +63,13 @@ class Loop:
         self._guard = Guard(job, crew.graders, journal, self._later)
         self._batch: Batch | None = None  # in the learner now
         self._learner_busy = True
-        self._learned = self._saved = outset.position.updates
+        self._command: m.Command | None = None  # the last that the learner was given
+        self._learned, self._update_seconds = outset.position.updates, 0.0
+        self._saving = Saving(job, journal.recorder, self._learned, lambda: self._guard.posted, self._wake)
+        # The learner may start with older weights than the checkpoint's, for the sake of their evaluation.
+        self._earlier, self._checkpoint = outset.earlier, outset.checkpoint
+        self._snapshot = outset.earlier  # the version that is kept on disk until it has been evaluated
+        self._watchdog = Watchdog(time.monotonic())
         self._evaluations = Evaluations(settings, inputs.held_out, journal, outset.evaluated)
         self._stopwatch = Stopwatch()
         self._ending: Ended | None = None
@@ -69,7 +80,9 @@ class Loop:
         """Returns when the run is over and every rollout has its row."""
         try:
             while not (ended := self._result()):
-                self._hear(*self._inbox.get())
+                with contextlib.suppress(queue.Empty):
+                    self._hear(*self._inbox.get(timeout=TICK_SECONDS))
+                self._look_for_stalls()
                 self._advance()
                 self._pipeline.generation.send()
                 self._stopwatch.under_way(generate=self._pipeline.generation.busy, grade=self._pipeline.grading > 0)
@@ -78,8 +91,26 @@ class Loop:
                 self._wind_down(Ended("failed"))
                 raise
             ended = Ended("failed", str(error))
+        finally:
+            self._saving.close()
         self._wind_down(ended)
         return ended
+
+    def _wake(self) -> None:
+        self._inbox.put((LEARNER, None))
+
+    def _look_for_stalls(self) -> None:
+        if (now := time.monotonic()) < self._watchdog.checked + TICK_SECONDS:
+            return
+        stall = self._settings.schedule.stall_seconds
+        starting, moving = max(stall, START_SECONDS), allowance(stall, _CHECKPOINT_BYTES * self._parameters)
+        limits = dict.fromkeys(self._pipeline.generation.working, stall)
+        limits |= dict.fromkeys(self._handover.loading, moving) | dict.fromkeys(self._handover.starting, starting)
+        if self._learner_busy:
+            limits[LEARNER] = starting if self._command is None else stall if self._batch else moving
+        for worker in self._watchdog.overdue(now, limits):
+            how = f"showed no progress for {limits[worker]:.0f} s (schedule.stall_seconds is {stall:g})"
+            self._crew.give_up_on(worker, how)
 
     def _later(self, work: Coroutine[Any, Any, Any], then: Callable[[Any], None]) -> None:
         self._crew.graders.submit(work, lambda value: self._inbox.put((LEARNER, _Result(then, value))))
@@ -87,11 +118,14 @@ class Loop:
     def _result(self) -> Ended | None:
         if self._hurry:
             return self._ending
-        if self._saved < self._learned or self._batch or self._evaluation_due(self._learned):
+        unsaved = self._saving.busy or self._saving.saved < self._learned
+        if unsaved or self._batch or self._evaluation_due(self._learned):
             return None
         return Ended("finished") if self._learned == self._updates and self._evaluations.complete else self._ending
 
     def _hear(self, sender: int, message: object) -> None:
+        if isinstance(message, m.Progress | m.Generated | m.Loaded):
+            self._watchdog.heard(sender)
         match message:
             case m.Generated(answers):
                 self._crew.answered(sender)
@@ -104,6 +138,7 @@ class Loop:
                 self._updated(message)
             case m.Ready():
                 self._learner_busy = False
+                self._stopwatch.switch("wait")
             case m.Broadcast():
                 self._handover.relay(message)
             case m.Published():
@@ -113,10 +148,9 @@ class Loop:
             case m.Loaded(version, probe):
                 self._handover.was_loaded(sender, version, probe)
             case m.Saved(folder):
-                self._learner_busy, self._saved = False, self._learned
-                self._journal.recorder.checkpoint(self._learned, folder)
+                self._learner_busy = False
                 self._stopwatch.switch("wait")
-                checkpoints.clean_up(self._out, self._settings.schedule.keep_checkpoints, self._guard.posted, live=True)
+                self._saving.record(self._learned, folder)
             case m.Notice("warning", text):
                 self._journal.tell("warning", self._intake.due, text)
             case m.Notice(kind, text):
@@ -139,8 +173,9 @@ class Loop:
         if self._handover.started:
             self._stopwatch.start()
         if not self._learner_busy and (command := self._learner_command()):
-            self._learner_busy = True
-            self._stopwatch.switch({m.Update: "learn", m.Publish: "publish", m.Save: "save"}[type(command)])
+            self._learner_busy, self._command = True, command
+            self._watchdog.heard(LEARNER)
+            self._stopwatch.switch(_ACTIVITIES[type(command)])
             self._crew.command(command)
         if (version := self._handover.version) == m.UNKNOWN:
             return
@@ -157,24 +192,50 @@ class Loop:
         elif self._pipeline.idle and self._guard.probe_due(self._intake.due):
             if any(alarm.kind == "failures" for alarm in self._guard.alarms):
                 self._pipeline.start(self._intake.admit(version, self._settings.batch.prompts))
-            self._inbox.put((LEARNER, None))  # in case the probe is over already
+            self._wake()  # in case the probe is over already
 
-    def _learner_command(self) -> m.Update | m.Publish | m.Save | None:
+    def _learner_command(self) -> m.Command | None:
         learned, handover = self._learned, self._handover
         last = learned == self._updates or self._ending is not None
-        evaluating = self._evaluation_due(handover.published)  # an evaluation keeps its weights to the end
+        evaluating = self._evaluation_due(handover.published)  # the engines keep those weights to its end
+        # A new engine can be pushed only the weights that the learner has now, and the evaluation may need one.
+        held = evaluating and handover.pushes
+        if self._earlier is not None:
+            return self._catch_up(self._earlier, held)
+        if self._snapshot is not None and not evaluating and not self._ending:
+            self._saving.discard(checkpoints.snapshot(self._out, self._snapshot))
+            self._snapshot = None
         wanted = not evaluating if handover.published < learned else handover.owed
         if wanted and handover.free and (not last or self._evaluation_due(learned)):
             return handover.publish(learned)
-        if self._saved < learned and (last or learned % self._settings.schedule.checkpoint_every == 0):
+        if self._saving.due(learned, self._update_seconds) or (last and self._saving.saved < learned):
+            if self._saving.busy:
+                return None
             self._journal.recorder.flush()  # no checkpoint may be ahead of the ledger
             return m.Save(checkpoints.folder(self._out, learned), json.dumps(asdict(self._position)), last)
-        # A new engine can be sent only the weights that the learner has now, and the evaluation may need one.
-        held = last or (evaluating and handover.pushes)
-        if handover.published == learned and not held and (batch := self._intake.take()):
+        # During an evaluation the learner goes on unpublished, as far as the next version that is to be evaluated.
+        ahead = evaluating and not self._evaluation_due(learned)
+        if last or held or not (handover.published == learned or ahead):
+            return None
+        overlaps = evaluating and self._settings.schedule.max_staleness > 0
+        if overlaps and self._snapshot is None and handover.published > 0:
+            self._snapshot = handover.published
+            return m.Snapshot(checkpoints.snapshot(self._out, self._snapshot))
+        if batch := self._intake.take():
             self._batch = batch
             return self._batch.update(learned + 1, self._settings.schedule.max_staleness)
         return None
+
+    def _catch_up(self, earlier: int, held: bool) -> m.Publish | m.Restore | None:
+        """Has a resumed learner publish the weights whose evaluation was cut off, and then load its checkpoint."""
+        handover = self._handover
+        if handover.published != earlier or handover.owed:
+            return handover.publish(earlier) if handover.free else None
+        if held:
+            return None
+        self._earlier = None
+        assert self._checkpoint is not None
+        return m.Restore(self._checkpoint)
 
     def _evaluation_due(self, version: int) -> bool:
         return self._evaluations.due(version, self._learned)
@@ -221,7 +282,7 @@ class Loop:
         assert batch is not None
         self._learned, self._position = self._learned + 1, self._intake.scheduler.position
         more = self._stopwatch.lap() | {"dropped_groups": self._intake.dropped, "logprob_gap": self._handover.gap}
-        self._intake.dropped = 0
+        self._intake.dropped, self._update_seconds = 0, more["seconds"]
         advantages = batch.final_advantages(reply.advantages)
         self._journal.update(self._learned, batch.groups, advantages, reply.metrics | more, reply.skipped)
         if self._learned < self._updates:

@@ -31,7 +31,8 @@ class Driver:
         on_vllm = job.plan.engine == "vllm"
         self._vllm = supported_version(job.settings, job.plan, job.model.shape.tied) if on_vllm else None
         self._crew.reserve()
-        self._outset = find_outset(job.out) if job.resume and (job.out / LEDGER).exists() else Outset()
+        resuming = job.resume and (job.out / LEDGER).exists()
+        self._outset = find_outset(job.out, bool(self._inputs.held_out)) if resuming else Outset()
         return [*job.plan.warnings, *self._inputs.warnings]
 
     def train(self, session: Session) -> Ended:
@@ -43,7 +44,9 @@ class Driver:
         while True:
             with contextlib.closing(self._crew) as crew:
                 _go_back(journal, outset)
-                crew.begin(self._inputs, outset.checkpoint, lambda sender, message: inbox.put((sender, message)))
+                if outset.earlier is None:
+                    checkpoints.remove_snapshots(job.out)
+                crew.begin(self._inputs, outset.first_weights(job.out), lambda *heard: inbox.put(heard))
                 try:
                     return Loop(job, self._inputs, crew, journal, inbox, outset).run()
                 except LearnerLostError as error:
@@ -54,7 +57,7 @@ class Driver:
             if session._stop:
                 return Ended("stopped", f"{session._stop.reason}, after {lost}")
             journal.recorder.flush()
-            outset = find_outset(job.out)
+            outset = find_outset(job.out, bool(self._inputs.held_out))
             if deaths[outset.position.updates] > _RESTARTS:
                 raise lost
             told = f"{lost}; a new one goes on after update {outset.position.updates}"

@@ -22,10 +22,20 @@ class Outset:
     evaluated: int = -1
     group_offset: int = 0  # in the ledger, so that a prompt that is drawn again has a new `group_id`
     again: bool = False  # the ledger holds an earlier attempt
+    earlier: int | None = None  # a version before the checkpoint's, whose evaluation a stop or a crash cut off
+
+    def first_weights(self, out: Path) -> Path | None:
+        """Returns the folder that the learner is to start from, or None for the untrained model."""
+        if self.earlier is None:
+            return self.checkpoint
+        return checkpoints.snapshot(out, self.earlier) if self.earlier else None
 
 
-def find_outset(out: Path) -> Outset:
-    """The newest checkpoint, checked against the ledger. With none, the start."""
+def find_outset(out: Path, evaluates: bool = False) -> Outset:
+    """The newest checkpoint, checked against the ledger. With none, the start.
+
+    `evaluates` says whether the run has held-out prompts.
+    """
     run = Run(out)
     step, folder = max(checkpoints.saved(out).items(), default=(0, None))
     position, recorded = Position(), True
@@ -46,4 +56,5 @@ def find_outset(out: Path) -> Outset:
         .tolist()
     )
     offset = next_group - min(position.pending, default=position.admitted)
-    return Outset(position, folder, recorded, evaluated, max(0, offset), again=True)
+    kept = (v for v in range(evaluated + 1, step) if evaluates and (v == 0 or checkpoints.snapshot(out, v).is_dir()))
+    return Outset(position, folder, recorded, evaluated, max(0, offset), again=True, earlier=next(kept, None))

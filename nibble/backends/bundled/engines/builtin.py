@@ -60,10 +60,11 @@ class Engine:
     def add(self, request: Request) -> None:
         limit = request.limit or self._sampling.max_new_tokens
         heat = request.heat or (self._sampling.temperature, self._sampling.top_p)
-        for index, seed in enumerate(request.seeds):
-            self._waiting.append(
-                _Sequence((request.group, index), request.prompt, np.random.default_rng(seed), limit, heat)
-            )
+        new = [
+            _Sequence((request.group, index), request.prompt, np.random.default_rng(seed), limit, heat)
+            for index, seed in enumerate(request.seeds)
+        ]
+        self._waiting.extendleft(reversed(new)) if request.urgent else self._waiting.extend(new)
 
     def load(self, weights: Mapping[str, Tensor] | None, version: int) -> None:
         """Unfinished answers go on under the new weights. With None, the model has been changed in another way."""

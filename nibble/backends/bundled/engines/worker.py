@@ -13,6 +13,7 @@ from nibble.backends.bundled.engines.cache import blocks_for
 from nibble.backends.bundled.engines.choice import paged_runner, unpaged_reason
 from nibble.backends.bundled.engines.runners import PlainRunner, Runner, block_bytes
 from nibble.backends.bundled.placement.memory import MOST_RUNNING
+from nibble.backends.bundled.shell import Heartbeat
 from nibble.core.errors import NibbleError
 
 
@@ -24,7 +25,8 @@ def main(connection: Connection) -> None:
         most = MOST_RUNNING[bool(setup.gpus)]
         engine = Engine(_runner(model, setup), settings.sampling, settings.cache, setup.stop_tokens, most)
         return_freed_memory()
-        connection.send(m.Loaded(0, engine.probe(setup.probe)))
+        connection.send(m.Loaded(m.UNKNOWN, engine.probe(setup.probe)))
+        progress = Heartbeat(connection.send, setup)
         while True:
             if not engine.busy:
                 cores.rest()
@@ -32,6 +34,7 @@ def main(connection: Connection) -> None:
                 cores.work()
                 if answers := _step(engine, connection):
                     connection.send(m.Generated(answers))
+                progress()
                 continue
             match connection.recv():
                 case m.Generate(requests):

@@ -6,12 +6,13 @@ import pickle
 import shutil
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from nibble.backends.bundled import messages as m
 from nibble.backends.bundled.compute.weights import SharedWeights, write_files
@@ -23,7 +24,9 @@ class Sender:
     def __init__(self, setup: m.Setup, model: Any, dtype: torch.dtype, tell: Callable[[object], None]) -> None:
         """`model` is the plain one, before it is adapted or sharded."""
         self._setup, self._dtype, self._tell, self._leader = setup, dtype, tell, setup.number == 0
-        shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
+        self._model = model
+        blank = ((name, torch.empty_like(parameter, device="meta")) for name, parameter in model.named_parameters())
+        shapes = {name: list(weight.shape) for name, weight in self._for_engine(blank)}
         names = [str(dtype).removeprefix("torch.")] * len(shapes)
         self._layout = m.Layout(list(shapes), names, list(shapes.values()))
         descriptor = setup.weights_fd if self._leader else None
@@ -43,7 +46,7 @@ class Sender:
             deque(learner.weights(), maxlen=0)  # it only helps to gather them
         elif kind == "files":
             folder = self._new_folder(order.version, keep=0)
-            write_files(folder, ((name, weight.to("cpu", self._dtype)) for name, weight in learner.weights()))
+            write_files(folder, ((name, weight.to("cpu", self._dtype)) for name, weight in self._weights(learner)))
             return folder
         elif kind == "ipc":
             return self._handles(learner)
@@ -53,6 +56,15 @@ class Sender:
             assert self._shared is not None
             self._shared.write(learner.weights())
         return None
+
+    def _weights(self, learner: Learner) -> Iterator[tuple[str, Tensor]]:
+        return self._for_engine(learner.weights())
+
+    def _for_engine(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """vLLM takes weights as a checkpoint holds them, which transformers renames and fuses as it loads them."""
+        for name, weight in weights:
+            on_vllm = self._setup.plan.engine == "vllm"
+            yield from (revert_weight_conversion(self._model, {name: weight}) if on_vllm else {name: weight}).items()
 
     def _new_folder(self, version: int, keep: int) -> Path:
         while self._leader and len(self._folders) > keep:
@@ -64,9 +76,9 @@ class Sender:
         """To copies, since the learner goes on changing its own weights while the engine reads."""
         from torch.multiprocessing.reductions import reduce_tensor
 
-        for name, weight in learner.weights():
+        for name, weight in self._weights(learner):
             if name not in self._copies:
-                self._copies[name] = torch.empty_like(weight, dtype=self._dtype)
+                self._copies[name] = weight.new_empty(weight.shape, dtype=self._dtype)
             self._copies[name].copy_(weight)
         torch.cuda.synchronize()
         gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
@@ -88,6 +100,6 @@ class Sender:
                 self._group.destroy()
             self._group = trainer_init(rendezvous)
         stream = torch.cuda.current_stream()
-        for _, weight in learner.weights():
+        for _, weight in self._weights(learner):
             self._group.broadcast(weight.to(self._dtype).contiguous(), src=0, stream=stream)
         stream.synchronize()

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint import FileSystemWriter, state_dict_loader, state_dict_saver
 
 from nibble.backends.bundled.compute.decoder import compile_layers, prepare
 from nibble.backends.bundled.compute.families import freeze_other_towers, slow_path_reason
@@ -31,6 +31,8 @@ from nibble.backends.bundled.messages import Answer, Example, Floats, Ints, Noti
 from nibble.backends.settings.sections import Settings
 
 T = TypeVar("T")
+
+_STATE_FILES = 4
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said of every checkpoint from one process
 
@@ -66,6 +68,7 @@ class Learner:
         # Of the last update: the critic's mean advantage by `Item.place`, and the examples of skipped steps.
         self.advantages: dict[tuple[int, int], float] = {}
         self.skipped: set[int] = set()
+        self.progress: Callable[[], None] = lambda: None  # called before each pass over a micro-batch
         self._compiled = False
         self._recompute, self._held_tokens = recompute, held_tokens
         self._ranks = ranks = ranks or Ranks(model.device)
@@ -181,10 +184,14 @@ class Learner:
 
     def save_state(self, folder: Path) -> None:
         """What a resume needs beside the saved model. Each rank writes its shards, and any number can read them."""
-        state_dict_saver.save(self._state(), checkpoint_id=folder, no_dist=self._ranks.size == 1)
+        # Several files are written, and later hashed, side by side.
+        writer = FileSystemWriter(folder, thread_count=_STATE_FILES if self._ranks.size == 1 else 1, sync_files=False)
+        state_dict_saver.save(self._state(), storage_writer=writer, no_dist=self._ranks.size == 1)
 
-    def restore(self, folder: Path, saved_model: Callable[[], Any]) -> None:
-        state_dict_loader.load(self._state(), checkpoint_id=folder, no_dist=self._ranks.size == 1)
+    def restore(self, folder: Path, saved_model: Callable[[], Any], *, state: bool = True) -> None:
+        """Loads the state in `folder`, and the saved model's weights. A snapshot of whole weights has no state."""
+        if state:
+            state_dict_loader.load(self._state(), checkpoint_id=folder, no_dist=self._ranks.size == 1)
         if self._adapter is None:
             self._ranks.assign(self.masters, dict(saved_model().named_parameters()))
         for part in self._parts.values():
@@ -266,6 +273,7 @@ class Learner:
             return self._score(self._reference or self.model, batch)
 
     def _options(self, batch: Sequence[Item]) -> dict[str, Any]:
+        self.progress()
         share_prompts = self._settings.cache.share_prompts
         tokens = batch_tokens(batch, share_prompts)
         saving = (self._recompute or tokens > self._micro_tokens) and torch.is_grad_enabled()

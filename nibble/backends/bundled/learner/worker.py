@@ -1,9 +1,11 @@
 """The inside of a learner's process. Every rank hears every command, and the first answers for them all."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from nibble.backends.bundled.compute.weights import load_model
 from nibble.backends.bundled.learner.ranks import Ranks
 from nibble.backends.bundled.learner.transfer import Sender
 from nibble.backends.bundled.learner.update import Learner
+from nibble.backends.bundled.shell import Heartbeat
 from nibble.backends.checkpoints import POSITION, STATE
 from nibble.backends.inputs.prompts import Tokenizer
 
@@ -38,10 +41,17 @@ def main(connection: Connection) -> None:
         learner = Learner(model, setup.settings, dtype, send, ranks, lambda: load(setup.model), *saving)
         learner.compile()
         learner.rehearse(*setup.largest)
-        if folder := setup.checkpoint:
-            learner.restore(folder / STATE, lambda: load(replace(setup.model, source=str(folder), revision=None)))
+
+        def restore(folder: Path) -> None:
+            saved = partial(load, replace(setup.model, source=str(folder), revision=None))
+            weights_only = checkpoints.is_snapshot(folder) and not setup.settings.lora.rank
+            learner.restore(folder / STATE, saved, state=not weights_only)
+
+        if setup.checkpoint:
+            restore(setup.checkpoint)
+        learner.progress = Heartbeat(send, setup)
         if device.type == "cpu" and ranks.size == 1:
-            _pace(model, cores)
+            _pace(model, cores, learner.progress)
         free_memory()
         reply: object = m.Ready()
         while True:
@@ -56,11 +66,22 @@ def main(connection: Connection) -> None:
                     advantages = [[found[e, a] for a in range(len(x.answers))] for e, x in enumerate(examples) if found]
                     reply = m.Updated(metrics, advantages or None, frozenset(learner.skipped))
                 case m.Publish():
-                    weights = sender.send(learner, message) if message.needed else None
+                    weights = sender.send(learner, message)
                     reply = m.Published(learner.probe(setup.probe), weights)
                 case m.Save(folder):
                     _save(learner, ranks, setup, message)
                     reply = m.Saved(folder)
+                case m.Snapshot(folder):
+                    with _writing(folder, ranks) as unfinished:
+                        learner.save(unfinished)
+                        if setup.settings.lora.rank:  # an adapter is restored from its state, which is small
+                            learner.save_state(unfinished / STATE)
+                    reply = m.Ready()
+                case m.Restore(folder):
+                    restore(folder)
+                    reply = m.Ready()
+            if setup.plan.gpus == 1:  # the engine, which shares the GPU, may need what this left in torch's cache
+                torch.cuda.empty_cache()
 
 
 def _join(setup: m.Setup, device: torch.device) -> Ranks:
@@ -72,19 +93,27 @@ def _join(setup: m.Setup, device: torch.device) -> Ranks:
     return Sharded(device, setup.plan.shards)
 
 
-def _pace(model: Any, cores: Cores) -> None:
-    """Has the learner look at its share of the cores at each layer, forward and backward."""
+def _pace(model: Any, cores: Cores, progress: Callable[[], None]) -> None:
+    """Has the learner look at its share of the cores and report progress at each layer, forward and backward."""
+
+    def between_layers(*_: object) -> None:
+        cores.work()
+        progress()
+
     for name, module in model.named_modules():
         if name.endswith(("o_proj", "down_proj", "c_proj")):
-            module.register_forward_pre_hook(lambda *_: cores.work())
+            module.register_forward_pre_hook(between_layers)
             trained = next((weight for weight in module.parameters() if weight.requires_grad), None)
             if trained is not None:
-                trained.register_hook(lambda _: cores.work())
+                trained.register_hook(between_layers)
+
+
+def _writing(folder: Path, ranks: Ranks) -> contextlib.AbstractContextManager[Path]:
+    return checkpoints.writing(folder) if ranks.leader else contextlib.nullcontext(checkpoints.draft(folder))
 
 
 def _save(learner: Learner, ranks: Ranks, setup: m.Setup, order: m.Save) -> None:
-    others = contextlib.nullcontext(checkpoints.draft(order.folder))
-    with checkpoints.writing(order.folder) if ranks.leader else others as unfinished:
+    with _writing(order.folder, ranks) as unfinished:
         learner.save(unfinished, last=order.last)  # no rank gets past this before the first has begun it
         learner.save_state(unfinished / STATE)
         if ranks.leader:

@@ -91,7 +91,7 @@ class Cluster:
         options = {
             "num_cpus": bundle["CPU"],
             "num_gpus": bundle.get("GPU", 0),
-            "max_concurrency": 2,  # one call sends while the other receives
+            "max_concurrency": 3,  # one call sends while another receives, and a third may ask for the stack
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._groups[kind], place),
         }
         return _Remote(_Actor.options(**options).remote(target, dict(env)))
@@ -136,6 +136,9 @@ class _Relay:
             for message in messages:
                 self._child.connection.send_bytes(message)
 
+    def log_stack(self) -> None:
+        self._child.log_stack()
+
     def receive(self) -> list[bytes]:
         """All that has come, and at least one."""
         wire = self._child.connection
@@ -177,6 +180,9 @@ class _Remote:
                 deliver(Exited(f"was lost with its actor or node ({type(error).__name__})"))
 
         threading.Thread(target=relay, daemon=True).start()
+
+    def log_stack(self) -> None:
+        self._actor.log_stack.remote()
 
     def kill(self) -> None:
         self._outbox.put(None)

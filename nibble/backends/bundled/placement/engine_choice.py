@@ -8,7 +8,6 @@ from nibble.backends.bundled.placement.plan import Transfer
 from nibble.backends.settings.sections import Settings
 from nibble.core.extras import install
 
-_INSTALL = f"{install('vllm')}, or name its command in placement.vllm"
 _LARGEST_RANK = 512  # that vLLM serves
 
 
@@ -16,6 +15,10 @@ _LARGEST_RANK = 512  # that vLLM serves
 class Software:
     vllm: bool = False  # there is a command to start
     beside: bool = False  # and the learner can import that same vLLM, which a direct transfer needs
+
+
+def _how_to_install() -> str:
+    return f"{install('vllm')}, or name its command in placement.vllm"
 
 
 def choose_engine(s: Settings, software: Software) -> tuple[Literal["torch", "vllm"], str | None]:
@@ -26,9 +29,9 @@ def choose_engine(s: Settings, software: Software) -> tuple[Literal["torch", "vl
     if p.servers or p.vllm or p.vllm_args:
         return "vllm", None
     if s.gpus and not software.vllm:
-        return "torch", f"vLLM was not found, so the torch engine generates; for speed, {_INSTALL}"
+        return "torch", f"vLLM was not found, so the torch engine generates; for speed, {_how_to_install()}"
     if s.gpus and s.sampling.top_p < 1:
-        return "torch", "sampling.top_p below 1 needs the torch engine, which is slower than vLLM"
+        return "torch", "sampling.top_p is below 1, so the torch engine generates; for vLLM, set placement.engine"
     return "vllm" if s.gpus else "torch", None
 
 
@@ -57,8 +60,11 @@ def placement_clashes(s: Settings, software: Software) -> Iterator[tuple[str, st
             if getattr(p, name):
                 yield (f"placement.{name}", "the torch engine does not use it; remove it, or set placement.engine")
         return
-    if s.sampling.top_p < 1:
-        yield "sampling.top_p", "vLLM does not say which tokens it kept; use 1, or placement.engine='torch'"
+    if s.sampling.top_p < 1 and (p.servers or not s.gpus):
+        yield (
+            "sampling.top_p",
+            "only a vLLM that nibble starts on GPUs says which tokens it kept; use 1, or placement.engine='torch'",
+        )
     if s.lora.rank and not s.cache.keep_on_update:
         yield ("cache.keep_on_update", "on vLLM an answer keeps its adapter, so nothing is recomputed; remove it")
     if (s.lora.rank or 0) > _LARGEST_RANK:
@@ -70,4 +76,4 @@ def placement_clashes(s: Settings, software: Software) -> Iterator[tuple[str, st
                 yield field, "the servers in placement.servers are already running; remove it"
     elif not software.vllm:
         what = f"{p.vllm!r} is not a command" if p.vllm else "there is no `vllm` command on PATH"
-        yield "placement.vllm" if p.vllm else "placement.engine", f"{what}; {_INSTALL}"
+        yield "placement.vllm" if p.vllm else "placement.engine", f"{what}; {_how_to_install()}"

@@ -18,6 +18,7 @@ from nibble.backends.protocol import Backend
 from nibble.backends.registry import ignored, in_force
 from nibble.backends.settings.defaults import clashes, with_defaults
 from nibble.backends.settings.sections import Settings
+from nibble.backends.settings.upgrades import with_earlier_defaults
 from nibble.backends.settings.validation import read_settings
 from nibble.core.errors import ConfigError
 from nibble.core.fingerprint import config_fingerprint, env_fingerprint
@@ -64,6 +65,7 @@ def prepare(arguments: Mapping[str, Any], adapters: Sequence[str]) -> Setup:
     resume, allow_changes = read_flags(arguments, problems)
     model = problems.load("model", find_model, arguments.get("model"), "'smollm2-135m'")
     out = problems.load("out", partial(run_folder, resume=resume), arguments.get("out"))
+    given = with_earlier_defaults(given, out, allow_changes) if resume and out else given
     endless = {"schedule.updates": 2**40, "batch.prompts": max(8, given.batch.minibatches)}
     settings = given.changed(endless | {"gpus": min(1, machine.gpus) if given.gpus is None else given.gpus})
     settings = with_defaults(settings, model, 0, machine).changed(_Serving.fixed)

@@ -46,6 +46,8 @@ def serve_arguments(setup: Setup, socket: Path) -> list[str]:
         "dtype": "bfloat16" if plan.bf16 else "float32",
         "max-model-len": min(longest, model.context or longest),
         "max-num-seqs": MOST_RUNNING[bool(setup.gpus)],
+        # By default its largest CUDA graph is for 512 sequences, and a larger step would run without one.
+        "max-cudagraph-capture-size": MOST_RUNNING[True] if setup.gpus else None,
         "logprobs-mode": "processed_logprobs",
         "generation-config": "vllm",
         "scheduling-policy": "priority",  # so that the probe does not wait behind answers
@@ -54,7 +56,9 @@ def serve_arguments(setup: Setup, socket: Path) -> list[str]:
         # With the cache's size given, this is only what must be free at the start.
         "gpu-memory-utilization": round(min(0.9, total(plan.engine_memory) / plan.capacity), 3) or 0.001,
     }
-    flags = ["--tokens-only", "--disable-uvicorn-access-log"]
+    # A multimodal model's processor needs the tokenizer that --tokens-only would leave out.
+    flags = ["--enable-scale-out", "--language-model-only"] if model.multimodal else ["--tokens-only"]
+    flags += ["--disable-uvicorn-access-log", *(["--return-sampling-mask"] if s.sampling.top_p < 1 else [])]
     if not setup.gpus:  # where vLLM dies of a seeded request whose prompt it computes in chunks
         flags += ["--enforce-eager", "--no-enable-chunked-prefill"]
     if plan.transfer in ("ipc", "nccl"):
@@ -70,7 +74,7 @@ def serve_arguments(setup: Setup, socket: Path) -> list[str]:
 
 
 def serve_environment(setup: Setup) -> dict[str, str]:
-    env = {**os.environ, **QUIET, "VLLM_SERVER_DEV_MODE": "1"}
+    env = {**os.environ, **QUIET, "VLLM_SERVER_DEV_MODE": "1", "PYTHONFAULTHANDLER": "1"}
     if ADDRESS not in env:
         env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | env
     if needs_plugin(setup):

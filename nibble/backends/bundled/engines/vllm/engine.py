@@ -1,6 +1,8 @@
 """Answers and weight updates on one vLLM server, in tokens. The routes are those of vLLM 0.32."""
 
 import asyncio
+import contextlib
+import re
 import uuid
 from collections import Counter
 from dataclasses import asdict
@@ -15,16 +17,18 @@ from nibble.backends.bundled.engines.vllm.server import Server
 from nibble.backends.bundled.placement.memory import MOST_RUNNING
 
 _GENERATE = "/inference/v1/generate"  # /v1/completions does not say which weights drew each token
+_TOKEN_COUNTERS = re.compile(r"^vllm:(?:(?:prompt|generation)_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE)
 _NOT_A_NUMBER = -9999.0  # as vLLM writes a log-probability that is not finite
 
 
 class Engine:
     def __init__(self, server: Server, setup: m.Setup) -> None:
         self._server, self._setup = server, setup
-        self.version = 0 if server.own else m.UNKNOWN  # another run may have left its weights there
-        self._name = uuid.uuid4().hex[:12]  # in salts and adapters' names, for the same reason
+        self.version = m.UNKNOWN  # until the learner's first weights arrive
+        self._name = uuid.uuid4().hex[:12]  # in salts and adapters' names, since another run may use the server
         self._slots = asyncio.Semaphore(2 * MOST_RUNNING[bool(setup.gpus)])
         self._adapters: Counter[int] = Counter()  # that are loaded, by version, with the answers that use each
+        self._ahead = {"priority": -1} if server.own else {}  # puts a request before those that wait
         self._ipc_open = self._aborting = False
 
     async def begin(self) -> None:
@@ -40,8 +44,7 @@ class Engine:
         parameters = {
             "max_tokens": request.limit or sampling.max_new_tokens,
             "temperature": sampling.temperature,
-            "top_p": 1.0,
-            "top_k": 0,
+            "top_p": sampling.top_p,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             # Another's server may be one that a seed kills; see `serve_arguments`.
@@ -50,14 +53,14 @@ class Engine:
             "ignore_eos": True,  # the tokenizer's whole list stands in for it
             "stop_token_ids": [] if sampling.ignore_eos else sorted(stops),
         }
-        async with self._slots:
+        async with contextlib.nullcontext() if request.urgent else self._slots:
             if self._aborting:
                 return _empty(request.group, index)
             version, adapted = self.version, self.version in self._adapters
             if adapted:
                 self._adapters[version] += 1
             body = self._body(request.prompt, parameters, shared=self._setup.settings.cache.share_prompts)
-            reply = await self._server.ask(_GENERATE, body)
+            reply = await self._server.ask(_GENERATE, body | (self._ahead if request.urgent else {}))
             if adapted:
                 self._adapters[version] -= 1
         if not reply.is_success:
@@ -76,7 +79,15 @@ class Engine:
             error = "the model's logits are not finite"
         elif choice["finish_reason"] not in ("stop", "length") and not self._aborting:
             error = f"vLLM ended the answer with {choice['finish_reason']!r}"
-        return m.Answer(group, index, tokens, logprobs, versions, choice["finish_reason"] == "stop", error=error)
+        kept = tuple(np.array(ids, np.int32) for ids in choice.get("sampling_mask") or ()) or None
+        if self._setup.settings.sampling.top_p < 1 and len(kept or ()) != len(tokens):
+            error = error or "vLLM did not say which tokens top_p kept"
+        return m.Answer(group, index, tokens, logprobs, versions, choice["finish_reason"] == "stop", kept, error)
+
+    async def work_done(self) -> object:
+        """Returns a value that changes whenever the server computes a token. A frozen one still answers `/health`."""
+        counters = _TOKEN_COUNTERS.findall(await self._server.metrics())
+        return counters or object()  # a server that keeps no statistics cannot be told from a busy one
 
     async def probe(self) -> m.Floats:
         """The log-probabilities of the fixed sequence after its first token, with nothing cached."""
@@ -96,7 +107,7 @@ class Engine:
 
     async def _urgently(self, tokens: m.Ints, **parameters: object) -> Any:
         body = self._body(tokens, {"max_tokens": 1, "temperature": 1.0, **parameters}, shared=False)
-        return (await self._server.order(_GENERATE, body | ({"priority": -1} if self._server.own else {}))).json()
+        return (await self._server.order(_GENERATE, body | self._ahead)).json()
 
     async def abort(self) -> None:
         """Every answer under way returns with what it has."""
@@ -147,10 +158,11 @@ class Engine:
             await self._server.order("/v1/unload_lora_adapter", {"lora_name": f"{self._name}-{old}"})
 
     def _body(self, tokens: m.Ints, parameters: dict[str, Any], *, shared: bool) -> dict[str, Any]:
-        name = f"{self._name}-{self.version}"
+        name, masked = f"{self._name}-{self.version}", self._setup.settings.sampling.top_p < 1
         return {
             "token_ids": tokens.tolist(),
-            "sampling_params": parameters,
+            # vLLM returns the tokens that top_p kept only to a request with a top_k, and this one drops none.
+            "sampling_params": parameters | {"top_k": self._setup.model.shape.vocabulary if masked else 0},
             "cache_salt": name if shared else uuid.uuid4().hex,  # no prefix from older weights is reused
             "model": name if self.version in self._adapters else None,
         }

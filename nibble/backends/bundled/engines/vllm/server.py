@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import tempfile
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
 from nibble.backends.bundled.engines.vllm.command import find_command, serve_arguments, serve_environment
 from nibble.backends.bundled.messages import Setup
@@ -69,6 +71,21 @@ class Server:
         with contextlib.suppress(httpx.TransportError):
             return (await self._client.get("/health", timeout=_HEALTH_SECONDS)).is_success
         return False
+
+    async def metrics(self) -> str:
+        try:
+            return (await self._client.get("/metrics")).text
+        except httpx.TransportError as error:
+            raise ServerLostError(f"/metrics: {type(error).__name__}") from error
+
+    def abort_with_stacks(self) -> None:
+        """Ends a frozen server that nibble started, in a way that has each of its processes log its stack."""
+        for process in psutil.Process().children(recursive=True) if self._process else ():
+            with contextlib.suppress(psutil.Error):
+                if process.pid != self._guard.pid:
+                    process.rlimit(psutil.RLIMIT_CORE, (1, 1))  # with this limit, Linux dumps no core anywhere
+                    process.send_signal(signal.SIGABRT)
+                    process.resume()
 
     async def watch(self) -> None:
         while await self.healthy():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import faulthandler
 import os
 import resource
 from multiprocessing.connection import Connection
@@ -10,6 +11,9 @@ from nibble.backends.bundled import messages as m
 from nibble.backends.bundled.engines.vllm.engine import Engine
 from nibble.backends.bundled.engines.vllm.server import Server, ServerLostError
 from nibble.backends.bundled.shell import working
+from nibble.core.children import STACK_SIGNAL
+
+_PROGRESS_SECONDS = 10.0
 
 
 def main(connection: Connection) -> None:
@@ -27,6 +31,8 @@ def main(connection: Connection) -> None:
 
 async def _run(connection: Connection, setup: m.Setup) -> None:
     server = Server(setup)
+    faulthandler.unregister(STACK_SIGNAL)  # the server's stacks say more than this process's
+    asyncio.get_running_loop().add_signal_handler(STACK_SIGNAL, server.abort_with_stacks)
     await server.wait_until_up()
     engine, readable = Engine(server, setup), asyncio.Event()
     answering: set[asyncio.Task[None]] = set()
@@ -36,11 +42,20 @@ async def _run(connection: Connection, setup: m.Setup) -> None:
         found = await engine.answer(request, index)
         connection.send(m.Generated([found])) if aborted is None else aborted.append(found)
 
+    async def report_progress() -> None:
+        before = None
+        while True:
+            await asyncio.sleep(min(_PROGRESS_SECONDS, setup.settings.schedule.stall_seconds / 10))
+            if answering and (now := await engine.work_done()) != before:
+                before = now
+                connection.send(m.Progress())
+
     await engine.begin()
     connection.send(m.Loaded(engine.version, await engine.probe()))
     loop = asyncio.get_running_loop()
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(server.watch())
+        tasks.create_task(report_progress())
         while True:
             readable.clear()
             loop.add_reader(connection.fileno(), readable.set)
