@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: install demo lint test test-slow bench gpu-check
+.PHONY: install demo lint test test-oldest test-slow bench gpu-check
 
 install: .venv/installed
 
@@ -51,7 +51,18 @@ SITE = -c 'import site; print(site.getsitepackages()[0])'
 	$(@D)/bin/python -m pip --quiet --disable-pip-version-check install $(PIN_$*) $(TORCH)
 	touch $@
 
-test-slow: $(foreach peer,verl art verifiers trackers,.venv/with-$(peer)/installed)
+# The lowest versions that pyproject.toml allows, on a newer Python than the main environment's. uv fetches that
+# Python if the machine has none.
+OLDEST := torch==2.11.0 transformers==5.17.0
+.venv/oldest/installed: .venv/installed
+	$(BIN)/uv venv --quiet --clear --python 3.12 $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) $(OLDEST) --editable '.[trl]' pytest pytest-timeout pytest-xdist hypothesis
+	touch $@
+
+test-oldest: .venv/oldest/installed
+	.venv/oldest/bin/pytest --numprocesses 2 tests/backends/bundled tests/backends/test_train.py tests/backends/test_flagship.py
+
+test-slow: test-oldest $(foreach peer,verl art verifiers trackers,.venv/with-$(peer)/installed)
 	$(BIN)/pytest -m slow
 
 # This installs nothing, since a machine with a GPU may have no network. It uses .venv if `make install` has made it.

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nibble
+from nibble.backends import machine
 from nibble.backends.bundled.placement import placing
 from nibble.backends.inputs.models import find_model
 from nibble.backends.job import prepare
@@ -129,6 +130,23 @@ def test_the_config_fingerprint_follows_content_not_spelling_or_place(arguments,
     tiny_model("llama", seed=1).save_pretrained(moved)
     for change in ({"seed": 1}, {"dataset": arguments["dataset"][1:]}, {"model": moved}):
         assert prepare(arguments | change).config.digest != digest
+
+
+def test_a_driver_that_is_too_old_is_refused_with_the_fix(arguments, monkeypatch, tmp_path):
+    """There is no such driver here, so torch's own error for one is raised in its place."""
+    said = "The NVIDIA driver on your system is too old (found version 11040). Please update your GPU driver"
+    old_driver = f"""import torch
+def fail(number): raise RuntimeError({said!r})
+torch.cuda.device_count, torch.cuda.get_device_properties = lambda: 2, fail
+"""
+    monkeypatch.setattr(machine.ctypes, "CDLL", lambda name: None)
+    monkeypatch.setattr(machine, "_ASK_TORCH", old_driver + machine._ASK_TORCH)
+    found = machine.this_machine()
+    monkeypatch.undo()
+    monkeypatch.setattr(placing, "this_machine", lambda: found)
+    with pytest.raises(nibble.ConfigError, match=r"gpus: .* too old \(found version 11040\); update the NVIDIA driver"):
+        prepare(arguments | {"gpus": None})
+    assert prepare(arguments).settings.gpus == 0
 
 
 def test_five_fields_are_a_complete_run_on_gpus_too(arguments, monkeypatch):

@@ -1,5 +1,6 @@
 """Runs that are stopped, killed or lose a worker, and go on."""
 
+import asyncio
 import signal
 import time
 
@@ -43,12 +44,11 @@ def release(arguments):
     arguments["out"].with_name("hold").unlink(missing_ok=True)
 
 
-def assert_whole(run, evaluations_lost=0):
+def assert_whole(run):
     assert (run.status, run.verify(checkpoints=True).ok) == ("finished", True)
     assert column(run.path, "select step from steps") == list(range(1, UPDATES + 1))
-    evaluated, due = column(run.path, "select step from evals"), range(0, UPDATES + 1, 2)
-    assert evaluated == [step for step in due if step in evaluated]
-    assert len(evaluated) >= len(due) - evaluations_lost
+    assert column(run.path, "select step from evals") == list(range(0, UPDATES + 1, 2))
+    assert not list(run.path.glob("checkpoints/.*"))
     once = "select count(distinct prompt), count(distinct group_id), count(*) from rollouts where trained"
     assert rows(run.path, once) == [(4 * UPDATES, 4 * UPDATES, 16 * UPDATES)]
     assert column(run.path, "select distinct count(*) from rollouts where trained group by step") == [16]
@@ -81,7 +81,7 @@ def test_after_a_preemption_the_prompts_in_flight_are_trained_on_once(held, fami
     release(held)
     with pytest.raises(nibble.ConfigError, match=r"seed.*0.*1"):
         nibble.train(**held, resume=True, seed=1)
-    assert_whole(resumed := nibble.train(**held, resume=True).wait(), evaluations_lost=1)
+    assert_whole(resumed := nibble.train(**held, resume=True).wait())
     assert column(run.path, "select count(*) from rollouts where reason = 'superseded'") == [0]
     assert column(run.path, "select max(staleness) from rollouts")[0] <= 2
     assert (resumed.checkpoint / "merged/model.safetensors").is_file()
@@ -103,6 +103,86 @@ def test_a_killed_worker_is_replaced_and_the_run_finishes(role, held, family):
     [told] = column(run.path, "select message from events where kind = 'replaced'")
     assert (told.startswith(f"the {role} was killed by signal 9"), family()) == (True, [])
     assert max(column(run.path, "select logprob_gap from steps")) < 0.05
+
+
+@pytest.mark.parametrize("role", [pytest.param("engine", marks=pytest.mark.slow), "learner"])
+def test_a_frozen_worker_is_replaced_with_its_stack_logged_and_no_prompt_is_lost(role, held, family):
+    held["schedule"] |= {"stall_seconds": 5}
+    run = start(held)
+    [victim] = family(f"nibble-{role}")
+    victim.suspend()
+    release(held)
+    assert_whole(run.wait())
+    [told] = column(run.path, "select message from events where kind = 'replaced'")
+    assert told.startswith(f"the {role} showed no progress for 5 s")
+    assert 'worker.py", line' in next(run.path.glob(f"logs/{role}*.log")).read_text()
+    assert family() == []
+
+
+@pytest.mark.slow
+def test_a_learner_that_hangs_in_the_users_loss_is_replaced_and_its_stack_shows_where(arguments, tmp_path):
+    def hanging_loss(logprobs, advantages):
+        if logprobs.numel() and advantages.any() and not (tmp_path / "hung").exists():
+            (tmp_path / "hung").touch()
+            time.sleep(1000)
+        return -advantages * logprobs
+
+    schedule = {"updates": 3, "stall_seconds": 5}
+    run = nibble.train(**arguments | {"schedule": schedule}, loss={"objective": hanging_loss}).wait()
+    assert column(run.path, "select step from steps") == [1, 2, 3]
+    assert "in hanging_loss" in (run.path / "logs/learner.log").read_text()
+
+
+@pytest.mark.slow
+def test_workers_that_wait_for_a_slow_grader_are_not_replaced_and_checkpoints_come_by_time(arguments):
+    def slow(answer, prompt):
+        time.sleep(1.0 * (prompt == "3+3?"))
+        return len(answer)
+
+    schedule = {"updates": 10, "max_staleness": 0, "stall_seconds": 1.5, "checkpoint_minutes": 0.02}
+    run = nibble.train(**arguments | {"reward": slow, "schedule": schedule}, grading={"workers": 1}).wait()
+    assert column(run.path, "select message from events where kind = 'replaced'") == []
+    assert 1 < len(column(run.path, "select distinct step from checkpoints")) < 10
+
+
+@pytest.mark.parametrize(
+    ("version", "lora"),
+    [(2, None), pytest.param(2, 2, marks=pytest.mark.slow), pytest.param(0, None, marks=pytest.mark.slow)],
+)
+def test_an_evaluation_that_a_stop_cut_off_is_done_on_resume_with_its_own_weights(version, lora, arguments, tmp_path):
+    async def reward(answer, prompt):
+        if prompt == "held out":
+            with (tmp_path / "asked").open("a") as asked:
+                asked.write(".")
+            while (tmp_path / "hold").exists() and (tmp_path / "asked").stat().st_size > 4 * version:
+                await asyncio.sleep(0.05)
+        return len(set(answer))
+
+    (tmp_path / "hold").touch()
+    arguments |= {"reward": reward, "schedule": {"updates": 6}, "lora": {"rank": lora}, "monitor": False}
+    arguments |= {"eval": {"dataset": ["held out"], "every": 2, "samples": 8}, "grading": {"timeout": 600}}
+    run = nibble.train(**arguments)
+    until(lambda: len(run.sql("from steps")) > version)
+    assert run.stop().status == "stopped"
+    assert version not in column(run.path, "select step from evals")
+    (tmp_path / "hold").unlink()
+    resumed = nibble.train(**arguments, resume=True).wait()
+    assert column(run.path, "select step from evals order by 1") == [0, 2, 4, 6]
+    # Every evaluation draws the same random numbers, so the same weights give the same answers twice.
+    twice = f"select token_ids, token_logprobs from eval_rollouts where step = {version} order by token_ids"
+    found = rows(run.path, twice)
+    assert len(found) == 16
+    for first, second in zip(found[::2], found[1::2], strict=True):
+        assert list(first[1]) == pytest.approx(list(second[1]), abs=1e-4)
+    assert resumed.verify(checkpoints=True).ok
+
+
+@pytest.mark.slow
+def test_a_learner_that_cannot_work_fails_the_run_before_any_rollout(arguments):
+    run = nibble.train(**arguments, loss={"objective": lambda logprobs: logprobs.sum()})
+    with pytest.raises(nibble.RunError, match="a loss for each token"):
+        run.wait()
+    assert column(run.path, "select count(*) from rollouts") == [0]
 
 
 @pytest.mark.slow

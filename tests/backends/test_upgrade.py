@@ -1,0 +1,67 @@
+"""Runs that the first release began, with its own code from this repository's history, resume from the same call."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nibble.core.fingerprint import differences
+from nibble.core.fingerprint.upgrades import without_upgrade
+from nibble.core.values import canonical
+from tests.core.ledger.samples import column
+
+RELEASE, ROOT = "54800d1", Path(__file__).parents[2]
+CALL = """
+import sys, time
+sys.path.insert(0, sys.argv[1])
+import nibble
+
+run = nibble.train(
+    {model!r}, "math", [dict(prompt=f"{{n}}+0?", reference=n) for n in range(10)], {algorithm!r}, 0, out="run",
+    sampling=dict(max_new_tokens=2), schedule=dict(updates=60, patience=100), resume=True, monitor=False,
+)
+if nibble.__version__ == "0.1.0":
+    while not len(run.sql("from steps")):
+        time.sleep(0.02)
+    run.stop()
+run.wait()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_a_run_of_the_first_release_resumes_and_says_that_it_was_upgraded(algorithm, tiny, tmp_path):
+    archive = subprocess.run(["git", "archive", RELEASE, "nibble"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this copy lacks the repository's history")
+    (old := tmp_path / "release").mkdir()
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=old, check=True)
+    (old / "nibble_rl-0.1.0.dist-info").mkdir()
+    (old / "nibble_rl-0.1.0.dist-info/METADATA").write_text("Name: nibble-rl\nVersion: 0.1.0\n")
+    for code in (old, ROOT):
+        call = CALL.format(model=str(tiny), algorithm=algorithm)
+        subprocess.run([sys.executable, "-c", call, code], cwd=tmp_path, check=True)
+    assert column(tmp_path / "run", "select step from steps") == list(range(1, 61))
+    [told] = column(tmp_path / "run", "select message from events where kind = 'upgrade'")
+    assert told.startswith("the run was written by nibble 0.1.0")
+
+
+def manifest(reward="nibble.env.maths.math_reward", **packages):
+    roots = {"reward": {"$": "import", "name": reward}}
+    versions = {"nibble-rl": "0.1.0", "sympy": "1.14"} | {name.replace("_", "-"): v for name, v in packages.items()}
+    return canonical({"fingerprint": "env", "format": 1, "roots": roots, "packages": versions})
+
+
+@pytest.mark.parametrize(
+    ("new", "refused"),
+    [
+        (manifest(nibble_rl="0.2.0", regex="1"), False),
+        (manifest("nibble.env.rewards.maths.math_reward", nibble_rl="0.2.0"), False),
+        (manifest("nibble.env.code.code_reward", nibble_rl="0.2.0"), True),
+        (manifest("other.maths.math_reward", nibble_rl="0.2.0"), True),
+        (manifest(nibble_rl="0.2.0", sympy="2"), True),
+    ],
+)
+def test_an_upgrade_excuses_only_what_nibble_itself_changed(new, refused):
+    assert bool(differences(*without_upgrade(manifest(), new))) == refused
