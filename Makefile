@@ -74,6 +74,7 @@ bench: .venv/peers
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.learning curves
 	$(BIN)/python -m benchmarks.learning staleness
+	$(BIN)/python -m benchmarks.learning ppo
 	$(BIN)/python -m benchmarks.simulator
 	$(BIN)/python -m benchmarks.keeping_up
 	$(BIN)/python -m benchmarks.recording

@@ -2,6 +2,7 @@
 
 python -m benchmarks.learning curves     every algorithm, and rank-1 LoRA; writes docs/learning.svg
 python -m benchmarks.learning staleness  three seeds at staleness 0 and 2, and TRL's time to the same accuracy
+python -m benchmarks.learning ppo        PPO on three seeds, for long enough to show whether its reward stays up
 """
 
 import argparse
@@ -28,6 +29,7 @@ CASES: dict[str, dict[str, Any]] = {
 QUICK: dict[str, Any] = {"optimizer": {"lr": 2e-5}}  # twice the default, so that 16 updates show the whole rise
 
 _SEEDS = (1, 2, 3)
+_PPO_UPDATES, _PPO_SPAN = 24, 4
 _PLOT = Path(__file__).parent.parent / "docs" / "learning.svg"
 
 
@@ -72,6 +74,16 @@ def curves() -> None:
     print(table(["algorithm", "first three updates", "last three"], rows))
 
 
+def ppo() -> None:
+    rows = []
+    for seed in _SEEDS:
+        rewards = learn(seed, algorithm="ppo", schedule={"updates": _PPO_UPDATES}, **QUICK).rewards
+        means = [statistics.fmean(rewards[start : start + _PPO_SPAN]) for start in range(0, _PPO_UPDATES, _PPO_SPAN)]
+        rows.append([str(seed), *(f"{mean:.2f}" for mean in means)])
+    spans = (f"updates {start + 1} to {start + _PPO_SPAN}" for start in range(0, _PPO_UPDATES, _PPO_SPAN))
+    print(table(["seed", *spans], rows))
+
+
 def _time_to_mark(rewards: list[float], seconds: list[float]) -> tuple[float, float]:
     updates = sums.updates_to_mark(rewards)
     if updates is None:
@@ -102,5 +114,5 @@ def staleness() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["curves", "staleness"])
-    {"curves": curves, "staleness": staleness}[parser.parse_args().part]()
+    parser.add_argument("part", choices=["curves", "staleness", "ppo"])
+    {"curves": curves, "staleness": staleness, "ppo": ppo}[parser.parse_args().part]()

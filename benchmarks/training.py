@@ -7,6 +7,7 @@ It first tries TRL's settings for one update each and keeps the fastest, then al
 
 import argparse
 import statistics
+import subprocess
 import sys
 from importlib.metadata import version
 
@@ -29,6 +30,16 @@ def _checked(name: str, updates: int, *options: object) -> Result:
     if (len(work.seconds), work.trained_tokens, work.prompt_tokens) != expected:
         sys.exit(f"{name} did other work than the workload's {expected}: {work}")
     return result
+
+
+def _beside_busy_processes(updates: int) -> Result:
+    busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) for _ in range(2)]
+    try:
+        return _checked("nibble", updates)
+    finally:
+        for process in busy:
+            process.kill()
+            process.wait()
 
 
 def _row(name: str, speeds: list[float], baseline: list[float], memory: str = "") -> list[str]:
@@ -66,6 +77,8 @@ def main() -> None:
     ]
     print(table(["trainer", "seconds an update", "trained tokens a second", "against TRL", "peak memory"], rows))
     print(f"nibble takes {ratio(bounds, mine)} the time of the products alone.")
+    crowded = _beside_busy_processes(arguments.updates)
+    print(f"Beside two busy processes it is {statistics.median(mine) / crowded.speed:.2f}x slower.")
     shares = [100 * result.keeping_share for result in ours]
     print(f"Its driver and monitor take {spread(shares, unit='%')} of the run's processor time.")
 

@@ -13,7 +13,7 @@ from nibble.audit.watch import watch
 from nibble.backends.host import Refused, Started
 from nibble.backends.job import Job, prepare
 from nibble.backends.protocol import Ended, Said
-from nibble.core.children import Child, Exited, is_child
+from nibble.core.children import Child, Exited, is_child, openmp_defaults
 from nibble.core.errors import ConfigError, NibbleError, RunError
 from nibble.core.terminal import plain, say
 
@@ -54,7 +54,7 @@ class TrainingRun(Run):
     """A `Run` that this process started, and so can wait for and stop."""
 
     def __init__(self, job: Job) -> None:
-        self._driver = Child(_DRIVER, env=_QUIET)
+        self._driver = Child(_DRIVER, env=_QUIET | openmp_defaults())
         self._owner = os.getpid()
         self._ended: Ended | None = None
         self._told = False  # whether the user has seen how the run ended

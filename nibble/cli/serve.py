@@ -1,11 +1,13 @@
 """`nibble serve`: a policy to sample from and to train, over HTTP."""
 
 import ipaddress
+import os
 import socket
 from typing import Annotated
 
 import typer
 
+from nibble.core.children import openmp_defaults
 from nibble.core.errors import ConfigError
 from nibble.core.extras import require
 
@@ -48,6 +50,7 @@ def command(
         raise ConfigError(
             f"--host, --port: cannot listen on {host}:{port} ({error.strerror}); choose another"
         ) from None
+    os.environ.update(openmp_defaults())
     from nibble.backends.bundled.server.main import serve
 
     with listener:

@@ -99,6 +99,7 @@ CHANGES = {
     "loss.max_weight": ("plain", 1.0, weights),
     "loss.normalize": ("plain", "token", weights),
     "critic.lr": ("ppo", 1e-4, weights),
+    "critic.baseline": ("ppo", "update", weights),
     "critic.gamma": ("ppo", 0.9, weights),
     "critic.lam": ("ppo", 0.9, weights),
     "lora.rank": ("ppo", 1, weights),

@@ -161,6 +161,7 @@ def test_an_evaluation_that_a_stop_cut_off_is_done_on_resume_with_its_own_weight
     (tmp_path / "hold").touch()
     arguments |= {"reward": reward, "schedule": {"updates": 6}, "lora": {"rank": lora}, "monitor": False}
     arguments |= {"eval": {"dataset": ["held out"], "every": 2, "samples": 8}, "grading": {"timeout": 600}}
+    arguments |= {"placement": {"transfer": "files"}}  # so that the learner goes on during an evaluation
     run = nibble.train(**arguments)
     until(lambda: len(run.sql("from steps")) > version)
     assert run.stop().status == "stopped"

@@ -115,11 +115,8 @@ def test_warnings_name_the_long_prompt_and_the_first_error_and_nothing_else(trai
     assert error.startswith("first grader_error")
 
 
-def test_both_engines_get_every_version_but_those_that_the_learner_passed_during_an_evaluation(trained):
-    query = "select step, count(*) from events where kind = 'weights' and logprob_gap < 0.05 group by 1"
-    checked = dict(rows(trained, query))
-    assert set(checked.values()) == {2}
-    assert set(range(25)) - checked.keys() <= {1, 2, 11, 12, 21, 22}
+def test_both_engines_get_every_version_of_the_weights(trained):
+    assert rows(trained, "select count(*) from events where kind = 'weights' and logprob_gap < 0.05") == [(50,)]
 
 
 def test_the_last_checkpoint_loads_in_transformers_and_is_the_model_that_was_evaluated(trained):
@@ -182,6 +179,19 @@ def test_another_architecture_takes_the_slow_path_and_says_so(arguments, tmp_pat
     ((warning,),) = rows(run, "select message from events where kind = 'warning'")
     assert "slow path" in warning
     assert run.report().last_reward > run.report().first_reward + 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mistral", "gemma3", "qwen3_moe", "gpt_oss", "qwen3_5"])
+def test_each_architecture_learns_and_its_checkpoint_loads(kind, arguments, tmp_path):
+    """`gemma3` and `qwen3_5` are multimodal checkpoints."""
+    model = save_tiny(tmp_path / kind, kind)
+    run = nibble.train(**arguments | {"model": model, "schedule": {"updates": 15}}).wait()
+    assert rows(run, "select message from events where kind = 'warning'") == []
+    assert run.report().last_reward > run.report().first_reward + 0.2
+    before, after = (transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in (model, run.checkpoint))
+    moved = (after.lm_head.weight - before.lm_head.weight).abs().max()
+    assert 0 < moved < 15 * 5e-3 * 2  # AdamW's steps are about the learning rate, so this is no fresh head
 
 
 @pytest.mark.slow

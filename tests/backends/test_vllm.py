@@ -14,6 +14,7 @@ import nibble
 from benchmarks import sums
 from nibble.backends.bundled.engines.vllm.command import QUIET
 from tests.core.ledger.samples import column, rows
+from tests.tiny import save_tiny
 from tests.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -73,6 +74,45 @@ def test_a_server_that_is_killed_mid_run_is_replaced_and_no_prompt_is_lost(vllm,
     until(lambda: not family() and not any(process.is_running() for process in old))
 
 
+def test_a_server_that_freezes_is_replaced_with_its_stack_logged(vllm, wide, arguments, family):
+    changes = {"model": wide, "schedule": {"updates": 12, "stall_seconds": 20}}
+    run = nibble.train(**arguments | changes, placement={"vllm": vllm})
+    until(lambda: len(run.sql("from steps")) >= 1, seconds=900)
+    [engine] = family("nibble-engine")
+    [core] = [child for child in engine.children(recursive=True) if "EngineCor" in child.name()]
+    core.suspend()  # its front end goes on answering health checks
+    run.wait()
+    [told] = column(run.path, "select message from events where kind = 'replaced'")
+    assert "showed no progress" in told
+    assert rows(run.path, "select count(*), count(*) filter (trained) from rollouts") == [(192, 192)]
+    assert "run_engine_core" in (run.path / "logs/engine-0.log").read_text()
+
+
+_LINEAR = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("mistral", {}),
+        ("gemma3", {}),
+        ("qwen3_moe", {"moe_intermediate_size": 64}),
+        ("gpt_oss", {"tie_word_embeddings": False, "max_position_embeddings": 131_072}),
+        ("qwen3_5", _LINEAR),
+    ],
+)
+def test_each_architecture_trains_and_its_weights_arrive(kind, changes, vllm, arguments, tmp_path):
+    """`gemma3` and `qwen3_5` are multimodal checkpoints. The gap would grow if any weight failed to arrive."""
+    shape = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64, "intermediate_size": 64}
+    model = save_tiny(tmp_path / "model", kind, initializer_range=0.05, **shape | changes)
+    placement = {"vllm": vllm, "precision": "bf16" if kind in ("gpt_oss", "qwen3_5") else "auto"}
+    run = nibble.train(**arguments | {"model": model}, placement=placement).wait()
+    gaps = column(run.path, "select logprob_gap from events where kind = 'weights'")
+    assert len(gaps) == 4
+    assert max(gaps) < 0.05
+    assert column(run.path, "select message from events where kind in ('warning', 'replaced')") == []
+
+
 def test_runs_attach_to_a_running_server_and_leave_it_running(vllm, wide, arguments, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"http://127.0.0.1:{free.getsockname()[1]}"
@@ -111,6 +151,7 @@ def test_runs_attach_to_a_running_server_and_leave_it_running(vllm, wide, argume
     [
         (0, {"lora": {"rank": 2}}, "as LoRA adapter files"),
         (1, {}, "by CUDA IPC"),
+        (1, {"sampling": {"max_new_tokens": 8, "top_p": 0.9}}, "by CUDA IPC"),
         (2, {}, "by NCCL"),
         (4, {"placement": {"learners": 2, "tensor_parallel": 2}}, "by NCCL"),
     ],

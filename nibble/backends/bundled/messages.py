@@ -135,7 +135,7 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class Broadcast:
-    """The learner is sending weights by NCCL now, and waits until every engine receives."""
+    """The learner offers its weights now, by NCCL or in the shared buffer, and changes none until all have them."""
 
     layout: Layout
     rendezvous: Rendezvous | None  # None where the last group still holds

@@ -38,7 +38,7 @@ def with_defaults(settings: Settings, model: Model | None, rows: int, machine: M
         "batch": {"prompts": prompts},
         "schedule": {"updates": max(_MIN_UPDATES, math.ceil(rows / prompts))},
         "optimizer": {"lr": lr},
-        "critic": {"lr": lr if settings.algorithm == "ppo" else None},
+        "critic": {"lr": lr, "baseline": "group"} if settings.algorithm == "ppo" else {},
         "turns": {"max_tokens": min(context, 2048 + 4 * answer)},
         "grading": {"workers": min(max(machine.cores // (4 if settings.placement.cluster else 1), 2), max(16, gpus))},
     }

@@ -151,6 +151,11 @@ class Loss(Section):
 
 class Critic(Section):
     lr: Float = Field(default=_AUTO, gt=0, description="The learning rate of PPO's critic. Default: `optimizer.lr`.")
+    baseline: Literal["group", "update"] = Field(
+        default=_AUTO,
+        description="The critic predicts the gap from this mean reward: of the other answers to the same prompt "
+        "(`group`), or of the whole update (`update`). Default: `group`.",
+    )
     gamma: Float = Field(default=1.0, gt=0, le=1, description="The discount for each token.")
     lam: Float = Field(default=1.0, ge=0, le=1, description="GAE's lambda.")
 

@@ -10,10 +10,9 @@ from nibble.core.ledger.committer import writer_name
 from nibble.core.ledger.layout import LEDGER
 from nibble.core.ledger.reader import Reader
 
-# Settings that the first release lacked. At its default, each is left out of the config fingerprint.
-_ADDED = ("schedule.checkpoint_minutes", "schedule.stall_seconds")
-# Settings whose default a release has changed, for any hardware and for the same hardware.
-_RETUNED: tuple[str, ...] = ()
+# Settings that the first release lacked. Each is left out of the config fingerprint when it has no value, or this one.
+_ADDED = {"schedule.checkpoint_minutes": 30.0, "schedule.stall_seconds": 900.0, "critic.baseline": "update"}
+# Settings for which the planner may now choose otherwise, on the same hardware.
 _REPLANNED = ("batch.micro_tokens",)
 _SPLIT = ("placement.learners", "placement.engines", "placement.tensor_parallel")
 
@@ -22,7 +21,7 @@ def without_new_defaults(config: dict[str, Any]) -> dict[str, Any]:
     """Returns a run's settings as the config fingerprint holds them."""
     for name in _ADDED:
         section, _, key = name.partition(".")
-        if config.get(section, {}).get(key) == Settings().value(name):
+        if key in config.get(section, {}) and config[section][key] in (None, _ADDED[name]):
             config = config | {section: {other: value for other, value in config[section].items() if other != key}}
     return config
 
@@ -35,16 +34,14 @@ def with_earlier_defaults(given: Settings, out: Path, allow_changes: bool) -> Se
     stored = _settings_of_an_earlier_release(out)
     if stored is None or stored.get("algorithm") != given.algorithm:
         return given
-    names = _RETUNED
+    kept = {"critic.baseline": _ADDED["critic.baseline"]} if given.algorithm == "ppo" else {}
+    names = [*kept]
     if not allow_changes:
         names += _REPLANNED + (_SPLIT if stored.get("gpus", 0) > 1 and not given.placement.servers else ())
-    kept = {}
     for name in names:
         section, _, key = name.partition(".")
-        value = stored.get(section, {}).get(key)
-        if value is not None and key not in getattr(given, section).model_fields_set:
-            kept[name] = value
-    return given.changed(kept)
+        kept[name] = stored.get(section, {}).get(key, kept.get(name))
+    return given.changed({name: value for name, value in kept.items() if given.value(name) is None})
 
 
 def _settings_of_an_earlier_release(out: Path) -> dict[str, Any] | None:

@@ -94,6 +94,18 @@ def test_ppo_starts_from_the_mean_reward_and_its_critic_learns_the_rest(family):
     assert losses[-1] < losses[0] / 3
 
 
+def test_an_untrained_critic_with_the_group_baseline_gives_leave_one_out_advantages():
+    model = tiny_model("llama")
+    first, second, _ = make_examples(model)
+    examples = [
+        replace(first, advantages=(1.0, 0.0, 0.5)),
+        replace(second, answers=second.answers[:1], advantages=(2.5,)),
+    ]
+    learner = make_learner(model, algorithm="ppo", critic={"baseline": "group"})
+    learner.update(examples)
+    assert list(learner.advantages.values()) == pytest.approx([0.75, -0.75, 0.0, 2.5 - 1.0], abs=1e-5)
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "mixtral"])
 def test_rank_one_lora_trains_an_adapter_that_engine_export_and_peft_agree_on(family, tmp_path):
     import peft

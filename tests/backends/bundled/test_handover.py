@@ -13,7 +13,9 @@ PROBE = np.zeros(3, np.float32)
 
 
 def started(transfer):
-    job = SimpleNamespace(plan=SimpleNamespace(transfer=transfer, tensor_parallel=2), settings=Settings())
+    job = SimpleNamespace(
+        plan=SimpleNamespace(transfer=transfer, tensor_parallel=2, learns_in_place=lambda _: False), settings=Settings()
+    )
     sent = {0: [], 1: []}
     crew = SimpleNamespace(engines={number: SimpleNamespace(send=sent[number].append) for number in sent})
     handover = Handover(job, crew, Mock(), Mock())

@@ -1,7 +1,8 @@
 """Follows new weights from the learner to the engines, checks that they arrived, and knows which engines serve.
 
 An engine serves from when it first holds the published version. Most engines fetch a version, when they are told
-of it. With NCCL the learner pushes it to all at once, so a new engine has to wait for the learner.
+of it. With NCCL the learner pushes it to all at once, so a new engine has to wait for the learner. The same holds
+where the learner trains in the buffer that the engines load from.
 
 Even the untrained weights are sent, so that a route which cannot work fails before the first rollout.
 """
@@ -21,7 +22,8 @@ class Handover:
     def __init__(self, job: Job, crew: Crew, journal: Journal, generation: Generation) -> None:
         self.gap = 0.0  # between engine and learner, at the last check
         self.published = m.UNKNOWN
-        self.pushes = job.plan.transfer == "nccl"
+        self._collective = job.plan.transfer == "nccl"
+        self.pushes = self._collective or job.plan.learns_in_place(job.settings.lora.rank)
         self.started = False  # every engine has come up
         self.serving: set[int] = set()
         self._crew, self._journal, self._generation = crew, journal, generation
@@ -63,7 +65,7 @@ class Handover:
 
     def is_receiving(self, engine: int) -> bool:
         """Whether the learner would wait for it for ever."""
-        return self.pushes and self._coming is not None and engine in self._loading
+        return self._collective and self._coming is not None and engine in self._loading
 
     def publish(self, version: int) -> m.Publish:
         self._coming = version

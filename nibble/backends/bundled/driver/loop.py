@@ -215,7 +215,7 @@ class Loop:
             return m.Save(checkpoints.folder(self._out, learned), json.dumps(asdict(self._position)), last)
         # During an evaluation the learner goes on unpublished, as far as the next version that is to be evaluated.
         ahead = evaluating and not self._evaluation_due(learned)
-        if last or held or not (handover.published == learned or ahead):
+        if last or held or (handover.pushes and handover.loading) or not (handover.published == learned or ahead):
             return None
         overlaps = evaluating and self._settings.schedule.max_staleness > 0
         if overlaps and self._snapshot is None and handover.published > 0:
@@ -231,7 +231,7 @@ class Loop:
         handover = self._handover
         if handover.published != earlier or handover.owed:
             return handover.publish(earlier) if handover.free else None
-        if held:
+        if held or (handover.pushes and handover.loading):
             return None
         self._earlier = None
         assert self._checkpoint is not None

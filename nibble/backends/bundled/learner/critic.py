@@ -13,7 +13,7 @@ from nibble.backends.settings.sections import Critic as CriticSettings
 
 
 class Critic(nn.Module):
-    """It predicts the gap from the update's mean reward. Starting at 0, it is a fair baseline from the first step."""
+    """It predicts the gap from an item's `baseline`. Starting at 0, it is a fair baseline from the first step."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

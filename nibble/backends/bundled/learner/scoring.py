@@ -27,6 +27,7 @@ class Item:
     advantage: float  # under PPO, the reward
     weight: float  # of each of its tokens in the loss
     place: tuple[int, int] = (0, 0)  # its example in the update, and its answer in that
+    baseline: float = 0.0  # under PPO, the reward from which the critic predicts the gap
 
 
 def micro_batches(items: Sequence[Item], budget: int, share_prompts: bool) -> Iterator[list[Item]]:

@@ -29,7 +29,6 @@ class Share:
 
     steps: list[Step]
     tokens: int  # that go through a backward pass, on all ranks
-    mean_reward: float
     mean_logprob: float
 
 
@@ -43,7 +42,6 @@ def shares(examples: Sequence[Example], settings: Settings, ranks: int, budget: 
     }
     common = (
         sum(item.answer.length for items in steps.values() for item in items),
-        statistics.fmean(value for example in examples for value in example.advantages),
         sum(float(answer.logprobs.sum()) for answer in answers) / sum(answer.length for answer in answers),
     )
     return [Share([Step(numbers, hands[rank]) for numbers, hands in dealt.items()], *common) for rank in range(ranks)]
@@ -65,7 +63,7 @@ def largest_share(settings: Settings, prompt_tokens: int, answer_tokens: int, bu
     batches = [[replace(answers(1, 2)[0], prompt=_ONE)], next(micro_batches(answers(most, length), budget, sharing))]
     if length < answer_tokens:
         batches.append(answers(1, answer_tokens))
-    return Share([Step(range(0), [batch]) for batch in batches], 0, 0.0, 0.0)
+    return Share([Step(range(0), [batch]) for batch in batches], 0, 0.0)
 
 
 def _items(examples: Sequence[Example], numbers: range, settings: Settings) -> list[Item]:
@@ -81,8 +79,16 @@ def _items(examples: Sequence[Example], numbers: range, settings: Settings) -> l
     loss = settings.loss
     weights = token_weights([row[1].length for row in rows], loss.normalize, settings.sampling.max_new_tokens)
     always = loss.kl or loss.entropy or settings.algorithm == "ppo" or callable(loss.objective)
+    overall = statistics.fmean(value for example in examples for value in example.advantages)
+
+    def baseline(number: int, index: int) -> float:
+        """Leaves the answer's own reward out of its group's mean, which would otherwise bias the gradient."""
+        rewards = examples[number].advantages
+        by_group = settings.critic.baseline == "group" and len(rewards) > 1
+        return (sum(rewards) - rewards[index]) / (len(rewards) - 1) if by_group else overall
+
     return [
-        Item(prompt, answer, advantage, weight, place)
+        Item(prompt, answer, advantage, weight, place, baseline(*place))
         for (prompt, answer, advantage, place), weight in zip(rows, weights, strict=True)
         if advantage or always
     ]

@@ -5,7 +5,7 @@ At a learning rate of 1e-6, a step on bf16 weights would be rounded away.
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -34,6 +34,13 @@ class Trainable:
             parameter.register_post_accumulate_grad_hook(partial(self._accumulate, name))
             masters[name].grad = torch.zeros_like(masters[name])
         return masters
+
+    def move_into(self, tensors: Mapping[str, Tensor]) -> None:
+        """Has the module compute with these tensors from now on. In fp32 they become the masters too."""
+        for name, parameter in self.parameters.items():
+            parameter.data = tensors[name].copy_(parameter.data)
+            if parameter.dtype == torch.float32:
+                self.masters[name].data = tensors[name]
 
     def begin(self) -> None:
         """Before a gradient step's backward passes. It forgets any that were cut short."""

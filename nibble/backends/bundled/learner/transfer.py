@@ -24,7 +24,7 @@ class Sender:
     def __init__(self, setup: m.Setup, model: Any, dtype: torch.dtype, tell: Callable[[object], None]) -> None:
         """`model` is the plain one, before it is adapted or sharded."""
         self._setup, self._dtype, self._tell, self._leader = setup, dtype, tell, setup.number == 0
-        self._model = model
+        self._model, self._in_place = model, setup.plan.learns_in_place(setup.settings.lora.rank)
         blank = ((name, torch.empty_like(parameter, device="meta")) for name, parameter in model.named_parameters())
         shapes = {name: list(weight.shape) for name, weight in self._for_engine(blank)}
         names = [str(dtype).removeprefix("torch.")] * len(shapes)
@@ -34,6 +34,13 @@ class Sender:
         self._folders: deque[Path] = deque()
         self._copies: dict[str, Tensor] = {}
         self._group: Any = None
+
+    def attach(self, learner: Learner) -> None:
+        """Moves the learner's weights into the shared buffer, where the plan says that it is to train them there."""
+        if self._in_place:
+            assert self._shared is not None
+            self._shared.write(learner.weights())  # frozen ones too
+            learner.move_into(self._shared.tensors)
 
     def send(self, learner: Learner, order: m.Publish) -> m.Weights:
         kind = self._setup.plan.transfer
@@ -52,6 +59,8 @@ class Sender:
             return self._handles(learner)
         elif kind == "nccl":
             self._broadcast(learner, order.new_group)
+        elif self._in_place:
+            self._tell(m.Broadcast(self._layout, None))
         else:
             assert self._shared is not None
             self._shared.write(learner.weights())

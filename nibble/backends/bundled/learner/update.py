@@ -5,7 +5,7 @@ import copy
 import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -102,6 +102,10 @@ class Learner:
     def compile(self) -> None:
         """Fuses the models' small operations, where they are on a GPU and large enough to gain by it."""
         self._compiled = all([compile_layers(model) for model in self._models])  # noqa: C419 - each must be called
+
+    def move_into(self, tensors: Mapping[str, Tensor]) -> None:
+        """Keeps the policy's weights in these tensors, by name, so that publishing them takes no copy."""
+        self._parts["policy"].move_into(tensors)
 
     def rehearse(self, prompt_tokens: int, answer_tokens: int) -> None:
         """Takes an optimiser step and makes the largest passes that an update can ask for, and changes no weight.
@@ -286,7 +290,7 @@ class Learner:
     def _values(self, batch: Sequence[Item]) -> Tensor:
         assert self._critic is not None
         values = self._ranks.run(self._critic, partial(self._critic, batch, **self._options(batch)))
-        return values + self._share.mean_reward
+        return values + self._per_token(batch, lambda item: item.baseline)
 
     def _per_token(self, batch: Sequence[Item], value: Callable[[Item], Any]) -> Tensor:
         parts = [np.broadcast_to(value(item), item.answer.length) for item in batch]

@@ -39,6 +39,7 @@ def main(connection: Connection) -> None:
         sender = Sender(setup, model, dtype, send)
         saving = setup.plan.recompute, setup.plan.held_tokens
         learner = Learner(model, setup.settings, dtype, send, ranks, lambda: load(setup.model), *saving)
+        sender.attach(learner)
         learner.compile()
         learner.rehearse(*setup.largest)
 

@@ -37,6 +37,10 @@ class Plan:
     warnings: tuple[str, ...] = ()
     held_tokens: int = 0  # a checkpointed micro-batch keeps so many layers whole that they hold this many tokens' worth
 
+    def learns_in_place(self, lora_rank: int | None) -> bool:
+        """Whether the learner computes with the very copy of the weights that the engines load from."""
+        return self.transfer == "memory" and not self.gpus and self.learners == 1 and not lora_rank
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -84,7 +84,7 @@ def _on_cpu(work: Workload, plan: Plan) -> Iterator[Plan]:
         if s.placement.cluster:
             held = max(total(learner), total(engine))
         else:
-            buffer = work.weight_bytes if plan.transfer == "memory" else 0
+            buffer = work.weight_bytes if plan.transfer == "memory" and not plan.learns_in_place(s.lora.rank) else 0
             held = plan.learners * total(learner) + plan.engines * total(engine) + buffer
         yield replace(
             plan,

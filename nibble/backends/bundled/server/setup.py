@@ -18,7 +18,7 @@ from nibble.backends.protocol import Backend
 from nibble.backends.registry import ignored, in_force
 from nibble.backends.settings.defaults import clashes, with_defaults
 from nibble.backends.settings.sections import Settings
-from nibble.backends.settings.upgrades import with_earlier_defaults
+from nibble.backends.settings.upgrades import with_earlier_defaults, without_new_defaults
 from nibble.backends.settings.validation import read_settings
 from nibble.core.errors import ConfigError
 from nibble.core.fingerprint import config_fingerprint, env_fingerprint
@@ -77,7 +77,10 @@ def prepare(arguments: Mapping[str, Any], adapters: Sequence[str]) -> Setup:
     settings = settings.changed({"batch.micro_tokens": plan.micro_tokens})
     names = tuple(adapters) or (Path(str(arguments["model"])).name,)
     monitored = arguments.get("monitor") is not False
-    config = in_force(_Serving(), settings.model_dump()) | {"model": model.identity(), "served": list(names)}
+    config = without_new_defaults(in_force(_Serving(), settings.model_dump())) | {
+        "model": model.identity(),
+        "served": list(names),
+    }
     fingerprints = config_fingerprint(config | ({} if monitored else {"monitor": False})), env_fingerprint()
     request = Request(out or new_folder(model), *fingerprints, settings.monitor.rule, resume, allow_changes)
     return Setup(settings, model, plan, names, request, monitored)
