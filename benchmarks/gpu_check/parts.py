@@ -72,7 +72,7 @@ def decoding(task: Task, folder: Path) -> dict[str, float]:
     longest = max(contexts, default=0) + _DECODING_STEPS + 2
     runner = paged_runner(model, task.sequences * (blocks_for(longest) + 1), longest)
     engine = Engine(runner, Sampling(max_new_tokens=_DECODING_STEPS + 2), Cache(), frozenset(), task.sequences)
-    figures = {}
+    figures: dict[str, float] = {}
     for context in contexts:
         prompts = np.random.default_rng(0).integers(shape.vocabulary, size=(task.sequences, context), dtype=np.int32)
         for number, prompt in enumerate(prompts):

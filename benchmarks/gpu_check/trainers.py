@@ -68,7 +68,7 @@ def baseline(task: Task, folder: Path, **changes: Any) -> dict[str, float]:
 
 def _trl(task: Task, folder: Path, changes: dict[str, Any]) -> list[float]:
     """Its weights are bf16, which is faster than nibble's fp32 masters, and it keeps all its activations."""
-    settings = {
+    settings: dict[str, Any] = {
         "use_cpu": not task.gpus,
         "output_dir": str(folder / "trl"),
         "per_device_train_batch_size": _MICRO_BATCH,

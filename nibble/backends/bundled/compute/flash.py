@@ -61,13 +61,13 @@ class _Flash(torch.autograd.Function):
         ctx.layout = pack.query_starts, pack.key_starts, *pack.longest, 0.0, True  # no dropout; causal
         left = layer.window - 1 if layer.window else -1
         ctx.options = {"scale": layer.scale, "window_size_left": left, "window_size_right": 0}
-        attended: Tensor
-        attended, mass, *ctx.random, _ = torch.ops.aten._flash_attention_forward(
-            queries, keys, values, *ctx.layout, False, **ctx.options
-        )
+        results = torch.ops.aten._flash_attention_forward(queries, keys, values, *ctx.layout, False, **ctx.options)
+        attended: Tensor = results[0]
+        mass, ctx.random = results[1], results[2:4]
         if sinks is not None:  # `mass` is the log of the denominator: [heads, tokens]
             whole = torch.logaddexp(mass, sinks[:, None].float())
-            attended, mass = attended.mul_((mass - whole).exp().T[..., None]), whole
+            attended.mul_((mass - whole).exp().T[..., None])
+            mass = whole
         ctx.save_for_backward(queries, keys, values, attended, mass, sinks)
         return attended
 

@@ -34,7 +34,7 @@ class BlockTables:
     @property
     def spare(self) -> int:
         """The blocks that will be free once every running sequence has taken its next token."""
-        return len(self._free_blocks) - np.count_nonzero((self._prompts > 0) & (self._answers % BLOCK == 0))
+        return len(self._free_blocks) - int(np.count_nonzero((self._prompts > 0) & (self._answers % BLOCK == 0)))
 
     def start(self, trees: Sequence[Tree]) -> tuple[list[int], Longs]:
         """Seats each branch. Returns the seats, and the slots of the trees' tokens in the order of a `Pack`."""

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import FileSystemWriter, state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
 from nibble.backends.bundled.compute.decoder import compile_layers, prepare
 from nibble.backends.bundled.compute.families import freeze_other_towers, slow_path_reason
