@@ -221,9 +221,9 @@ def openmp_defaults() -> dict[str, str]:
     """Returns the variables for a process that will import torch. They are empty if the user has chosen their own.
 
     GNU OpenMP's threads spin for milliseconds while they wait, which on a busy machine takes the cores from threads
-    that have work. A hundredth of that still spans the gap between two of a model's operations.
+    that have work. A thirtieth of that still spans the gap between two of a model's operations.
     """
-    return {} if {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys() else {"GOMP_SPINCOUNT": "3000"}
+    return {} if {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys() else {"GOMP_SPINCOUNT": "10000"}
 
 
 def is_child() -> bool:
