@@ -50,7 +50,7 @@ class _InstantCrew:
         self.graders = self
         inbox.put((LEARNER, m.Ready()))
         for number in self.engines:
-            inbox.put((number, m.Loaded(0, _PROBE)))
+            inbox.put((number, m.Loaded(m.UNKNOWN, _PROBE)))
 
     def grade(self, *_: object, **__: object) -> list[Grade]:
         return [Grade(Outcome.COMPLETED, Fault.NONE, self._random.random())]
@@ -70,7 +70,10 @@ class _InstantCrew:
         else:
             self._inbox.put((LEARNER, m.Updated({}, None) if isinstance(message, m.Update) else m.Published(_PROBE)))
 
-    def _to_engine(self, number: int, message: m.Generate) -> None:
+    def _to_engine(self, number: int, message: m.Generate | m.Load) -> None:
+        if isinstance(message, m.Load):
+            self._inbox.put((number, m.Loaded(message.version, _PROBE)))
+            return
         for request in pickle.loads(pickle.dumps(message)).requests:
             for index, length in enumerate(lengths(self._random, len(request.seeds), _LIMIT)):
                 began = time.perf_counter()
@@ -87,7 +90,12 @@ def rollouts_a_second(case: Case) -> float:
     with tempfile.TemporaryDirectory() as folder:
         job = prepare(
             {"model": w.MODEL, "reward": w.reward, "dataset": w.questions(1600), "gpus": 0, "monitor": False}
-            | {"batch": batch, "schedule": {"updates": 1}, "out": Path(folder, "run")}
+            | {
+                "batch": batch,
+                "schedule": {"updates": 1},
+                "placement": {"transfer": "files"},
+                "out": Path(folder, "run"),
+            }
         )
         job = replace(job, placed=replace(job.plan, engines=plan.engines))
         untried: Any = None

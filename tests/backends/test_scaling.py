@@ -26,7 +26,7 @@ def test_a_lost_rank_resumes_and_a_stopped_run_goes_on_with_fewer(held, family):
     assert run.stop().status == "stopped"
     assert (len(list(run.checkpoint.glob("training/*.distcp"))), (run.path / "transit").exists()) == (2, False)
     release(held)
-    assert_whole(nibble.train(**held, resume=True, allow_changes=True).wait(), evaluations_lost=1)
+    assert_whole(nibble.train(**held, resume=True, allow_changes=True).wait())
     assert max(column(run.path, "select logprob_gap from events where kind = 'weights'")) < 0.05
     assert family() == []
 

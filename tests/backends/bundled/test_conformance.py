@@ -99,7 +99,7 @@ def assert_drawn_from(reference, answers):
 
 
 def test_it_starts_with_the_model_that_it_was_given(engine):
-    assert engine.first.version == 0
+    assert engine.first.version == m.UNKNOWN  # until the learner has sent its own weights
     np.testing.assert_allclose(engine.first.probe, plain_logprobs(model(0), PROBE[:1], PROBE[1:]), atol=CLOSE)
 
 
