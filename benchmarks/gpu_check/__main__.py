@@ -95,6 +95,8 @@ def main() -> None:
     machine = this_machine()
     if machine.gpus < task.gpus:
         sys.exit(f"{sys.executable} has no torch that sees a GPU; install a CUDA build, or try --small on the CPU")
+    if task.gpus and machine.gpu_trouble:
+        sys.exit(f"{machine.gpu_trouble}; update the NVIDIA driver, or install a torch that was built for this one")
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch:
         folder, found = Path(scratch), Figures()
         os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", NIBBLE_HOME=str(folder / "home"))

@@ -1,6 +1,7 @@
 """Where checkpoints go, and which of them may be deleted."""
 
 import contextlib
+import hashlib
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from nibble.detect.board import Posted
 # In a checkpoint's folder, beside the model.
 STATE = "training"  # a distributed checkpoint of torch's
 POSITION = "training/position.json"  # in the data
+BY_TIME = "by-time"  # an empty file, in one that was saved only because of `schedule.checkpoint_minutes`
 
 _SPARE = 5  # checkpoints that are kept, beyond the usual number, while the monitor has not cleared them
 
@@ -26,6 +28,13 @@ def snapshot(out: Path, step: int) -> Path:
 
 def is_snapshot(folder: Path) -> bool:
     return folder.name.startswith(".evaluating-")
+
+
+def digest(folder: Path) -> str:
+    """Returns one SHA-256 over the names and contents of a folder's files."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    listing = "".join(f"{disk.digest(path)} {path.relative_to(folder)}\n" for path in files)
+    return hashlib.sha256(listing.encode()).hexdigest()
 
 
 def remove_snapshots(out: Path) -> None:
@@ -59,9 +68,13 @@ def draft(final: Path) -> Path:
 
 
 def clean_up(out: Path, keep: int, monitor: Posted | None, *, live: bool) -> None:
-    """Keeps the newest, those that an alarm says to roll back to, and those that the next alarm might."""
+    """Keeps the newest, those that an alarm says to roll back to, and those that the next alarm might.
+
+    A checkpoint that came by time does not count toward `keep`, and goes once there is a newer one.
+    """
     folders = saved(out)
-    kept = set(list(folders.values())[-keep:])
+    counted = [path for path in folders.values() if not (path / BY_TIME).exists()]
+    kept = {*counted[-keep:], *list(folders.values())[-1:]}
     if monitor is not None:
         kept |= {out / alarm.checkpoint for alarm in monitor.alarms if alarm.checkpoint and alarm.posterior}
     if monitor is not None and live:

@@ -100,7 +100,7 @@ def test_an_answer_starts_with_the_think_that_its_template_wrote(name, opening, 
 
 def test_a_dataset_with_many_empty_references_is_refused(arguments, tmp_path):
     dataset = save_deepscaler(tmp_path / "rows.json", 100, range(6))
-    with pytest.raises(nibble.ConfigError, match=r"\(and 5 more\) has no reference"):
+    with pytest.raises(nibble.ConfigError, match=r"\(and 5 more\) has no reference.*at most 5%"):
         prepare(arguments | {"dataset": dataset, "reward": "math"})
 
 

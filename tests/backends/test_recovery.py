@@ -140,9 +140,11 @@ def test_workers_that_wait_for_a_slow_grader_are_not_replaced_and_checkpoints_co
         return len(answer)
 
     schedule = {"updates": 10, "max_staleness": 0, "stall_seconds": 1.5, "checkpoint_minutes": 0.02}
+    schedule |= {"checkpoint_every": 4, "keep_checkpoints": 3}
     run = nibble.train(**arguments | {"reward": slow, "schedule": schedule}, grading={"workers": 1}).wait()
     assert column(run.path, "select message from events where kind = 'replaced'") == []
-    assert 1 < len(column(run.path, "select distinct step from checkpoints")) < 10
+    assert 3 < len(column(run.path, "select distinct step from checkpoints")) < 10
+    assert sorted(int(path.name[-2:]) for path in run.path.glob("checkpoints/*")) == [4, 8, 10]
 
 
 @pytest.mark.parametrize(
@@ -167,6 +169,13 @@ def test_an_evaluation_that_a_stop_cut_off_is_done_on_resume_with_its_own_weight
     assert run.stop().status == "stopped"
     assert version not in column(run.path, "select step from evals")
     (tmp_path / "hold").unlink()
+    if version:
+        [weights] = run.path.glob("checkpoints/.evaluating-*/*.safetensors")
+        kept = weights.read_bytes()
+        weights.write_bytes(kept[:-4] + bytes([1, 2, 3, 4]))
+        with pytest.raises(nibble.NibbleError, match="evaluating-000002 has changed; remove it"):
+            nibble.train(**arguments, resume=True)
+        weights.write_bytes(kept)
     resumed = nibble.train(**arguments, resume=True).wait()
     assert column(run.path, "select step from evals order by 1") == [0, 2, 4, 6]
     # Every evaluation draws the same random numbers, so the same weights give the same answers twice.

@@ -185,13 +185,13 @@ def test_another_architecture_takes_the_slow_path_and_says_so(arguments, tmp_pat
 @pytest.mark.parametrize("kind", ["mistral", "gemma3", "qwen3_moe", "gpt_oss", "qwen3_5"])
 def test_each_architecture_learns_and_its_checkpoint_loads(kind, arguments, tmp_path):
     """`gemma3` and `qwen3_5` are multimodal checkpoints."""
-    model = save_tiny(tmp_path / kind, kind)
-    run = nibble.train(**arguments | {"model": model, "schedule": {"updates": 15}}).wait()
+    model, updates = save_tiny(tmp_path / kind, kind), 30
+    run = nibble.train(**arguments | {"model": model, "schedule": {"updates": updates}}, monitor=False).wait()
     assert rows(run, "select message from events where kind = 'warning'") == []
     assert run.report().last_reward > run.report().first_reward + 0.2
     before, after = (transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in (model, run.checkpoint))
     moved = (after.lm_head.weight - before.lm_head.weight).abs().max()
-    assert 0 < moved < 15 * 5e-3 * 2  # AdamW's steps are about the learning rate, so this is no fresh head
+    assert 0 < moved < updates * 5e-3 * 1.5  # AdamW's steps are about the learning rate, so this is no fresh head
 
 
 @pytest.mark.slow

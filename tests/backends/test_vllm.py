@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import nibble
-from benchmarks import sums
+from benchmarks import learning, sums
 from nibble.backends.bundled.engines.vllm.command import QUIET
 from tests.core.ledger.samples import column, rows
 from tests.tiny import save_tiny
@@ -38,7 +38,8 @@ def test_the_real_model_learns(vllm, tmp_path, monkeypatch, family):
         placement={"engine": "vllm"},
         sampling={"max_new_tokens": sums.NEW_TOKENS},
         batch={"prompts": sums.PROMPTS},
-        schedule={"updates": 12},
+        schedule={"updates": 16},
+        **learning.QUICK,
     ).wait()
     rewards = column(run.path, "select reward from steps")
     print(run.sql("select step, reward, logprob_gap, logprob_drift, staleness, seconds from steps"))

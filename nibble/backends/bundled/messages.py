@@ -217,11 +217,16 @@ class Restore:
 
 
 @dataclass(frozen=True)
+class Rehearse:
+    """Asks the learner for its largest passes again, once the engine on its GPU has its memory. It answers `Ready`."""
+
+
+@dataclass(frozen=True)
 class Saved:
     folder: Path
 
 
-Command = Update | Publish | Save | Snapshot | Restore  # to the learner
+Command = Update | Publish | Save | Snapshot | Restore | Rehearse  # to the learner
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from nibble.core.errors import NibbleError
 from nibble.env.datasets import Dataset, load_dataset
 from nibble.env.environments import Environment, Game
 from nibble.env.hub import default_evaluation
-from nibble.env.rewards import load_reward
+from nibble.env.rewards import has_reference, load_reward
 from nibble.env.tools import load_tools
 
 T = TypeVar("T")
@@ -93,7 +93,9 @@ def load_sources(
         held_out = held_out and _with_references(held_out, environment, eval_field, warnings)
         for field, data in ((f"{prefix}dataset", dataset), (eval_field, held_out)):
             if data and (unmet := problems.load(field, environment.unmet, data.rows)):
-                problems[field] = unmet
+                gaps = any(map(environment.lacks_only_a_reference, data.rows)) and any(map(has_reference, data.rows))
+                rule = f" (such rows are left out only where they are at most {_MOST_LEFT_OUT:.0%} of all)"
+                problems[field] = unmet + rule * gaps
         weight = problems.load(f"{prefix}weight", _weight, given.get("weight")) or 1.0
         if dataset:
             reward, schemas = environment.reward, tuple(tool.schema for tool in environment.tools)

@@ -79,7 +79,7 @@ class Schedule(Section):
     checkpoint_minutes: Float = Field(
         default=30.0,
         gt=0,
-        description="The longest time between checkpoints, as far as an update is shorter than that.",
+        description="Also save when one more update would end this long after the last checkpoint.",
     )
     stall_seconds: Float = Field(
         default=900.0,

@@ -94,8 +94,10 @@ def test_a_long_answer_checkpoints_only_the_layers_that_do_not_fit(family, held_
     assert len(calls) == checkpointed
 
 
-def test_the_vision_half_of_a_multimodal_model_is_not_trained():
-    assert all("language_model" in name for name in make_learner(tiny_model("gemma3")).masters)
+@pytest.mark.parametrize("rank", [None, 2])
+def test_the_vision_half_of_a_multimodal_model_is_not_trained(rank):
+    trained = make_learner(tiny_model("gemma3"), lora={"rank": rank}).masters
+    assert {"language_model" in name for name in trained} == {True}
 
 
 @pytest.mark.parametrize("settings", [{"loss": {"kl": 0.1}}, {"algorithm": "ppo"}, {"lora": {"rank": 2}}], ids=str)
@@ -108,4 +110,5 @@ def test_a_rehearsal_changes_nothing(settings):
     assert {40, 59} <= set(fed)
     for _ in range(2):
         assert rehearsed.update(make_examples(model)) == fresh.update(make_examples(model))
+        rehearsed.rehearse(prompt_tokens=10, answer_tokens=50, optimizer=False)
     assert all(torch.equal(master, fresh.masters[name]) for name, master in rehearsed.masters.items())

@@ -12,17 +12,18 @@ from nibble.backends.settings.sections import Settings
 PROBE = np.zeros(3, np.float32)
 
 
-def started(transfer):
+def started(transfer, in_place=False):
     job = SimpleNamespace(
-        plan=SimpleNamespace(transfer=transfer, tensor_parallel=2, learns_in_place=lambda _: False), settings=Settings()
+        plan=SimpleNamespace(transfer=transfer, tensor_parallel=2, learns_in_place=lambda _: in_place),
+        settings=Settings(),
     )
     sent = {0: [], 1: []}
     crew = SimpleNamespace(engines={number: SimpleNamespace(send=sent[number].append) for number in sent})
     handover = Handover(job, crew, Mock(), Mock())
     handover.was_loaded(0, m.UNKNOWN, PROBE)
-    assert handover.free == (transfer != "nccl")
+    assert handover.free == (not handover.pushes)
     handover.was_loaded(1, m.UNKNOWN, PROBE)
-    assert handover.publish(0).new_group == (2 if transfer == "nccl" else 0)
+    assert handover.publish(0).new_group == (2 if handover.pushes else 0)
     handover.was_published(m.Published(PROBE))
     assert handover.version == m.UNKNOWN  # no rollout starts until the route has been shown to work
     for number in sent:
@@ -43,6 +44,14 @@ def test_the_run_goes_on_while_an_engine_is_replaced_and_its_weights_are_not_ove
     assert (handover.version, handover.serving, handover.free, sent[1]) == (1, {0}, False, [m.Load(1)])
     handover.was_loaded(1, 1, PROBE)
     assert (handover.serving, handover.free) == ({0, 1}, True)
+
+
+def test_an_engine_that_dies_as_shared_weights_are_offered_does_not_strand_the_others():
+    handover, sent = started("memory", in_place=True)
+    handover.publish(1)
+    handover.was_lost(1)
+    handover.relay(offer := m.Broadcast(m.Layout([], [], []), None))
+    assert sent == {0: [m.Load(1, offer)], 1: []}
 
 
 def test_a_pushed_version_gives_each_engine_its_ranks_and_a_new_engine_a_new_group():

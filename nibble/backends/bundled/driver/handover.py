@@ -77,7 +77,7 @@ class Handover:
 
     def relay(self, broadcast: m.Broadcast) -> None:
         assert self._coming is not None
-        for place, engine in enumerate(self._group):
+        for place, engine in enumerate(self._group if self._collective else sorted(self._loading)):
             own = broadcast.rendezvous and replace(broadcast.rendezvous, rank_offset=1 + place * self._width)
             self._crew.engines[engine].send(m.Load(self._coming, replace(broadcast, rendezvous=own)))
 

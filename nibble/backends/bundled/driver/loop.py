@@ -33,7 +33,8 @@ Inbox = queue.SimpleQueue[tuple[int, Any]]  # (sender, message)
 
 _ABORT_SECONDS = 10.0  # how long an engine gets to hand over its unfinished answers
 _CHECKPOINT_BYTES = 24  # for each parameter, at most: the fp32 weights and AdamW's two moments, of policy and critic
-_ACTIVITIES = {m.Update: "learn", m.Publish: "publish", m.Save: "save", m.Snapshot: "save", m.Restore: "wait"}
+_WEIGHT_BYTES = 4  # for each parameter that an engine loads, at most
+_ACTIVITIES = {m.Update: "learn", m.Publish: "publish", m.Save: "save", m.Snapshot: "save"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Loop:
         self._handover = Handover(job, crew, journal, self._pipeline.generation)
         self._guard = Guard(job, crew.graders, journal, self._later)
         self._batch: Batch | None = None  # in the learner now
-        self._learner_busy = True
+        self._learner_busy, self._rehearsal_due = True, job.plan.gpus == 1
         self._command: m.Command | None = None  # the last that the learner was given
         self._learned, self._update_seconds = outset.position.updates, 0.0
         self._saving = Saving(job, journal.recorder, self._learned, lambda: self._guard.posted, self._wake)
@@ -96,6 +97,11 @@ class Loop:
         self._wind_down(ended)
         return ended
 
+    @property
+    def _last(self) -> bool:
+        """Whether no further update is to be made."""
+        return self._learned == self._updates or self._ending is not None
+
     def _wake(self) -> None:
         self._inbox.put((LEARNER, None))
 
@@ -105,7 +111,8 @@ class Loop:
         stall = self._settings.schedule.stall_seconds
         starting, moving = max(stall, START_SECONDS), allowance(stall, _CHECKPOINT_BYTES * self._parameters)
         limits = dict.fromkeys(self._pipeline.generation.working, stall)
-        limits |= dict.fromkeys(self._handover.loading, moving) | dict.fromkeys(self._handover.starting, starting)
+        limits |= dict.fromkeys(self._handover.loading, allowance(stall, _WEIGHT_BYTES * self._parameters))
+        limits |= dict.fromkeys(self._handover.starting, starting)
         if self._learner_busy:
             limits[LEARNER] = starting if self._command is None else stall if self._batch else moving
         for worker in self._watchdog.overdue(now, limits):
@@ -137,6 +144,8 @@ class Loop:
             case m.Updated():
                 self._updated(message)
             case m.Ready():
+                if isinstance(self._command, m.Snapshot) and self._snapshot is not None:
+                    self._saving.record_snapshot(self._snapshot)
                 self._learner_busy = False
                 self._stopwatch.switch("wait")
             case m.Broadcast():
@@ -150,7 +159,7 @@ class Loop:
             case m.Saved(folder):
                 self._learner_busy = False
                 self._stopwatch.switch("wait")
-                self._saving.record(self._learned, folder)
+                self._saving.record(self._learned, folder, last=self._last)
             case m.Notice("warning", text):
                 self._journal.tell("warning", self._intake.due, text)
             case m.Notice(kind, text):
@@ -175,7 +184,7 @@ class Loop:
         if not self._learner_busy and (command := self._learner_command()):
             self._learner_busy, self._command = True, command
             self._watchdog.heard(LEARNER)
-            self._stopwatch.switch(_ACTIVITIES[type(command)])
+            self._stopwatch.switch(_ACTIVITIES.get(type(command), "wait"))
             self._crew.command(command)
         if (version := self._handover.version) == m.UNKNOWN:
             return
@@ -196,13 +205,16 @@ class Loop:
 
     def _learner_command(self) -> m.Command | None:
         learned, handover = self._learned, self._handover
-        last = learned == self._updates or self._ending is not None
+        last = self._last
         evaluating = self._evaluation_due(handover.published)  # the engines keep those weights to its end
         # A new engine can be pushed only the weights that the learner has now, and the evaluation may need one.
         held = evaluating and handover.pushes
+        if self._rehearsal_due and handover.started and not last:
+            self._rehearsal_due = False
+            return m.Rehearse()
         if self._earlier is not None:
             return self._catch_up(self._earlier, held)
-        if self._snapshot is not None and not evaluating and not self._ending:
+        if self._snapshot is not None and not evaluating and not self._evaluations.given_up:
             self._saving.discard(checkpoints.snapshot(self._out, self._snapshot))
             self._snapshot = None
         wanted = not evaluating if handover.published < learned else handover.owed

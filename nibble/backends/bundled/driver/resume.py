@@ -56,5 +56,18 @@ def find_outset(out: Path, evaluates: bool = False) -> Outset:
         .tolist()
     )
     offset = next_group - min(position.pending, default=position.admitted)
-    kept = (v for v in range(evaluated + 1, step) if evaluates and (v == 0 or checkpoints.snapshot(out, v).is_dir()))
-    return Outset(position, folder, recorded, evaluated, max(0, offset), again=True, earlier=next(kept, None))
+    earlier = _cut_off_evaluation(run, out, range(evaluated + 1, step)) if evaluates else None
+    return Outset(position, folder, recorded, evaluated, max(0, offset), again=True, earlier=earlier)
+
+
+def _cut_off_evaluation(run: Run, out: Path, unevaluated: range) -> int | None:
+    """Returns the version, among these, whose weights were kept for an evaluation that did not end."""
+    if 0 in unevaluated:
+        return 0
+    recorded = run.sql("select step, arg_max(message, time) from events where kind = 'snapshot' group by 1 order by 1")
+    for version, digest in recorded.to_numpy().tolist():
+        if version in unevaluated and (folder := checkpoints.snapshot(out, version)).is_dir():
+            if checkpoints.digest(folder) != digest:
+                raise NibbleError(f"{folder} has changed; remove it to go on without the evaluation of step {version}")
+            return int(version)
+    return None

@@ -41,16 +41,27 @@ class Saving:
         counted = learned % self._schedule.checkpoint_every == 0
         return self.saved < learned and (counted or waited >= 60 * self._schedule.checkpoint_minutes)
 
-    def record(self, step: int, folder: Path) -> None:
+    def record(self, step: int, folder: Path, *, last: bool) -> None:
         """Takes a checkpoint that the learner has written. No other may be begun until `busy` is False."""
 
         def work() -> None:
+            if step % self._schedule.checkpoint_every and not last:
+                (folder / checkpoints.BY_TIME).touch()
             self._recorder.checkpoint(step, folder)
             checkpoints.clean_up(self._out, self._schedule.keep_checkpoints, self._posted(), live=True)
 
         self.saved, self._saved_at = step, time.monotonic()
         self._work = self._thread.submit(work)
         self._work.add_done_callback(lambda _: self._wake())
+
+    def record_snapshot(self, version: int) -> None:
+        """Puts a snapshot's digest in the ledger. Without it, a resume does not use the snapshot."""
+
+        def work() -> None:
+            digest = checkpoints.digest(checkpoints.snapshot(self._out, version))
+            self._recorder.event("snapshot", step=version, message=digest)
+
+        self._thread.submit(work)
 
     def discard(self, folder: Path) -> None:
         self._thread.submit(shutil.rmtree, folder, ignore_errors=True)

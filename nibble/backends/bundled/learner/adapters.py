@@ -71,10 +71,11 @@ class Adapter:
 
 def _linear_layers(model: Any, wanted: list[str] | None) -> list[str]:
     """By their whole names. Given "all-linear" or a short name, peft would also adapt a mixture's fused experts,
-    whose changes `merged` does not know how to add.
+    whose changes `merged` does not know how to add. A multimodal model's frozen towers are left out.
     """
     head = model.get_output_embeddings()
-    paths = [p for p, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D) and module is not head]
+    linear = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    paths = [path for path, module in linear.items() if module is not head and module.weight.requires_grad]
     known = {path.rpartition(".")[2] for path in paths}
     if unknown := [name for name in wanted or () if name not in known]:
         raise NibbleError(f"lora.targets: no linear layer is {unknown[0]}; choose among {', '.join(sorted(known))}")

@@ -64,8 +64,7 @@ class Trainable:
     @torch.no_grad()
     def rehearse_step(self) -> None:
         """Takes a first step that changes nothing, so that the optimiser has all the memory that it will need."""
-        for name in self.masters:
-            self._gradient(name).zero_()
+        self._optimizer.zero_grad(set_to_none=False)
         self.step(0.0)
         for state in self._optimizer.state.values():
             state["step"].zero_()

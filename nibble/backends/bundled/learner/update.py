@@ -108,15 +108,16 @@ class Learner:
         """Keeps the policy's weights in these tensors, by name, so that publishing them takes no copy."""
         self._parts["policy"].move_into(tensors)
 
-    def rehearse(self, prompt_tokens: int, answer_tokens: int) -> None:
+    def rehearse(self, prompt_tokens: int, answer_tokens: int, *, optimizer: bool = True) -> None:
         """Takes an optimiser step and makes the largest passes that an update can ask for, and changes no weight.
 
-        A run that cannot fit fails here, before any time has gone into rollouts. Call it before `restore`.
+        A run that cannot fit fails here, before any time has gone into rollouts. The optimiser's step
+        resets its state, so after `restore` or an update, leave that out.
         """
         self._share = largest_share(self._settings, prompt_tokens, answer_tokens, self._micro_tokens)
         for step in self._share.steps:
             self._surviving(self._backward, step, None)
-            if step is self._share.steps[0]:
+            if optimizer and step is self._share.steps[0]:
                 for part in self._parts.values():
                     part.rehearse_step()
 

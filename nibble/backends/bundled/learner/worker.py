@@ -41,7 +41,13 @@ def main(connection: Connection) -> None:
         learner = Learner(model, setup.settings, dtype, send, ranks, lambda: load(setup.model), *saving)
         sender.attach(learner)
         learner.compile()
-        learner.rehearse(*setup.largest)
+        learner.progress = Heartbeat(send, setup)
+        if device.type == "cpu" and ranks.size == 1:
+            _pace(model, cores, learner.progress)
+        prompt_tokens, answer_tokens = setup.largest
+        if device.type == "cpu":  # where a pass over an answer that fills a generous limit could take hours
+            answer_tokens = min(answer_tokens, max(1, setup.settings.batch.micro_tokens - prompt_tokens))
+        learner.rehearse(prompt_tokens, answer_tokens)
 
         def restore(folder: Path) -> None:
             saved = partial(load, replace(setup.model, source=str(folder), revision=None))
@@ -50,9 +56,6 @@ def main(connection: Connection) -> None:
 
         if setup.checkpoint:
             restore(setup.checkpoint)
-        learner.progress = Heartbeat(send, setup)
-        if device.type == "cpu" and ranks.size == 1:
-            _pace(model, cores, learner.progress)
         free_memory()
         reply: object = m.Ready()
         while True:
@@ -77,6 +80,9 @@ def main(connection: Connection) -> None:
                         learner.save(unfinished)
                         if setup.settings.lora.rank:  # an adapter is restored from its state, which is small
                             learner.save_state(unfinished / STATE)
+                    reply = m.Ready()
+                case m.Rehearse():
+                    learner.rehearse(prompt_tokens, answer_tokens, optimizer=False)
                     reply = m.Ready()
                 case m.Restore(folder):
                     restore(folder)
