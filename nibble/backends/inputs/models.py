@@ -48,6 +48,8 @@ class Model:
     context: int | None  # the most tokens in prompt and answer together, where the model has a limit
     thinks: bool  # it writes a long thinking section before it answers
     multimodal: bool = False  # only its text half is trained
+    family: str = ""  # its text half's `model_type`
+    recurrent: bool = False  # some layers carry a state, in place of keys and values
 
     def identity(self) -> dict[str, str]:
         """What the config fingerprint holds. A folder counts by its content, wherever it lies."""
@@ -120,4 +122,6 @@ def _describe(source: str, revision: str | None, path: Path, thinks: bool) -> Mo
     if config.get("quantization_config"):
         raise ModelError(f"{source} is quantized, so its weights cannot be trained; use the unquantized model")
     context = config.get("max_position_embeddings") or config.get("n_positions")
-    return Model(source, revision, Shape.of(config), context, thinks, bool(config.get("text_config")))
+    multimodal, recurrent = bool(config.get("text_config")), "linear_attention" in (config.get("layer_types") or ())
+    family = str(config.get("model_type"))
+    return Model(source, revision, Shape.of(config), context, thinks, multimodal, family, recurrent)

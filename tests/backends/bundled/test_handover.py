@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
+import pytest
 
 from nibble.backends.bundled import messages as m
 from nibble.backends.bundled.driver.handover import Handover
@@ -52,6 +53,18 @@ def test_an_engine_that_dies_as_shared_weights_are_offered_does_not_strand_the_o
     handover.was_lost(1)
     handover.relay(offer := m.Broadcast(m.Layout([], [], []), None))
     assert sent == {0: [m.Load(1, offer)], 1: []}
+
+
+@pytest.mark.parametrize(("own", "sent", "warned"), [(0.004, 0.004, False), (0.004, 0.12, True), (0.3, 0.004, False)])
+def test_a_first_transfer_that_spoils_the_weights_is_not_taken_for_rounding(own, sent, warned):
+    plan = SimpleNamespace(transfer="files", tensor_parallel=1, learns_in_place=lambda _: False)
+    job, crew, journal = SimpleNamespace(plan=plan, settings=Settings()), SimpleNamespace(engines={0: Mock()}), Mock()
+    handover = Handover(job, crew, journal, Mock())
+    handover.was_loaded(0, m.UNKNOWN, PROBE + own)
+    handover.publish(0)
+    handover.was_published(m.Published(PROBE))
+    handover.was_loaded(0, 0, PROBE + sent)
+    assert journal.tell.called == warned
 
 
 def test_a_pushed_version_gives_each_engine_its_ranks_and_a_new_engine_a_new_group():

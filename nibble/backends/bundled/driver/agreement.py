@@ -19,6 +19,15 @@ class Agreement:
         self._first_gap: float | None = None
         self._last: tuple[Floats, Floats] | None = None
 
+    def begin(self, learner: Floats, unaided: Floats, sent: Floats) -> None:
+        """Takes the untrained model's scores: the learner's, and the engine's before and after it was sent them.
+
+        Without the second, a transfer that spoils the weights from the first would be taken for rounding. A server
+        that was running already may have held other weights, so the smaller gap counts.
+        """
+        if (gap := min(float(np.abs(learner - engine).mean()) for engine in (unaided, sent))) <= _OTHER_MODEL:
+            self._first_gap, self._last = gap, (learner, sent)
+
     def check(self, learner: Floats, engine: Floats) -> tuple[float, str | None]:
         """The mean gap in log-probability, and a warning if the engine seems not to have the learner's weights."""
         gap = float(np.abs(learner - engine).mean())

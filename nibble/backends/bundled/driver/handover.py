@@ -35,6 +35,7 @@ class Handover:
         self._loading: set[int] = set()
         self._group: list[int] = []  # the engines in the NCCL group, in order
         self._probes: dict[int, m.Floats] = {}
+        self._unaided: dict[int, m.Floats] = {}  # each engine's probe before it was sent any weights
         self._agreements: defaultdict[int, Agreement] = defaultdict(Agreement)
 
     @property
@@ -90,6 +91,8 @@ class Handover:
     def was_loaded(self, engine: int, version: int, probe: m.Floats) -> None:
         self._forget(engine)
         self._holds[engine], self._probes[engine] = version, probe
+        if version == m.UNKNOWN:
+            self._unaided[engine] = probe
         if engine in self.serving:
             self._holders[version].add(engine)
         self._settle(engine)
@@ -122,6 +125,8 @@ class Handover:
             self._holders[self.published].add(engine)
             self.started |= len(self.serving) == len(self._crew.engines)
             self._generation.join(engine)
+        if (unaided := self._unaided.pop(engine, None)) is not None and self.published == 0:
+            self._agreements[engine].begin(self._newest.probe, unaided, self._probes[engine])
         if engine in self._probes:
             self.gap, warning = self._agreements[engine].check(self._newest.probe, self._probes.pop(engine))
             self._journal.recorder.event("weights", step=self.published, engine=engine, logprob_gap=self.gap)

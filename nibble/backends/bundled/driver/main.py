@@ -29,7 +29,7 @@ class Driver:
         job = self._job
         self._inputs = check_inputs(job, *self._tried)
         on_vllm = job.plan.engine == "vllm"
-        self._vllm = supported_version(job.settings, job.plan, job.model.shape.tied) if on_vllm else None
+        self._vllm = supported_version(job.settings, job.plan, job.model) if on_vllm else None
         self._crew.reserve()
         resuming = job.resume and (job.out / LEDGER).exists()
         self._outset = find_outset(job.out, bool(self._inputs.held_out)) if resuming else Outset()

@@ -7,8 +7,9 @@ from typing import Any
 
 import httpx
 
-from nibble.backends.bundled.engines.vllm.command import QUIET, SUPPORTED, find_command
+from nibble.backends.bundled.engines.vllm.command import QUIET, SUPPORTED, find_command, lost_in_reload
 from nibble.backends.bundled.placement.plan import Plan
+from nibble.backends.inputs.models import Model
 from nibble.backends.settings.sections import Settings
 from nibble.core.endings import last_line
 from nibble.core.errors import ConfigError, NibbleError
@@ -16,7 +17,7 @@ from nibble.core.errors import ConfigError, NibbleError
 _SECONDS = 120.0
 
 
-def supported_version(s: Settings, plan: Plan, tied: bool) -> str:
+def supported_version(s: Settings, plan: Plan, model: Model) -> str:
     """Raises `ConfigError`."""
     if not s.placement.servers:
         try:
@@ -26,7 +27,7 @@ def supported_version(s: Settings, plan: Plan, tied: bool) -> str:
     versions, problems = [], []
     for number, address in enumerate(s.placement.servers, 1):  # an address may hold a password
         try:
-            versions.append(_of_server(address, s, plan, tied))
+            versions.append(_of_server(address, s, plan, model))
         except NibbleError as error:
             problems.append(f"placement.servers: server {number} {error}")
     if problems:
@@ -52,7 +53,7 @@ def _of_command(command: str) -> str:
     raise NibbleError(f"`{command} --version` gives no version ({last_line(done.stderr)}); install vLLM again")
 
 
-def _of_server(address: str, s: Settings, plan: Plan, tied: bool) -> str:
+def _of_server(address: str, s: Settings, plan: Plan, model: Model) -> str:
     try:
         with httpx.Client(base_url=address, timeout=_SECONDS, trust_env=False) as client:
             version = _checked(client.get("/version").raise_for_status().json()["version"])
@@ -63,9 +64,8 @@ def _of_server(address: str, s: Settings, plan: Plan, tied: bool) -> str:
     if info.status_code != httpx.codes.OK:
         raise NibbleError("has no weight routes; start it with VLLM_SERVER_DEV_MODE=1")
     config: dict[str, Any] = info.json()["vllm_config"]
-    # See plugin/nibble_tied_head.py.
-    if tied and plan.transfer != "adapters" and config["device_config"]["device"] == "cpu":
-        raise NibbleError("is on the CPU, where vLLM does not update a tied head; let nibble start it")
+    if plan.transfer != "adapters" and (lost := lost_in_reload(model, config["device_config"]["device"] == "cpu")):
+        raise NibbleError(f"cannot update {lost}, which needs nibble's plugin; let nibble start it")
     lora, adapters = config.get("lora_config") or {}, s.schedule.max_staleness + 2
     needs = {
         "--tokens-only": tokens.status_code != httpx.codes.FORBIDDEN,

@@ -10,6 +10,7 @@ from pathlib import Path
 from nibble.backends.bundled.messages import Setup
 from nibble.backends.bundled.placement.memory import MOST_RUNNING, total
 from nibble.backends.bundled.shell import ADDRESS
+from nibble.backends.inputs.models import Model
 
 # Its weight routes change between minor versions, and nibble's calls were read against this one.
 SUPPORTED = "0.32"
@@ -32,9 +33,17 @@ def _beside() -> str | None:
     return shutil.which("vllm", path=Path(sys.executable).parent)
 
 
+def lost_in_reload(model: Model, on_cpu: bool) -> str | None:
+    """Names the weights of this model that vLLM cannot update without plugin/nibble_reload.py."""
+    if model.family == "gpt_oss":
+        return "gpt-oss's experts and sinks"
+    if on_cpu and model.shape.used < 1:
+        return "experts on the CPU"
+    return "a tied head on the CPU" if on_cpu and model.shape.tied else None
+
+
 def needs_plugin(setup: Setup) -> bool:
-    """See plugin/nibble_tied_head.py."""
-    return not (setup.gpus or setup.settings.placement.servers) and setup.model.shape.tied
+    return not setup.settings.placement.servers and lost_in_reload(setup.model, not setup.gpus) is not None
 
 
 def serve_arguments(setup: Setup, socket: Path) -> list[str]:
@@ -61,10 +70,11 @@ def serve_arguments(setup: Setup, socket: Path) -> list[str]:
     flags += ["--disable-uvicorn-access-log", *(["--return-sampling-mask"] if s.sampling.top_p < 1 else [])]
     if not setup.gpus:  # where vLLM dies of a seeded request whose prompt it computes in chunks
         flags += ["--enforce-eager", "--no-enable-chunked-prefill"]
+        flags += ["--no-enable-prefix-caching"] * model.recurrent  # caching a recurrent state needs those chunks
     if plan.transfer in ("ipc", "nccl"):
         options["weight-transfer-config"] = json.dumps({"backend": plan.transfer})
     if needs_plugin(setup):
-        options["worker-extension-cls"] = "nibble_tied_head.Extension"
+        options["worker-extension-cls"] = "nibble_reload.Extension"
     if s.lora.rank:
         flags.append("--enable-lora")
         options["max-lora-rank"] = next(rank for rank in _LORA_RANKS if rank >= s.lora.rank)

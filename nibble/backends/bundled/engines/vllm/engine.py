@@ -125,7 +125,7 @@ class Engine:
         await order("/pause", mode="keep", clear_cache=str(not keep).lower())
         if isinstance(weights, Path):
             await order("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}})
-            if needs_plugin(self._setup):
+            if needs_plugin(self._setup) and self._setup.model.shape.tied and not self._setup.gpus:
                 await order("/collective_rpc", {"method": "pack_head"})
         else:
             assert weights is not None
