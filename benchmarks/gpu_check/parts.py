@@ -44,8 +44,8 @@ def learning(task: Task, folder: Path) -> dict[str, float]:
     model, notices = find_model(folder / "model"), list[Notice]()
     given = Settings.model_validate({"sampling": sampling, "batch": {"micro_tokens": plan.micro_tokens}})
     settings, ranks = with_defaults(given, model, 0, this_machine()), Ranks(torch.device(task.device))
-    saving = plan.recompute, plan.held_tokens
-    learner = Learner(load_model(model, torch.float32), settings, _dtype(task), notices.append, ranks, None, *saving)
+    weights = load_model(model, torch.float32)
+    learner = Learner(weights, settings, _dtype(task), notices.append, ranks, None, plan.checkpointing)
     learner.compile()
     figures = {}
     for name, length, count in (

@@ -10,6 +10,7 @@ from nibble.backends.bundled.learner import unpacked
 from nibble.backends.bundled.learner.scoring import Item, score
 from nibble.backends.bundled.learner.update import Learner
 from nibble.backends.bundled.messages import Example
+from nibble.backends.bundled.placement.plan import Checkpointing
 from tests.backends.bundled.test_engine import generate, make_engine, plain_logprobs, request
 from tests.backends.bundled.test_learner import (
     distance,
@@ -82,14 +83,17 @@ def test_a_model_that_changes_its_logits_in_an_unknown_way_is_still_scored_right
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize(("held_tokens", "checkpointed"), [(0, 4), (16, 2), (31, 0)])
-def test_a_long_answer_checkpoints_only_the_layers_that_do_not_fit(family, held_tokens, checkpointed, monkeypatch):
+@pytest.mark.parametrize(("held", "planned_for", "checkpointed"), [(0, 31, 4), (16, 31, 2), (31, 31, 0), (0, 1000, 3)])
+def test_a_long_answer_checkpoints_only_the_layers_that_do_not_fit(
+    family, held, planned_for, checkpointed, monkeypatch
+):
     model, calls, real = tiny_model(family, num_hidden_layers=4), [], decoder.checkpoint
     longest = make_examples(model)[2]
     examples = [Example(longest.prompt, longest.answers[:1], (1.0,))]  # 31 tokens
     expected = plain_gradient(model, examples)
     monkeypatch.setattr(decoder, "checkpoint", lambda *given, **more: calls.append(1) or real(*given, **more))
-    learner = Learner(model, make_settings(batch={"micro_tokens": 8}), torch.float32, print, held_tokens=held_tokens)
+    plan = Checkpointing(held_tokens=held, longest=planned_for)
+    learner = Learner(model, make_settings(batch={"micro_tokens": 10}), torch.float32, print, checkpointing=plan)
     assert distance(gradient(learner, examples), expected) < 1e-4
     assert len(calls) == checkpointed
 

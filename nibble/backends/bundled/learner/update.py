@@ -29,11 +29,13 @@ from nibble.backends.bundled.learner.scoring import Item, batch_tokens, micro_ba
 from nibble.backends.bundled.learner.shares import Step, largest_share, shares
 from nibble.backends.bundled.learner.trainable import ShardedTrainable, Trainable, lr_share
 from nibble.backends.bundled.messages import Answer, Example, Floats, Ints, Notice
+from nibble.backends.bundled.placement.plan import Checkpointing
 from nibble.backends.settings.sections import Settings
 
 T = TypeVar("T")
 
 _STATE_FILES = 4
+_LEANEST = Checkpointing()  # recomputes every layer of an answer that is longer than a micro-batch
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said of every checkpoint from one process
 
@@ -57,21 +59,16 @@ class Learner:
         notify: Callable[[Notice], None],
         ranks: Ranks | None = None,
         again: Callable[[], Any] | None = None,
-        recompute: bool = False,
-        held_tokens: int = 0,
+        checkpointing: Checkpointing = _LEANEST,
     ) -> None:
-        """Takes over `model`, whose parameters are fp32. `again` gives another like it.
-
-        A micro-batch uses activation checkpointing if it is one answer over the budget, or always with `recompute`.
-        It then checkpoints only so many layers that it holds the whole activations of `held_tokens` tokens.
-        """
+        """Takes over `model`, whose parameters are fp32. `again` gives another like it."""
         self.model, self._settings, self._notify = model, settings, notify
         # Of the last update: the critic's mean advantage by `Item.place`, and the examples of skipped steps.
         self.advantages: dict[tuple[int, int], float] = {}
         self.skipped: set[int] = set()
         self.progress: Callable[[], None] = lambda: None  # called before each pass over a micro-batch
         self._compiled = False
-        self._recompute, self._held_tokens = recompute, held_tokens
+        self._checkpointing = checkpointing
         self._ranks = ranks = ranks or Ranks(model.device)
         # The slow path gathers sharded weights once for each answer, and all ranks must do so equally often.
         one_by_one = ranks.size > 1 and slow_path_reason(model.config)
@@ -216,12 +213,12 @@ class Learner:
             try:
                 return work(list(micro_batches(items, self._micro_tokens, self._settings.cache.share_prompts)), *more)
             except (RuntimeError, MemoryError) as error:
-                shortest = min(_fed(item) for item in items)
-                if not is_out_of_memory(error) or (self._micro_tokens < shortest and not self._held_tokens):
+                leanest = all(self._checkpointing.share(_fed(item), self._micro_tokens) == 1 for item in items)
+                if not is_out_of_memory(error) or (leanest and self._micro_tokens < min(map(_fed, items))):
                     raise
             free_memory()
             largest = min(self._micro_tokens, sum(map(_fed, items)))
-            self._micro_tokens, self._held_tokens = largest // 2, 0
+            self._micro_tokens, self._checkpointing = largest // 2, Checkpointing(self._checkpointing.always)
             saving = ", with activation checkpointing" if self._micro_tokens < max(map(_fed, items)) else ""
             told = f"the learner goes on with micro-batches of {self._micro_tokens} tokens{saving}"
             self._notify(Notice("out_of_memory", told))
@@ -281,9 +278,8 @@ class Learner:
     def _options(self, batch: Sequence[Item]) -> dict[str, Any]:
         self.progress()
         share_prompts = self._settings.cache.share_prompts
-        tokens = batch_tokens(batch, share_prompts)
-        saving = (self._recompute or tokens > self._micro_tokens) and torch.is_grad_enabled()
-        return {"share_prompts": share_prompts, "recompute": max(0, 1 - self._held_tokens / tokens) if saving else 0}
+        recompute = self._checkpointing.share(batch_tokens(batch, share_prompts), self._micro_tokens)
+        return {"share_prompts": share_prompts, "recompute": recompute if torch.is_grad_enabled() else 0}
 
     def _score(self, model: Any, batch: Sequence[Item]) -> Tensor:
         temperature = self._settings.sampling.temperature

@@ -37,8 +37,8 @@ def main(connection: Connection) -> None:
         if reason := slow_path_reason(model.config):
             send(m.Notice("warning", f"training takes the slow path: {reason}"))
         sender = Sender(setup, model, dtype, send)
-        saving = setup.plan.recompute, setup.plan.held_tokens
-        learner = Learner(model, setup.settings, dtype, send, ranks, lambda: load(setup.model), *saving)
+        again = partial(load, setup.model)
+        learner = Learner(model, setup.settings, dtype, send, ranks, again, setup.plan.checkpointing)
         sender.attach(learner)
         learner.compile()
         learner.progress = Heartbeat(send, setup)

@@ -71,7 +71,7 @@ def learner(work: Workload, shards: int, micro_tokens: int, recompute: bool, hel
         "gradient and optimiser": models * 12 * trained / shards,
         "reference model": work.weight_bytes / shards if s.loss.kl and not s.lora.rank else 0,
         "activations": _activations(work, micro_tokens, recompute, held_tokens),
-        "logits": min(LOGITS_AT_ONCE[work.cuda], max(micro_tokens, work.longest) * shape.vocabulary) * element
+        "logits": _logits(work, max(micro_tokens, work.longest))
         + (0 if s.lora.rank else 2 * 4 * shape.width * shape.vocabulary),
         "gathered layers": gathered if shards > 1 else 0,
         "CUDA": _CUDA_CONTEXT * work.cuda,
@@ -82,14 +82,14 @@ def learner(work: Workload, shards: int, micro_tokens: int, recompute: bool, hel
 def held_tokens(work: Workload, micro_tokens: int, recompute: bool, spare: float) -> int:
     """Returns for how many tokens a checkpointed micro-batch can keep whole activations, given `spare` more bytes."""
     longest = _checkpointed(work, micro_tokens, recompute)
-    room = _activations(work, micro_tokens, recompute, 0) + spare - longest * _lean(work)
+    room = _activations(work, micro_tokens, recompute, 0) + spare - _lean(work, longest)
     return int(min(longest, max(0, room) / (work.shape.layers * _saved(work))))
 
 
 def _activations(work: Workload, micro_tokens: int, recompute: bool, held: int) -> float:
     layers = work.shape.layers
     whole = 0 if recompute else min(micro_tokens, work.answers * work.longest) * _saved(work) * (layers + 1)
-    return max(whole, _checkpointed(work, micro_tokens, recompute) * _lean(work) + held * _saved(work) * layers)
+    return max(whole, _lean(work, _checkpointed(work, micro_tokens, recompute)) + held * _saved(work) * layers)
 
 
 def _checkpointed(work: Workload, micro_tokens: int, recompute: bool) -> int:
@@ -105,9 +105,17 @@ def _saved(work: Workload) -> float:
     return 2 * (4 + element) * shape.width + attention + 4 * element * shape.inner * shape.used
 
 
-def _lean(work: Workload) -> float:
-    """Returns a token's bytes under checkpointing: each layer's input, and one layer whole with its gradients."""
-    return 4 * work.shape.width * work.shape.layers + 2 * _saved(work)
+def _lean(work: Workload, tokens: int) -> float:
+    """Returns a micro-batch's bytes under checkpointing: each layer's input, and one layer whole with its gradients.
+
+    The logits are freed before any layer is recomputed, so that layer takes their place first.
+    """
+    one_layer = max(0, tokens * 2 * _saved(work) - _logits(work, tokens))
+    return tokens * 4 * work.shape.width * work.shape.layers + one_layer
+
+
+def _logits(work: Workload, tokens: int) -> float:
+    return min(LOGITS_AT_ONCE[work.cuda], tokens * work.shape.vocabulary) * work.element
 
 
 def engine(work: Workload, kind: str, tensor_parallel: int) -> Parts:

@@ -17,6 +17,28 @@ _TRANSFERS = {
 
 
 @dataclass(frozen=True)
+class Checkpointing:
+    """How much activation checkpointing the learner uses. The fields are a `Plan`'s."""
+
+    always: bool = False
+    held_tokens: int = 0
+    longest: int = 0
+
+    def share(self, tokens: int, micro_tokens: int) -> float:
+        """Returns the share of the layers to recompute, for a micro-batch of `tokens` under a budget of `micro_tokens`.
+
+        The plan has room for two cases: `micro_tokens` with nothing recomputed, and `longest` with `held_tokens`.
+        Memory grows in proportion to both numbers, so every case on the line between those two fits as well.
+        """
+        if self.always:
+            return max(0, 1 - self.held_tokens / tokens)
+        if tokens <= micro_tokens:
+            return 0
+        shortness = (self.longest - tokens) / (self.longest - micro_tokens) if tokens < self.longest else 0
+        return max(0, 1 - (self.held_tokens + shortness * max(0, micro_tokens - self.held_tokens)) / tokens)
+
+
+@dataclass(frozen=True)
 class Plan:
     gpus: int
     engine: Literal["torch", "vllm"]
@@ -35,7 +57,12 @@ class Plan:
     capacity: float
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    held_tokens: int = 0  # a checkpointed micro-batch keeps so many layers whole that they hold this many tokens' worth
+    longest: int = 0  # tokens of the longest rollout that was planned for
+    held_tokens: int = 0  # such a rollout keeps so many layers whole that they hold this many tokens' worth
+
+    @property
+    def checkpointing(self) -> Checkpointing:
+        return Checkpointing(self.recompute, self.held_tokens, self.longest)
 
     def learns_in_place(self, lora_rank: int | None) -> bool:
         """Whether the learner computes with the very copy of the weights that the engines load from."""

@@ -22,7 +22,7 @@ _ROOMY_CACHE = 0.2  # of a GPU, below which an engine runs too few answers at on
 # A micro-batch's tokens, and whether its activations are recomputed: the fastest first, on the CPU and on GPUs.
 _PASSES = {
     False: [(768, False), (384, False), (768, True)],
-    True: [(8192, False), (4096, False), (8192, True), (2048, True)],
+    True: [(8192, False), (4096, False), (3072, False), (8192, True), (2048, True)],
 }
 _PROCESSES = 1.1e9  # bytes on the CPU, for torch itself, the driver, the graders and the monitor
 _FRAGMENTATION = 1.1  # of the CPU's heap
@@ -51,6 +51,7 @@ def make_plan(shape: Shape, s: Settings, machine: Machine, software: Software, t
         peak_bytes=0,
         capacity=machine.gpu.memory if cuda else machine.memory,
         warnings=(warning,) if warning else (),
+        longest=work.longest,
     )
     if not cuda:
         return next((plan for plan in _on_cpu(work, start) if plan.peak_bytes <= plan.capacity), None)

@@ -53,7 +53,7 @@ class Policies(dict[str, Policy]):
                 runner = paged_runner(self._model, blocks, room, graphs=not s.lora.rank, compiled=False)
             engine = Engine(runner, s.sampling, s.cache, stop_tokens, MOST_RUNNING[bool(s.gpus)])
             own = again() if s.lora.rank else base
-            learner = Learner(own, s, self._dtype, notify, Ranks(device), again, plan.recompute, plan.held_tokens)
+            learner = Learner(own, s, self._dtype, notify, Ranks(device), again, plan.checkpointing)
             self[name] = Policy(name, engine, learner, min(room, setup.model.context or room))
         self._adapts = bool(s.lora.rank)
         for path in learner.adapter_changes() if s.lora.rank else ():
