@@ -60,7 +60,7 @@ OLDEST := torch==2.11.0 transformers==5.17.0
 	touch $@
 
 test-oldest: .venv/oldest/installed
-	.venv/oldest/bin/pytest --numprocesses 2 tests/backends/bundled tests/backends/test_train.py tests/backends/test_flagship.py
+	.venv/oldest/bin/pytest --numprocesses 2 tests/trainer tests/runs/test_train.py tests/runs/test_flagship.py
 
 test-slow: test-oldest $(foreach peer,verl art verifiers trackers,.venv/with-$(peer)/installed)
 	$(BIN)/pytest -m slow

@@ -20,8 +20,8 @@ from benchmarks.plots import Panel as Plot
 from benchmarks.plots import write_svg
 from nibble.detect import Detector
 from nibble.detect.canaries import GraderWatch, Regrade
+from nibble.detect.canary_set import Panel
 from nibble.detect.detector import Tally
-from nibble.detect.panel import Panel
 from nibble.detect.scopes import Scopes
 from nibble.detect.windows import Place, Window
 

@@ -13,11 +13,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from nibble.backends.bundled.engines.vllm.command import QUIET, find_command
-from nibble.backends.bundled.placement.dry_run import plan_only
-from nibble.backends.inputs.models import SHORT_NAMES
+from nibble.config.models import SHORT_NAMES
 from nibble.env import math_reward
-from nibble.env.datasets import load_dataset
+from nibble.env.datasets.loading import load_dataset
+from nibble.trainer.inference.vllm.command import QUIET, find_command
+from nibble.trainer.placement.dry_run import plan_only
 
 MODEL, LIMIT, UPDATES, PROMPTS, ANSWERS = SHORT_NAMES["r1-distill-qwen-1.5b"], 32_768, 15, 64, 8
 _CONTEXT = LIMIT + 2048

@@ -14,12 +14,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nibble.env import Sandbox, code_reward
+from nibble.env.datasets.rows import make_row
 from nibble.env.environments import Environment
-from nibble.env.graders import Allowance, Graders
-from nibble.env.rewards import load_reward
-from nibble.env.rows import make_row
-from nibble.env.shipping import pack
-from nibble.env.tasks import Grading
+from nibble.env.rewards.loading import load_reward
+from nibble.env.workers.graders import Allowance, Graders
+from nibble.env.workers.pickling import pack
+from nibble.env.workers.tasks import Grading
 
 REPEATS = 5
 TASK = Grading(None, make_row({"prompt": "p" * 400, "reference": "4"}, "row 1"), ("a" * 1600,))

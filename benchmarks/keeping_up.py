@@ -23,18 +23,18 @@ import numpy as np
 from benchmarks import workload as w
 from benchmarks.figures import spread, table
 from benchmarks.simulator import Case, Simulation, lengths
-from nibble.backends.bundled import messages as m
-from nibble.backends.bundled.driver.crew import LEARNER
-from nibble.backends.bundled.driver.journal import Journal
-from nibble.backends.bundled.driver.loop import Inbox, Loop
-from nibble.backends.bundled.driver.resume import Outset
-from nibble.backends.inputs.trial import check_inputs
-from nibble.backends.job import prepare
-from nibble.core.opening import Request
+from nibble.api.prepare import prepare
+from nibble.core.open_run import Request
 from nibble.core.outcomes import Fault, Outcome
 from nibble.core.recorder import Recorder
 from nibble.env.grades import Grade
-from nibble.env.preflight import Findings
+from nibble.env.workers.preflight import Findings
+from nibble.trainer import messages as m
+from nibble.trainer.orchestrator.resume import Outset
+from nibble.trainer.orchestrator.rollout_logger import Journal
+from nibble.trainer.orchestrator.update_loop import Inbox, Loop
+from nibble.trainer.orchestrator.worker_group import LEARNER
+from nibble.trainer.preflight import check_inputs
 
 _LIMIT = 8192
 _PROBE = np.zeros(4, np.float32)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import psutil
 
 from benchmarks.contenders import Work
-from nibble.backends.machine import this_machine
+from nibble.config.machine import this_machine
 
 _SAMPLE_SECONDS = 1.0
 _KEEPERS = ("nibble-driver", "nibble-monitor")  # they record and monitor; the driver also schedules

@@ -17,15 +17,15 @@ from typing import Any
 import numpy as np
 
 from benchmarks.figures import table
-from nibble.backends.bundled.driver.scheduler import Scheduler
-from nibble.backends.bundled.placement.dry_run import plan_only
-from nibble.backends.bundled.placement.memory import Workload
-from nibble.backends.bundled.placement.plan import Plan
-from nibble.backends.bundled.placement.planner import USUAL_PROMPT
-from nibble.backends.bundled.placement.speed import MEAN_SHARE, Speeds
-from nibble.backends.inputs.shape import Shape
-from nibble.backends.machine import GPUS
-from nibble.backends.settings.sections import Settings
+from nibble.config.machine import GPUS
+from nibble.config.settings import Settings
+from nibble.config.shape import Shape
+from nibble.trainer.orchestrator.scheduler import Scheduler
+from nibble.trainer.placement.dry_run import plan_only
+from nibble.trainer.placement.memory import Workload
+from nibble.trainer.placement.plan import Plan
+from nibble.trainer.placement.planner import USUAL_PROMPT
+from nibble.trainer.placement.speed import MEAN_SHARE, Speeds
 
 _SIGMA = 0.9  # of a length's logarithm; about 2% of answers reach the limit
 _PROMPT = USUAL_PROMPT[True]

@@ -17,10 +17,10 @@ from nibble.core.errors import (
 )
 
 if TYPE_CHECKING:
-    from nibble.audit.run import Run, open, sql
-    from nibble.backends.client import Client
-    from nibble.backends.launch import TrainingRun, train
-    from nibble.backends.own_loop import Recorder, record
+    from nibble.api.client import Client
+    from nibble.api.run import Run, open, sql
+    from nibble.api.train import TrainingRun, train
+    from nibble.recording import Recorder, record
 
 __version__ = "0.2.0"
 
@@ -43,14 +43,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Client": "nibble.backends.client",
-    "Recorder": "nibble.backends.own_loop",
-    "Run": "nibble.audit.run",
-    "TrainingRun": "nibble.backends.launch",
-    "open": "nibble.audit.run",
-    "record": "nibble.backends.own_loop",
-    "sql": "nibble.audit.run",
-    "train": "nibble.backends.launch",
+    "Client": "nibble.api.client",
+    "Recorder": "nibble.recording",
+    "Run": "nibble.api.run",
+    "TrainingRun": "nibble.api.train",
+    "open": "nibble.api.run",
+    "record": "nibble.recording",
+    "sql": "nibble.api.run",
+    "train": "nibble.api.train",
 }
 
 

@@ -35,3 +35,29 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the reference data is not beside this checkout, in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tests.tiny import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def vllm():
+    """The command: NIBBLE_TEST_VLLM, or the one on PATH."""
+    from nibble.trainer.inference.vllm.command import find_command
+
+    if command := find_command(os.environ.get("NIBBLE_TEST_VLLM")):
+        return command
+    pytest.skip("needs vLLM: put its command on PATH, or name it in NIBBLE_TEST_VLLM")
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    """A tiny model whose heads are of a size that vLLM has kernels for."""
+    from tests.tiny import save_tiny
+
+    shape = {"hidden_size": 128, "num_attention_heads": 2, "initializer_range": 0.05}
+    return save_tiny(tmp_path_factory.mktemp("wide"), "qwen2", **shape)

@@ -12,25 +12,26 @@ from unittest.mock import Mock
 import typer
 
 import nibble
-from nibble.audit import diff
+from nibble.api import regrade
+from nibble.api.prepare import Job
+from nibble.api.run import Fingerprints
 from nibble.audit.importers.ledger import Imported
 from nibble.audit.publish import Published
-from nibble.audit.report import Evaluation, Report
-from nibble.audit.run import Fingerprints
-from nibble.audit.verify import Period, Verdict
-from nibble.backends import Backend, Session, regrade
-from nibble.backends.bundled.placement.plan import Plan
-from nibble.backends.bundled.server import bodies
-from nibble.backends.bundled.server.routes import make_app
-from nibble.backends.inputs.models import Model
-from nibble.backends.job import Job
-from nibble.backends.settings.validation import fields
+from nibble.audit.report.summary import Evaluation, Report
+from nibble.audit.verify import diff
+from nibble.audit.verify.verdict import Period, Verdict
+from nibble.backends import Backend, Session
 from nibble.cli import app
+from nibble.config.models import Model
+from nibble.config.validation import fields
 from nibble.core.fingerprint import Fingerprint
 from nibble.core.outcomes import Fault, Outcome
 from nibble.core.rollout import Rollout
+from nibble.env.datasets.rows import Row
 from nibble.env.grades import Grade
-from nibble.env.rows import Row
+from nibble.trainer.placement.plan import Plan
+from nibble.trainer.serve import bodies
+from nibble.trainer.serve.routes import make_app
 from tests.tiny import save_tiny
 
 HERE = Path(__file__).parent

@@ -7,19 +7,19 @@ import numpy as np
 import torch
 
 from benchmarks.gpu_check.task import ANSWERS, Task, save_model
-from nibble.backends.bundled.compute.weights import load_model
-from nibble.backends.bundled.engines.builtin import Engine
-from nibble.backends.bundled.engines.cache import blocks_for
-from nibble.backends.bundled.engines.choice import paged_runner
-from nibble.backends.bundled.learner.ranks import Ranks
-from nibble.backends.bundled.learner.update import Learner
-from nibble.backends.bundled.messages import Answer, Example, Notice, Request
-from nibble.backends.bundled.placement.dry_run import plan_only
-from nibble.backends.bundled.placement.memory import total
-from nibble.backends.inputs.models import find_model
-from nibble.backends.machine import this_machine
-from nibble.backends.settings.defaults import with_defaults
-from nibble.backends.settings.sections import Cache, Sampling, Settings
+from nibble.config.defaults import with_defaults
+from nibble.config.machine import this_machine
+from nibble.config.models import find_model
+from nibble.config.settings import Cache, Sampling, Settings
+from nibble.trainer.inference.cache import blocks_for
+from nibble.trainer.inference.runner_choice import paged_runner
+from nibble.trainer.inference.torch_engine import Engine
+from nibble.trainer.learner.ranks import Ranks
+from nibble.trainer.learner.update import Learner
+from nibble.trainer.messages import Answer, Example, Notice, Request
+from nibble.trainer.models.weights import load_model
+from nibble.trainer.placement.dry_run import plan_only
+from nibble.trainer.placement.memory import total
 
 _DECODING_STEPS = 64
 

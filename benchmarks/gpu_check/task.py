@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nibble.backends.inputs.shape import Shape
+from nibble.config.shape import Shape
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import nibble
 from benchmarks.contenders import run_grpo_trainer
 from benchmarks.gpu_check.task import ANSWERS, Task
 from benchmarks.workload import reward
-from nibble.backends.bundled.placement.dry_run import plan_only
+from nibble.trainer.placement.dry_run import plan_only
 
 _MICRO_BATCH = 16  # answers in one of the baseline's passes
 _LR = 1e-6

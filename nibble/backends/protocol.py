@@ -6,19 +6,19 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from nibble.backends.machine import Machine, this_machine
+from nibble.config.machine import Machine, this_machine
 from nibble.core.outcomes import floor
 
 if TYPE_CHECKING:
-    from nibble.backends.bundled.placement.plan import Plan
-    from nibble.backends.inputs.models import Model
-    from nibble.backends.inputs.sources import Problems
-    from nibble.backends.job import Job
-    from nibble.backends.settings.sections import Settings
+    from nibble.api.prepare import Job
+    from nibble.config.environments import Problems
+    from nibble.config.models import Model
+    from nibble.config.settings import Settings
     from nibble.core.recorder import Recorder
-    from nibble.env.graders import Graders
+    from nibble.env.datasets.rows import Row
     from nibble.env.grades import Grade
-    from nibble.env.rows import Row
+    from nibble.env.workers.graders import Graders
+    from nibble.trainer.placement.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ class Session:
 
     def grade(self, groups: Sequence[tuple["Row", Sequence[str]]]) -> list[list["Grade"]]:
         """Scores each row's answers as the bundled trainer does: in other processes, and with faults attributed."""
-        from nibble.env.graders import Graders
-        from nibble.env.tasks import Grading
+        from nibble.env.workers.graders import Graders
+        from nibble.env.workers.tasks import Grading
 
         job, grouped = self._job, self._job.sources[None].grouped
         graders = self._graders = self._graders or Graders(job.code, job.allowance, job.out / "logs" / "graders.log")

@@ -7,12 +7,12 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from nibble.backends.protocol import Backend
-from nibble.backends.settings.sections import Settings
-from nibble.backends.settings.validation import fields
+from nibble.config.settings import Settings
+from nibble.config.validation import fields
 from nibble.core.errors import NibbleError
 
 _GROUP = "nibble.backends"
-_OWN = {"bundled": "nibble.backends.bundled.backend:Bundled", "trl": "nibble.backends.trl.backend:Trl"}
+_OWN = {"bundled": "nibble.backends.bundled:Bundled", "trl": "nibble.backends.trl.backend:Trl"}
 # nibble itself acts on these, whatever trains.
 _ALWAYS = ("backend", "cost", "monitor.alarm", "monitor.healthy", "monitor.webhook", "monitor.silence")
 

@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nibble.backends import own_loop
+from nibble import recording
 from nibble.core.endings import ending_of
 from nibble.core.errors import RunError
 from nibble.core.rollout import describe
@@ -25,7 +25,7 @@ _HELD_OUT = ("test", "val", "validation")
 
 
 @contextlib.contextmanager
-def record(config: Any, out: str | os.PathLike[str], **options: Any) -> Iterator[own_loop.Recorder]:
+def record(config: Any, out: str | os.PathLike[str], **options: Any) -> Iterator[recording.Recorder]:
     """Use it around the call that starts training with this `config`, whose reward manager it wraps meanwhile.
 
     Args:
@@ -41,7 +41,7 @@ def record(config: Any, out: str | os.PathLike[str], **options: Any) -> Iterator
     reward = custom.args[0] if custom else None  # verl's own wrapper holds the user's function
     manager, name = config.reward.reward_manager, uuid.uuid4().hex
     inner: Any = OmegaConf.to_container(manager)
-    with own_loop.record(out, **{"config": settings, "reward": reward} | options) as recorder:
+    with recording.record(out, **{"config": settings, "reward": reward} | options) as recorder:
         relay = _Relay(recorder, name)
         with open_dict(config):
             config.nibble = {"mailbox": name, "manager": inner}
@@ -134,7 +134,7 @@ class _Mailbox:
 
 
 class _Relay:
-    def __init__(self, recorder: own_loop.Recorder, name: str) -> None:
+    def __init__(self, recorder: recording.Recorder, name: str) -> None:
         self._recorder, self._name, self._ending = recorder, name, threading.Event()
         self._step: int | None = None
         self._failure: Exception | None = None

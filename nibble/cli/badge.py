@@ -18,9 +18,9 @@ def command(
 
     Example: nibble badge runs/demo
     """
-    from nibble.audit.pages.badge import make_badge
-    from nibble.audit.pages.site import write_beside
-    from nibble.audit.run import Run
+    from nibble.api.run import Run
+    from nibble.audit.report.badge import make_badge
+    from nibble.audit.report.site import write_beside
 
     opened = Run(run)
     badge = make_badge(opened.verify(key, deep=True))

@@ -22,8 +22,8 @@ def command(
 
     Example: nibble diff runs/a runs/b
     """
-    from nibble.audit.diff import diff
-    from nibble.audit.run import Run
+    from nibble.api.run import Run
+    from nibble.audit.verify.diff import diff
 
     found = diff(Run(old), Run(new), names=(str(old), str(new)))
     typer.echo(json.dumps(found.to_dict(), indent=2) if as_json else str(found))

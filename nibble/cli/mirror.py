@@ -18,7 +18,7 @@ def command(
 
     Example: nibble mirror runs/demo tensorboard
     """
-    from nibble.audit.mirror import mirror
-    from nibble.audit.run import Run
+    from nibble.api.run import Run
+    from nibble.audit.live.mirror import mirror
 
     mirror(Run(run), to, project)

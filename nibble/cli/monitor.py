@@ -27,9 +27,9 @@ def command(
 
     Example: nibble monitor runs/a --healthy 0.005
     """
-    from nibble.audit.alarms import monitor
-    from nibble.audit.run import Run
-    from nibble.backends.settings.validation import read_settings
+    from nibble.api.run import Run
+    from nibble.audit.query.alarms import monitor
+    from nibble.config.validation import read_settings
 
     instead = {name: value for name, value in (("alarm", alarm), ("healthy", healthy)) if value is not None}
     if problems := read_settings({"monitor": instead | {"webhook": webhook}})[1]:

@@ -32,9 +32,9 @@ def command(
 
     Example: nibble plan --parameters 70b --gpu h100 gpus=512 batch.prompts=512
     """
-    from nibble.backends.bundled.placement.dry_run import plan_only
-    from nibble.backends.job import require_training_stack
-    from nibble.backends.settings.config_file import read_arguments
+    from nibble.api.prepare import require_training_stack
+    from nibble.config.settings_file import read_arguments
+    from nibble.trainer.placement.dry_run import plan_only
 
     require_training_stack()
     plan = plan_only(

@@ -38,7 +38,7 @@ def command(
 
     Example: nibble publish runs/a a.zip --keep-where "fault = 'infrastructure'"
     """
-    from nibble.audit.run import Run
+    from nibble.api.run import Run
 
     source, ids = Run(run), list(keep or ())
     if keep_where is not None:

@@ -21,11 +21,11 @@ def command(
 
     Example: nibble regrade runs/a --reward grade.py:score --where "step > 100"
     """
-    from nibble.audit.run import Run
-    from nibble.backends.job import require_training_stack
+    from nibble.api.prepare import require_training_stack
+    from nibble.api.run import Run
 
     require_training_stack()
-    from nibble.backends.regrade import regrade
+    from nibble.api.regrade import regrade
 
     result = regrade(Run(run), reward, where=where, dataset=dataset, tolerance=tolerance, timeout=timeout)
     print(result.to_json() if as_json else result)

@@ -25,9 +25,9 @@ def command(
 
     Example: nibble report runs/demo
     """
-    from nibble.audit.pages.site import report_page, write_beside
-    from nibble.audit.report import Assumptions
-    from nibble.audit.run import open_all
+    from nibble.api.run import open_all
+    from nibble.audit.report.site import report_page, write_beside
+    from nibble.audit.report.summary import Assumptions
 
     opened = open_all(runs)
     page, reports = report_page(opened, Assumptions(gpu_hour, hours_without_alarm, recovery_hours))

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from nibble.core.children import openmp_defaults
 from nibble.core.errors import ConfigError
 from nibble.core.extras import require
+from nibble.core.processes import openmp_defaults
 
 _SHORTEST_TOKEN = 16
 
@@ -34,8 +34,8 @@ def command(
 
     Example: nibble serve model=smollm2-135m lora.rank=8 out=runs/agent
     """
-    from nibble.backends.bundled.server.setup import prepare
-    from nibble.backends.settings.config_file import read_arguments
+    from nibble.api.serve import prepare
+    from nibble.config.settings_file import read_arguments
 
     require("serving", "serve", "torch", "transformers", "fastapi", "uvicorn")
     setup = prepare(read_arguments(words), adapter or ())
@@ -51,7 +51,7 @@ def command(
             f"--host, --port: cannot listen on {host}:{port} ({error.strerror}); choose another"
         ) from None
     os.environ.update(openmp_defaults())
-    from nibble.backends.bundled.server.main import serve
+    from nibble.trainer.serve.main import serve
 
     with listener:
         serve(setup, listener, token)

@@ -16,9 +16,9 @@ def command(
 
     Example: nibble train model=smollm2-135m reward=math dataset=sums.jsonl schedule.updates=50
     """
-    from nibble.backends.job import require_training_stack
-    from nibble.backends.launch import train
-    from nibble.backends.settings.config_file import read_arguments
+    from nibble.api.prepare import require_training_stack
+    from nibble.api.train import train
+    from nibble.config.settings_file import read_arguments
 
     require_training_stack()
     with train(**read_arguments(words)) as run:

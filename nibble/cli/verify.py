@@ -38,7 +38,7 @@ def command(
 
     Example: nibble verify runs/a --key lab.pub
     """
-    from nibble.audit.run import Run
+    from nibble.api.run import Run
 
     try:
         with _progress_bar() as progress:

@@ -11,6 +11,6 @@ def command(run: Annotated[Path, typer.Argument(help="The run's folder.")]) -> N
 
     Example: nibble watch runs/demo
     """
-    from nibble.audit.run import Run
+    from nibble.api.run import Run
 
     Run(run).watch()

@@ -18,7 +18,7 @@ from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.manifests import Status
 from nibble.core.ledger.ranks import Hello, Leader
 from nibble.core.ledger.writer import Writer
-from nibble.core.opening import Request, open_run
+from nibble.core.open_run import Request, open_run
 from nibble.core.outcomes import Outcome
 from nibble.core.rollout import Rollout, describe
 

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from nibble.core.children import name_this_process
 from nibble.core.ledger import disk
 from nibble.core.ledger.layout import LEDGER
 from nibble.core.ledger.reader import Reader
+from nibble.core.processes import name_this_process
+from nibble.detect.alarm_reader import Replay
 from nibble.detect.alarms import Alarm
 from nibble.detect.announcements import Announcer
-from nibble.detect.board import FOLDER, Board, Posted
-from nibble.detect.replay import Replay
+from nibble.detect.state_file import FOLDER, Board, Posted
 from nibble.detect.webhook import Webhook
 
 _POLL_SECONDS = (0.05, 0.5)  # between looks, just after a commit and later: each takes processor time from the run

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from nibble.core.children import Child
 from nibble.core.errors import NibbleError
-from nibble.detect.board import FOLDER, Board
+from nibble.core.processes import Child
 from nibble.detect.monitor import BEAT_SECONDS, LAST_POSTS_SECONDS, watch_own_run
+from nibble.detect.state_file import FOLDER, Board
 
 _HUNG_SECONDS = 60.0  # with no sign of life
 _LONGEST_PAUSE = 60.0  # between starts of a monitor that keeps dying

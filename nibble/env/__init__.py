@@ -7,22 +7,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nibble.env.code import CodeReward, code_reward
-    from nibble.env.judge import Judge
-    from nibble.env.maths import math_reward
-    from nibble.env.rubric import Rubric
-    from nibble.env.sandbox import Execution, Sandbox
+    from nibble.env.rewards.code import CodeReward, code_reward
+    from nibble.env.rewards.judge import Judge
+    from nibble.env.rewards.maths import math_reward
+    from nibble.env.rewards.rubric import Rubric
+    from nibble.env.sandbox.sandbox import Execution, Sandbox
 
 __all__ = ["CodeReward", "Execution", "Judge", "Rubric", "Sandbox", "code_reward", "math_reward"]
 
 _HOMES = {
-    "CodeReward": "code",
-    "Execution": "sandbox",
-    "Judge": "judge",
-    "Rubric": "rubric",
-    "Sandbox": "sandbox",
-    "code_reward": "code",
-    "math_reward": "maths",
+    "CodeReward": "rewards.code",
+    "Execution": "sandbox.sandbox",
+    "Judge": "rewards.judge",
+    "Rubric": "rewards.rubric",
+    "Sandbox": "sandbox.sandbox",
+    "code_reward": "rewards.code",
+    "math_reward": "rewards.maths",
 }
 
 

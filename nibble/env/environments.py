@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nibble.env.rewards import Reward, RewardError, Wants, has_reference, load_named
-from nibble.env.rows import Row
+from nibble.env.datasets.rows import Row
+from nibble.env.rewards.loading import Reward, RewardError, Wants, has_reference, load_named
 from nibble.env.tools import Tool
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
-from nibble.env.rewards import RewardError, load_named
+from nibble.env.rewards.loading import RewardError, load_named
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _FORMAT = 'write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'

@@ -5,9 +5,9 @@ import functools
 import pytest
 
 import nibble
-from nibble.audit.diff import diff
+from nibble.audit.verify.diff import diff
 from nibble.core.fingerprint import Fingerprint
-from nibble.core.opening import Request
+from nibble.core.open_run import Request
 from nibble.core.recorder import Recorder
 
 

@@ -14,7 +14,7 @@ import pytest
 
 import nibble
 from tests.audit import runs
-from tests.backends.offline import offline
+from tests.runs.offline import offline
 
 WATCH = [sys.executable, "-m", "nibble", "watch"]
 

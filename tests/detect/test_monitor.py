@@ -11,9 +11,9 @@ import pytest
 import nibble
 from nibble.core.ledger import committer
 from nibble.core.ledger.reader import Reader
+from nibble.detect.alarm_reader import Replay
 from nibble.detect.announcements import Announcement
-from nibble.detect.board import Board
-from nibble.detect.replay import Replay
+from nibble.detect.state_file import Board
 from tests.cli.test_reading import command
 from tests.core.ledger.samples import column, rows
 from tests.servers import in_turn, serving

@@ -8,13 +8,13 @@ import pytest
 from typer.testing import CliRunner
 
 import nibble
-from nibble.backends import launch
-from nibble.backends.bundled.server import setup
-from nibble.backends.inputs.models import SHORT_NAMES
-from nibble.backends.settings.config_file import read_arguments
-from nibble.backends.settings.validation import read_settings
+from nibble.api import serve as setup
+from nibble.api import train as launch
 from nibble.cli import app
-from nibble.env import hub
+from nibble.config.models import SHORT_NAMES
+from nibble.config.settings_file import read_arguments
+from nibble.config.validation import read_settings
+from nibble.env.datasets import hub
 from tests.audit.runs import sums
 from tests.docs.samples import ELSEWHERE, PAGES, blocks, run
 from tests.env.test_sandbox import needs_bubblewrap

@@ -2,7 +2,7 @@
 
 import json
 
-from nibble.backends.settings.validation import fields
+from nibble.config.validation import fields
 from tests.docs.samples import ROOT
 
 PAGE = ROOT / "docs/settings.md"

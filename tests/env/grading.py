@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 
-from nibble.env.datasets import load_dataset
+from nibble.env.datasets.loading import load_dataset
 from nibble.env.environments import Environment
-from nibble.env.graders import Allowance, Graders
-from nibble.env.rewards import load_reward
-from nibble.env.shipping import pack
-from nibble.env.tasks import Grading
+from nibble.env.rewards.loading import load_reward
+from nibble.env.workers.graders import Allowance, Graders
+from nibble.env.workers.pickling import pack
+from nibble.env.workers.tasks import Grading
 
 (ROW,) = load_dataset([{"Question": "2+2?", "Answer": "4", "level": 3}]).rows
 

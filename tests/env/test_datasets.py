@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from nibble.core.errors import DatasetError
-from nibble.env.datasets import load_dataset
-from nibble.env.rewards import RewardError, load_reward
+from nibble.env.datasets.loading import load_dataset
+from nibble.env.rewards.loading import RewardError, load_reward
 
 ROWS = [{"Problem": "1+1?\u2028é", "solution": "add them", "ANSWER": "2"}, {"Problem": "20+5?", "ANSWER": "025"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

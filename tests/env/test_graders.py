@@ -19,9 +19,9 @@ import nibble
 from nibble.core.fingerprint import env_fingerprint
 from nibble.env import Rubric, math_reward
 from nibble.env.environments import Environment, Game, roots
-from nibble.env.preflight import check_services, try_reward
-from nibble.env.rewards import RewardError, load_reward
-from nibble.env.shipping import pack
+from nibble.env.rewards.loading import RewardError, load_reward
+from nibble.env.workers.pickling import pack
+from nibble.env.workers.preflight import check_services, try_reward
 from tests.env.grading import ROW, endings, grade_all, grade_group, graders_for, task
 from tests.waiting import until
 

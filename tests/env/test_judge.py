@@ -9,8 +9,9 @@ import pytest
 
 import nibble
 from nibble.core.fingerprint import env_fingerprint
-from nibble.env import Judge, judge
-from nibble.env.preflight import check_services
+from nibble.env import Judge
+from nibble.env.rewards import judge
+from nibble.env.workers.preflight import check_services
 from tests.env.grading import all_of, endings, grade_all, graders_for, task
 from tests.servers import completion, in_turn, serving
 

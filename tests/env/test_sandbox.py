@@ -15,9 +15,10 @@ import pytest
 
 import nibble
 from nibble.core.fingerprint import env_fingerprint
-from nibble.env import CodeReward, Sandbox, code_reward, remote
-from nibble.env.datasets import load_dataset
-from nibble.env.preflight import check_services
+from nibble.env import CodeReward, Sandbox, code_reward
+from nibble.env.datasets.loading import load_dataset
+from nibble.env.sandbox import remote
+from nibble.env.workers.preflight import check_services
 from tests.env.grading import endings, grade_all, graders_for
 from tests.servers import in_turn, serving
 from tests.waiting import until

@@ -5,8 +5,8 @@ from typing import Literal
 import pytest
 
 from nibble.env.environments import Environment, Game
-from nibble.env.tasks import Reset, Step, ToolCall
 from nibble.env.tools import Call, load_tools, read_calls
+from nibble.env.workers.tasks import Reset, Step, ToolCall
 from tests.env.grading import ROW, all_of, graders_for
 
 

@@ -17,7 +17,7 @@ from nibble.core.errors import ConfigError
 from nibble.core.fingerprint import config_fingerprint, env_fingerprint
 from nibble.core.ledger import disk
 from nibble.core.ledger.layout import LEDGER
-from nibble.core.opening import Request, check_free
+from nibble.core.open_run import Request, check_free
 from nibble.core.recorder import Recorder
 from nibble.core.terminal import one_line
 

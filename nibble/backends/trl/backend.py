@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from nibble.backends import checkpoints
-from nibble.backends.machine import this_machine
 from nibble.backends.protocol import Backend, Ended, Session
-from nibble.backends.settings.defaults import uses_bf16
-from nibble.backends.settings.sections import Settings
 from nibble.backends.trl.recording import Recording
-from nibble.core.children import send_output_to
+from nibble.config.defaults import uses_bf16
+from nibble.config.machine import this_machine
+from nibble.config.settings import Settings
 from nibble.core.extras import lacking
+from nibble.core.processes import send_output_to
+from nibble.trainer import checkpoints
 
 if TYPE_CHECKING:
-    from nibble.backends.inputs.prompts import Prompt
-    from nibble.backends.job import Job
+    from nibble.api.prepare import Job
+    from nibble.env.chat.tokenizer import Prompt
     from nibble.env.grades import Grade
 
 _LOSSES = {"grpo": {"loss_type": "grpo"}, "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"}, "rloo": {}}
@@ -48,7 +48,7 @@ class Trl(Backend):
             yield ("gpus", "this backend uses one; set gpus=1, or launch TRL yourself with nibble.backends.trl.record")
 
     def check(self, job: "Job") -> Iterable[str]:
-        from nibble.backends.inputs.trial import check_inputs, try_code
+        from nibble.trainer.preflight import check_inputs, try_code
 
         self._inputs = check_inputs(job, *try_code(job, meanwhile=lambda: None))
         return self._inputs.warnings

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from nibble.backends import own_loop
-from nibble.backends.evaluation import summarize
+from nibble import recording
 from nibble.backends.trl.rewards import Watched
 from nibble.core.endings import ending_of
 from nibble.core.errors import ConfigError, ModelCrashError, ModelTimeoutError
 from nibble.core.outcomes import Fault, Outcome, is_failure
 from nibble.core.recorder import Recorder
+from nibble.env.accuracy import summarize
 from nibble.env.grades import Grade
 
 _NEEDED = ("_calculate_rewards", "_generate_and_score_completions", "reward_funcs", "reward_func_names")
@@ -29,7 +29,7 @@ def record(
     resume: bool = False,
     allow_changes: bool = False,
     monitor: Mapping[str, Any] | bool | None = None,
-) -> own_loop.Recorder:
+) -> recording.Recorder:
     """Use it as `with record(trainer, "runs/a"): trainer.train()`, in every process.
 
     Args:
@@ -50,7 +50,7 @@ def record(
     config["gpus"] = accelerator.num_processes * (accelerator.device.type != "cpu")
     # A reward model is known by its name, since its weights are not code.
     rewards = [getattr(getattr(each, "config", None), "name_or_path", each) for each in trainer.reward_funcs]
-    recorder = own_loop.record(
+    recorder = recording.record(
         out,
         config=config,
         reward=rewards[0] if len(rewards) == 1 else rewards,
@@ -200,31 +200,31 @@ class Recording:
         from accelerate.utils import gather_object
         from transformers import TrainerCallback
 
-        recording, recorder = self, self._recorder
+        wrapper, recorder = self, self._recorder
 
         class Callback(TrainerCallback):
             def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-                if recording._resume:
+                if wrapper._resume:
                     recorder.rewind(state.global_step)
 
             def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-                recording._open_step = state.global_step
+                wrapper._open_step = state.global_step
                 if not control.should_log:
                     self.on_log(args, state, control, logs={})
 
             def on_log(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-                if recording._open_step is not None:
-                    step, recording._open_step = recording._open_step, None
+                if wrapper._open_step is not None:
+                    step, wrapper._open_step = wrapper._open_step, None
                     logs = more.get("logs") or {}
                     recorder.end_step(step, **{n: v for n, v in logs.items() if n not in ("step", "self")})
 
             def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
                 groups: defaultdict[int, list[float | None]] = defaultdict(list)
-                for group, rewards in gather_object(list(recording._evaluation.items())):
+                for group, rewards in gather_object(list(wrapper._evaluation.items())):
                     groups[group] += rewards
-                recording._evaluation.clear()
+                wrapper._evaluation.clear()
                 if groups and state.is_world_process_zero:
-                    recorder.end_eval(state.global_step, **summarize(list(groups.values()), recording._threshold))
+                    recorder.end_eval(state.global_step, **summarize(list(groups.values()), wrapper._threshold))
 
             def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
                 folder = Path(args.output_dir, f"checkpoint-{state.global_step}").absolute()

@@ -177,7 +177,7 @@ def test_a_file_system_without_hard_links_works(tmp_path, monkeypatch):
 
 # It forks a writer for each line that it reads, so that a round costs no imports.
 KILLER = """
-import itertools, os, signal, sys, time, nibble, nibble.backends.own_loop, pandas
+import itertools, os, signal, sys, time, nibble, nibble.recording, pandas
 for line in sys.stdin:
     first, delay = line.split()
     if not (child := os.fork()):

@@ -1,0 +1,161 @@
+"""`nibble.train`: starts a run in processes of its own, and gives the user a handle on it."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+from nibble.api.prepare import Job, prepare
+from nibble.api.run import Run
+from nibble.api.run_process import Refused, Started
+from nibble.audit.live.watch import watch
+from nibble.backends.protocol import Ended, Said
+from nibble.core.errors import ConfigError, NibbleError, RunError
+from nibble.core.processes import Child, Exited, is_child, openmp_defaults
+from nibble.core.terminal import plain, say
+
+_DRIVER = "nibble.api.run_process:main"
+_QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+def train(
+    model: str | os.PathLike[str] | None = None,
+    reward: Callable[..., Any] | str | None = None,
+    dataset: Any = None,
+    algorithm: str = "grpo",
+    gpus: int | None = None,
+    **settings: Any,
+) -> "TrainingRun":
+    """Checks everything, opens the ledger, starts the run and returns. Python waits for the run at exit.
+
+    Args:
+        model: A short name such as "smollm2-135m", a Hugging Face id, or a folder.
+        reward: A function of the answer (and, by name, `prompt`, `reference`, `messages`, `row` or any
+            column) that returns a number; or "math", "code" or "path.py:function".
+        dataset: A short name such as "gsm8k", a Hugging Face id, a file, a DataFrame, a Dataset or a list.
+        algorithm: The learning rule.
+        gpus: 0 is the CPU. Left out, all that the machine has.
+        **settings: `out`, `resume`, `seed`, `tools`, `env`, `envs`, and a dict for each section, such as `sampling`
+            or `monitor`. See docs/settings.md.
+
+    Raises:
+        ConfigError: With every problem in the arguments, before any weights load or `out` is created.
+    """
+    if is_child():
+        raise NibbleError("the reward's module calls nibble.train when imported; move the reward to its own file")
+    fields = {"model": model, "reward": reward, "dataset": dataset, "algorithm": algorithm, "gpus": gpus}
+    return TrainingRun(prepare(fields | settings))
+
+
+class TrainingRun(Run):
+    """A `Run` that this process started, and so can wait for and stop."""
+
+    def __init__(self, job: Job) -> None:
+        self._driver = Child(_DRIVER, env=_QUIET | openmp_defaults())
+        self._owner = os.getpid()
+        self._ended: Ended | None = None
+        self._told = False  # whether the user has seen how the run ended
+        self._watching = False
+        self._done = threading.Event()
+        try:
+            self._driver.send(job)
+            reply = self._driver.connection.recv()
+        except (EOFError, OSError):
+            raise RunError(f"the trainer {self._driver.wait()} before it started; see its output above") from None
+        except BaseException:
+            self._driver.terminate()  # it seals the ledger, if it has opened it
+            self._driver.wait()
+            raise
+        if isinstance(reply, Refused):
+            self._driver.wait()
+            raise ConfigError(reply.problems)
+        assert isinstance(reply, Started)
+        for warning in reply.warnings:
+            say(f"warning: {warning}")
+        self._driver.listen(self._hear)
+        atexit.register(self._at_exit)
+        super().__init__(job.out)
+
+    def wait(self) -> Self:
+        """Blocks until the run has ended, and raises `RunError` if it failed. Ctrl-C stops the run."""
+        try:
+            self._done.wait()
+        except KeyboardInterrupt:
+            self._interrupt()
+            raise
+        assert self._ended is not None
+        self._told = True
+        if self._ended.status == "failed":
+            raise RunError(f"the run in {self.path} failed: {self._ended.reason}")
+        if self._ended.early:
+            say(f"stopped early: {self._ended.reason}")
+        return self
+
+    def watch(self) -> None:
+        """Shows progress until the run ends. Ctrl-C leaves the view, and not the run."""
+        self._watching = True
+        try:  # while the run lasts, its warnings and alarms come from the trainer itself
+            watch(self, self._alive, notices=self._done.is_set(), stopping="Ctrl-C again, or run.stop(), stops it.")
+        finally:
+            self._watching = False
+
+    def stop(self) -> Self:
+        """Ends the run after the update in hand, with a checkpoint and a sealed ledger. Blocks until then."""
+        self._driver.terminate()
+        while not self._done.is_set():
+            try:
+                self._done.wait()
+            except KeyboardInterrupt:
+                self._driver.terminate()  # a second request gives up the checkpoint
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Waits for the run, or stops it when the block raised."""
+        if kind is None:
+            self.wait()
+        else:
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        if not self._done.is_set():
+            say("stopping at a checkpoint. Ctrl-C again stops without one.")
+            self.stop()
+            say(f"the run in {self.path} is {self.status}.")
+
+    def _hear(self, message: Said | Ended | Exited) -> None:
+        if isinstance(message, Said):
+            with contextlib.suppress(OSError, ValueError):  # the stream has closed, and the end must still be heard
+                print(plain(message.line), flush=True) if self._watching else say(message.line)
+            return
+        if isinstance(message, Ended):
+            self._ended = message
+            return
+        self._ended = self._ended or Ended("failed", f"the trainer {message.how}, and left the ledger unsealed")
+        self._driver.connection.close()
+        self._done.set()
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._owner or self._told:
+            return
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not _interactive():
+            self._interrupt()
+            return
+        if not self._done.is_set():
+            say(f"waiting for the run in {self.path}. Ctrl-C stops it; `nibble watch` shows it.")
+        try:
+            self.wait()
+        except KeyboardInterrupt:
+            pass
+        except RunError as error:
+            say(str(error))
+
+
+def _interactive() -> bool:
+    """There, `sys.last_value` is some earlier command's exception, not the reason for this exit."""
+    return hasattr(sys, "ps1")

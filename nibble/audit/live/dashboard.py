@@ -1,0 +1,112 @@
+"""The live panel of `watch`. Each line is cut to the screen, and a run's text is never read as markup."""
+
+import statistics
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from nibble.audit.live.follow import Follower, News
+from nibble.audit.live.progress import Progress, chance
+from nibble.audit.report.summary import duration, number
+from nibble.core.terminal import one_line
+from nibble.detect import Alarm
+
+_BLOCKS = "▁▂▃▄▅▆▇█"
+_TREND_UPDATES = 5
+_STYLES = {
+    "completed": "green",
+    "truncated": "",
+    "cancelled": "dim",
+    "ungraded": "dim",
+    "timeout": "yellow",
+    "crashed": "yellow",
+}
+
+
+class _Sparkline:
+    """As many marks as fit after `label`, each the mean of its share of the values."""
+
+    def __init__(self, label: Text, values: Sequence[float]) -> None:
+        self._label, self._values = label, values
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        values = self._values
+        marks = max(0, min(len(values), options.max_width - len(self._label) - 2))
+        means = [
+            statistics.mean(values[n * len(values) // marks : (n + 1) * len(values) // marks]) for n in range(marks)
+        ]
+        low, high = (min(means, default=0) / 2, max(means, default=0) / 2)  # halved, so that no difference overflows
+        line = "".join(_BLOCKS[round((mean / 2 - low) / (high - low or 1) * 7)] for mean in means)
+        yield Text.assemble(self._label, "  ", (line, "cyan"), no_wrap=True, overflow="ellipsis")
+
+
+def panel(progress: Progress, follower: Follower, alarms: Sequence[Alarm], news: News) -> Panel:
+    history = follower.reader.history
+    now = datetime.now(UTC) if news.writing else datetime.fromisoformat(history.entries[-1].time)
+    seconds, step = max(0.0, (now - progress.started).total_seconds()), progress.last.get("step")
+    spent = [duration(seconds) + " so far" * news.writing]
+    spent += [f"{duration(progress.seconds_left)} left"] if progress.seconds_left and news.writing else []
+    spent += [f"${progress.hourly * seconds / 3600:,.2f}"] if progress.hourly else []
+    forms = {"staleness": "staleness {:.1f}", "answer_tokens": "{:,.0f} tokens an answer"}
+    pace = [f"{progress.speed:,.0f} tokens a second"] if progress.speed else []
+    pace += [
+        form.format(value) for name, form in forms.items() if (value := number(progress.last.get(name))) is not None
+    ]
+    outcomes = sorted(history.totals.outcomes.items(), key=lambda pair: -pair[1])
+    rows: dict[str, RenderableType | None] = {
+        "progress": ProgressBar(progress.updates, step or 0) if progress.updates else None,
+        "reward": _reward(list(progress.rewards.values())),
+        "accuracy": Text(str(progress.evaluation)) if progress.evaluation else None,
+        "polluted": _pollution(progress, alarms),
+        "outcomes": Text("  ").join(Text(f"{n:,} {name}", _STYLES.get(name, "red")) for name, n in outcomes) or None,
+        "pace": Text(", ".join(pace)) or None,
+        "time": Text(", ".join(spent)),
+        "answer": _answer(follower),
+    }
+    grid = Table.grid(padding=(0, 2), expand=True)
+    grid.add_column(style="dim", no_wrap=True, width=8)
+    grid.add_column(ratio=1)
+    for name, row in rows.items():
+        if row is not None:
+            grid.add_row(name, row)
+    total = f" of {progress.updates:,}" if progress.updates else ""
+    title = Text(f"{progress.name} · " + ("starting" if step is None else f"update {step:,}{total}"), "bold")
+    polluted = any(alarm.pollutes for alarm in alarms)
+    return Panel(grid, title=title, title_align="left", border_style="red" if polluted else "dim", expand=True)
+
+
+def _reward(rewards: Sequence[float]) -> RenderableType | None:
+    if not rewards:
+        return None
+    label, span = Text(f"{rewards[-1]:.3f}", "bold"), min(_TREND_UPDATES, len(rewards) // 2)
+    if span:
+        change = statistics.mean(rewards[-span:]) - statistics.mean(rewards[-2 * span : -span])
+        label.append(
+            f" {'↑' if change > 0 else '↓' if change < 0 else '→'}{abs(change):.3f}",
+            "not bold " + ("green" if change > 0 else "yellow"),
+        )
+    return _Sparkline(label, rewards)
+
+
+def _pollution(progress: Progress, alarms: Sequence[Alarm]) -> Text:
+    if active := next((alarm for alarm in alarms if alarm.pollutes), None):
+        cause = one_line(f"  in {active.scope} since step {active.since_step}: {active.cause}")
+        return Text.assemble((chance(active.posterior or 1), "bold red"), cause)
+    if not progress.posteriors:
+        return Text("not judged yet", "dim")
+    now, past = (next(reversed(progress.posteriors.values())), sum(alarm.posterior is not None for alarm in alarms))
+    earlier = f"  now, after {past} earlier alarm{'s' * (past > 1)}" if past else ""
+    return Text.assemble((chance(now), "green" if now < 0.05 else "yellow"), (earlier, "yellow"))
+
+
+def _answer(follower: Follower) -> Text | None:
+    if (recent := follower.recent_answer()) is None:
+        return None
+    text, reward = recent
+    score = "no reward" if reward is None else f"{reward:.3g}"
+    return Text.assemble((f"[{score}] ", "dim"), one_line(text[-300:]), no_wrap=True, overflow="ellipsis")

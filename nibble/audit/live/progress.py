@@ -1,0 +1,93 @@
+"""How far a run has come, as its follower hears of it, and the line that tells of each update."""
+
+import statistics
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from nibble.audit.live.follow import News
+from nibble.audit.report.summary import Evaluation, duration, gpu_price, number, setting
+from nibble.core.terminal import one_line
+from nibble.detect.alarm_reader import Replay
+from nibble.detect.announcements import Announcement
+
+if TYPE_CHECKING:
+    from nibble.api.run import Run
+
+_SHOWN_EVENTS = ("warning", "paused", "unpaused", "replaced")
+_PACE_UPDATES = 10  # the time left is estimated from this many recent updates
+
+
+def chance(probability: float) -> str:
+    return "<0.1%" if probability < 0.001 else ">99.9%" if probability > 0.999 else f"{probability:.1%}"
+
+
+class Progress:
+    def __init__(self, run: "Run") -> None:
+        config = run.config
+        updates = setting(config, "schedule", "updates") or setting(config, "max_steps")
+        self.name, self.started = one_line(run.path.name), run.started
+        self.updates = updates if isinstance(updates, int) and updates > 0 else None
+        gpus = number(setting(config, "gpus"))
+        self.hourly = None if gpus is None else gpus * gpu_price(config)  # dollars
+        self.last: Mapping[str, Any] = {}
+        self.rewards: dict[int, float] = {}
+        self.evaluation: Evaluation | None = None
+        self.posteriors: dict[int, float] = {}
+        self._seconds: deque[float] = deque(maxlen=_PACE_UPDATES)
+        self._judged = 0  # entries
+        self._posterior = 0.0  # as of the last line
+
+    @property
+    def seconds_left(self) -> float | None:
+        if not (self.updates and self._seconds) or self.last["step"] >= self.updates:
+            return None
+        return float(statistics.median(self._seconds) * (self.updates - self.last["step"]))
+
+    @property
+    def speed(self) -> float | None:
+        tokens, seconds = number(self.last.get("trained_tokens")), number(self.last.get("seconds"))
+        return tokens / seconds if tokens and seconds else None
+
+    def judge(self, replay: Replay) -> None:
+        if self._judged < replay.entries:
+            self._judged, self.posteriors = replay.entries, dict(replay.posteriors())
+
+    def lines(self, news: News, alarms: list[Announcement]) -> Iterator[str]:
+        shown = [event for event in news.events if event["kind"] in _SHOWN_EVENTS]
+        rows = [(event["step"] or 0, 0, one_line(f"{event['kind']}: {event['message']}")) for event in shown]
+        rows += [(row["step"], 1, one_line(self._update(row))) for row in news.steps]
+        rows += [(announcement.step, 2, str(announcement)) for announcement in alarms]
+        for row in news.evals:
+            self.evaluation = Evaluation.from_row(row)
+            rows.append((row["step"], 3, f"accuracy {self.evaluation}"))
+        return (line for *_, line in sorted(rows, key=lambda row: row[:2]))
+
+    def _update(self, row: Mapping[str, Any]) -> str:
+        step, seconds, self.last = row["step"], number(row.get("seconds")) or 0.0, row
+        self._seconds.append(seconds)
+        total = f"/{self.updates}" if self.updates else ""
+        parts = [f"update {step:>{len(total) - 1 if total else 1}}{total}"]
+        if (reward := number(row.get("reward"))) is not None:
+            self.rewards[step] = reward
+            parts.append(f"reward {reward:.3f}")
+        if failed := number(row.get("failed_rollouts")):
+            parts.append(f"{failed:3.0f} failed")
+        # In an asynchronous run no rollout may have ended during a step, and the last judgement then stands.
+        self._posterior = self.posteriors.get(step, self._posterior)
+        if self._posterior >= 0.01:
+            parts.append(f"polluted {chance(self._posterior):>6}")
+        numbers = {name: value for name in row if (value := number(row[name])) is not None}
+        if "trained_tokens" in row:
+            forms = {"answer_tokens": "length {:.0f}", "staleness": "stale {:.1f}"}
+            parts += [form.format(numbers[name]) for name, form in forms.items() if name in numbers]
+            parts += [f"{self.speed:4,.0f} tok/s"] if self.speed else []
+            more = [f"{name[7:]} {value:.2f}" for name, value in numbers.items() if name.startswith("reward/")]
+        else:  # a recorded loop, whose metrics are its own
+            told = ("step", "seconds", "reward", "failed_rollouts")
+            more = [f"{name} {value:.4g}" for name, value in numbers.items() if name not in told]
+        parts.append(f"{seconds:5.1f}s")
+        parts += [] if self.seconds_left is None else [f"{duration(self.seconds_left)} left"]
+        if self.hourly and row.get("time"):
+            parts.append(f"${self.hourly * (row['time'] - self.started).total_seconds() / 3600:,.2f}")
+        return "  ".join(parts + more)

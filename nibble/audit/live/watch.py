@@ -1,0 +1,84 @@
+"""Follows a run from any process: a line an update, above a live panel where the screen allows one."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from nibble.audit.live.dashboard import panel
+from nibble.audit.live.follow import Follower
+from nibble.audit.live.progress import Progress
+from nibble.core.terminal import plain
+from nibble.detect.alarm_reader import Replay
+from nibble.detect.announcements import Announcer
+
+if TYPE_CHECKING:
+    from nibble.api.run import Run
+
+Screen = tuple[Callable[[str], None], Callable[[RenderableType], None] | None]  # shows a line; shows the panel
+
+_ELSEWHERE = "To stop it, press Ctrl-C where it was started, or send that process SIGTERM."
+
+
+def watch(run: "Run", alive: Callable[[], bool], *, notices: bool = True, stopping: str = _ELSEWHERE) -> None:
+    """Shows what the run has done so far and then follows it, until it has ended or Ctrl-C is pressed."""
+    follower, progress = Follower(run, alive), Progress(run)
+    replay, announcer = Replay(follower.reader, text=notices), Announcer()
+    try:
+        print(f"watching {plain(str(run.path))}", flush=True)
+        with _screen() as (say, show):
+            for news in follower.until_ended():
+                replay.catch_up()
+                alarms = replay.alarms(time.time() if news.writing else None)
+                told = announcer.new(alarms + replay.warnings()) if notices else []
+                progress.judge(replay)
+                for line in progress.lines(news if notices else replace(news, events=[]), told):
+                    say(plain(line))
+                if show:
+                    show(panel(progress, follower, alarms, news))
+    except KeyboardInterrupt:
+        print(f"\nYou have left the view, and the run goes on. {stopping}", flush=True)
+        return
+    cut_off = "cut off: the run is not sealed, and nothing is writing to it"
+    print(
+        cut_off if news.status == "open" else plain(news.status + (f": {news.reason}" if news.reason else "")),
+        flush=True,
+    )
+
+
+@contextlib.contextmanager
+def _screen() -> Iterator[Screen]:
+    console = Console()
+    if console.is_jupyter:
+        yield (lambda line: print(line, flush=True)), _notebook_cell()
+    elif sys.stdout.isatty() and not console.is_dumb_terminal:
+
+        def say(line: str) -> None:
+            # An update's figures are in order of importance, so a narrow screen may lose the last.
+            is_update = line.startswith("update ")
+            style = "red" if line.startswith("ALARM") else "yellow" if line.startswith("warning") else ""
+            console.print(Text(line, style), no_wrap=is_update, overflow="ellipsis" if is_update else "fold")
+
+        with Live(console=console, auto_refresh=False) as live:
+            yield say, lambda view: live.update(view, refresh=True)
+    else:
+        yield (lambda line: print(line, flush=True)), None
+
+
+def _notebook_cell() -> Callable[[RenderableType], None]:
+    """rich's own live display would need ipywidgets."""
+    ipython: Any = sys.modules["IPython"]
+    handle, last = ipython.display.display({"text/plain": ""}, raw=True, display_id=True), None
+
+    def show(view: Any) -> None:
+        nonlocal last
+        if (bundle := view._repr_mimebundle_([], [])) != last:
+            handle.update(last := bundle, raw=True)
+
+    return show

@@ -1,0 +1,183 @@
+"""Runs a query over verified runs, in a DuckDB that can reach nothing but their listed files.
+
+DuckDB is handed Arrow datasets and no paths: it would expand wildcards in a path, and take a column from a
+folder named `key=value`.
+"""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import duckdb
+import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.fs
+
+from nibble.audit.query import tables
+from nibble.audit.query.alarms import DERIVED, alarm_table
+from nibble.audit.query.tables import TABLES, Source
+from nibble.core.errors import NibbleError
+from nibble.core.ledger.columns import FACTS, TEXT, Kind, facts_columns
+from nibble.core.ledger.manifests import Batch
+from nibble.core.ledger.readback import read_records
+from nibble.core.ledger.reader import Reader
+from nibble.core.values import MAX_SAFE_INT, TAGGED_STRING, from_json
+
+_READING = (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN, duckdb.StatementType.MULTI)
+
+
+class QueryError(NibbleError):
+    """A query that cannot run."""
+
+
+@contextlib.contextmanager
+def execute(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.DuckDBPyRelation]:
+    """The result, to be fetched inside the block. Named runs add a `run` column to every table."""
+    with database(runs, query) as db:
+        statements = db.extract_statements(query)
+        result = db.sql(query) if len(statements) == 1 and statements[0].type in _READING else None
+        if result is None:
+            raise QueryError("give one query that reads, such as: SELECT * FROM rollouts LIMIT 5")
+        yield result
+
+
+@contextlib.contextmanager
+def database(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.DuckDBPyConnection]:
+    """With the tables that `query` names."""
+    with tempfile.TemporaryDirectory(prefix="nibble-") as spill, duckdb.connect(config=_settings(spill)) as db:
+        try:
+            _create_views(db, {"": runs} if isinstance(runs, Reader) else runs, query)
+            db.execute("SET GLOBAL TimeZone = 'UTC'")
+            # In a notebook without ipywidgets the bar is off already, and DuckDB refuses to set it.
+            with contextlib.suppress(duckdb.InvalidInputException):
+                db.execute("SET enable_progress_bar = false")
+            db.execute("SET enable_external_access = false; SET lock_configuration = true")
+            yield db
+        except duckdb.Error as error:
+            raise QueryError(f"the query failed: {error}{_hint(error)}") from None
+
+
+def _hint(error: duckdb.Error) -> str:
+    if isinstance(error, duckdb.CatalogException) and "Table with name" in str(error):
+        return f"\nThe tables are {', '.join([*TABLES, *DERIVED])} and runs."
+    if isinstance(error, duckdb.BinderException) and "Referenced column" in str(error):
+        return "\nThe query `describe rollouts` lists a table's columns."
+    return ""
+
+
+def to_frame(result: duckdb.DuckDBPyRelation) -> pd.DataFrame:
+    """Lists, JSON and tagged strings come back as the Python values that were logged."""
+    types = [str(kind) for kind in result.types]
+    frame: pd.DataFrame = result.df()
+    for index, kind in enumerate(types):
+        cells = frame.iloc[:, index]
+        if kind == "JSON" or (kind == "VARCHAR" and cells.dropna().str.startswith(TAGGED_STRING).any()):
+            values = [decode_cell(cell, kind) if isinstance(cell, str) else None for cell in cells]
+        elif kind.endswith("[]"):
+            values = [cell.tolist() if hasattr(cell, "tolist") else None for cell in cells]
+        else:
+            continue
+        objects: Any = pd.Series(values, index=frame.index, dtype=object)  # an array would be inferred anew
+        frame.isetitem(index, objects)
+    return frame
+
+
+def decode_cell(cell: str, sql_type: str) -> Any:
+    if sql_type == "JSON" or cell.startswith(TAGGED_STRING):
+        with contextlib.suppress(ValueError, RecursionError):  # the query may have cut it
+            return from_json(json.loads(cell))
+    return cell
+
+
+def _settings(spill: str) -> dict[str, Any]:
+    return {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "python_enable_replacements": False,  # else a query could read the caller's variables
+        "temp_directory": spill,
+    }
+
+
+def _create_views(db: duckdb.DuckDBPyConnection, runs: Mapping[str, Reader], query: str) -> None:
+    db.execute("CREATE SCHEMA files; USE memory.files")
+    named_groups = any(stored.batch.named_groups for reader in runs.values() for stored in reader.batches)
+    named = [name for name in TABLES if name in query.lower()]  # a view takes time to make
+    for name in named or TABLES:
+        table = TABLES[name]
+        batches = {run: _holding(reader, table.kind) for run, reader in runs.items()}
+        # Every run's view has the fields of all, so that a column has one name and one type.
+        fields = dict.fromkeys(
+            field for held in batches.values() for batch in held for field in batch.fields.get(table.kind, ())
+        )
+        parts = []
+        for number, (run, reader) in enumerate(runs.items()):
+            source = _register(db, f"{name}_{number}", reader, table.kind, named_groups)
+            rows = tables.view(name, source, fields, reserved=["run"] if run else [])
+            parts.append(f"SELECT {tables.literal(run)} AS run, * FROM ({rows})" if run else rows)
+        db.execute(f"CREATE VIEW main.{name} AS {' UNION ALL '.join(parts)}")
+    for name in DERIVED:
+        found = [alarm_table(name, run, reader if name in query.lower() else None) for run, reader in runs.items()]
+        db.execute(f"CREATE VIEW main.{name} AS FROM {_hide(db, name, pa.concat_tables(found))}")
+    described = _hide(db, "runs", pa.Table.from_pylist([_describe(run, reader) for run, reader in runs.items()]))
+    db.execute(f"CREATE VIEW main.runs AS SELECT * REPLACE (config::JSON -> 'settings' AS config) FROM {described}")
+    db.execute("USE memory.main")
+
+
+def _hide(db: duckdb.DuckDBPyConnection, name: str, rows: ds.Dataset | pa.Table) -> str:
+    """Makes rows known to DuckDB outside the schema that SHOW TABLES lists."""
+    db.from_arrow(rows).create_view(name)
+    return f"files.{name}"
+
+
+def _holding(reader: Reader, kind: Kind) -> list[Batch]:
+    return [stored.batch for stored in reader.batches if kind in stored.batch.counts.records]
+
+
+def _register(db: duckdb.DuckDBPyConnection, prefix: str, reader: Reader, kind: Kind, named_groups: bool) -> Source:
+    def add(label: str, names: list[str | None], columns: Mapping[str, pa.DataType]) -> str:
+        paths = [str(reader.folder / name) for name in dict.fromkeys(names) if name]
+        files = ds.FileSystemDataset.from_paths(
+            paths, pa.schema(columns), ds.ParquetFileFormat(), pyarrow.fs.LocalFileSystem()
+        )
+        return _hide(db, f"{prefix}_{label}", files)
+
+    history, batches = reader.history, _holding(reader, kind)
+    columns = facts_columns(field for batch in batches for field in batch.fields.get(kind, ()))
+    settling = _holding(reader, Kind.SETTLEMENT) if kind == Kind.ROLLOUT else []
+    floors = [session.floor for session in history.sessions]
+    sessions = {
+        "first_id": floors,
+        "end_id": [*floors[1:], MAX_SAFE_INT + 1],
+        "world_size": [session.opening.world_size for session in history.sessions],
+    }
+    return Source(
+        facts=add("facts", [batch.facts_file for batch in batches], columns),
+        text=add("text", [reader.text_file(batch) for batch in batches], TEXT),
+        settlements=add("settlements", [batch.facts_file for batch in settling], FACTS),
+        sessions=_hide(db, f"{prefix}_sessions", pa.table(sessions)),
+        positions={name: name if name in FACTS else f"field_{place}" for place, name in enumerate(columns)},
+        open_from=history.next_id if history.seal else floors[-1],
+        named_groups=named_groups,
+        rewinds=[
+            (read.facts["id"], read.facts["step"])
+            for stored in reader.batches
+            for read in read_records(reader, stored, [Kind.REWIND])
+        ],
+    )
+
+
+def _describe(name: str, reader: Reader) -> dict[str, object]:
+    history = reader.history
+    opening = history.sessions[-1].opening
+    return ({"run": name} if name else {}) | {
+        "id": history.start.run,
+        "status": history.seal.status if history.seal else "open",
+        "imported": history.start.imported,
+        "signer": history.start.key,
+        "config_fingerprint": opening.config.digest,
+        "env_fingerprint": opening.env.digest,
+        "config": reader.data(opening.config.file).decode(errors="replace"),
+    }

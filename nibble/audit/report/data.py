@@ -1,0 +1,51 @@
+"""One look at a verified run, which its summary and its page share. It reads facts, and text only on request."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import duckdb
+
+from nibble.audit.query.sql import database
+from nibble.audit.verify.verdict import Verdict, verdict_of
+from nibble.core.ledger.reader import Reader
+from nibble.detect.alarm_reader import Replay
+
+if TYPE_CHECKING:
+    from nibble.api.run import Run
+
+_READS_TEXT = 20_000  # rollouts, up to which all answers are read for the warnings about reward hacking
+_FACTS = """create temp table facts as select id, step, group_id::varchar as group_id, env, host, outcome, fault,
+    reward, reported_reward, advantage, trained, reason, staleness, completion_tokens, error_class, time
+    from rollouts;
+    create temp table steps as from memory.main.steps"""  # which hides the view, so that the files are read once
+
+
+@dataclass(frozen=True)
+class Survey:
+    run: "Run"
+    reader: Reader
+    verdict: Verdict
+    replay: Replay
+    read_text: bool
+    db: duckdb.DuckDBPyConnection  # with the table `facts`: `rollouts` without its text
+
+    def rows(self, query: str, *parameters: object) -> list[dict[str, Any]]:
+        found: list[dict[str, Any]] = self.db.sql(query, params=parameters or None).to_arrow_table().to_pylist()
+        return found
+
+
+@contextlib.contextmanager
+def survey(run: "Run", *, warnings: bool = False) -> Iterator[Survey]:
+    found = run._inspected("reported on", deep=False)
+    assert found.reader is not None
+    verdict = verdict_of(found)
+    replay = Replay(found.reader, text=(read_text := warnings and verdict.rollouts <= _READS_TEXT))
+    with database(found.reader, "rollouts steps evals events") as db:
+        with ThreadPoolExecutor(1) as beside:  # DuckDB lets go of the interpreter's lock
+            loading = beside.submit(db.execute, _FACTS)
+            replay.catch_up()
+            loading.result()
+        yield Survey(run, found.reader, verdict, replay, read_text, db)

@@ -1,0 +1,92 @@
+"""The report as one HTML file that needs no network.
+
+A run's text reaches the page only inside a block of JSON, and the script puts it on the screen only as text.
+"""
+
+import base64
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from hashlib import sha256
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from nibble.audit.report.badge import caveats
+from nibble.audit.report.curves import curves
+from nibble.audit.report.data import Survey
+from nibble.audit.report.sample import sample
+from nibble.audit.report.summary import Report, hours_to_first_alarm, number, setting
+
+_ROLLOUT_BYTES, _CODE_CHARACTERS, _EVENTS = 6_000_000, 300_000, 200
+_SCRIPTS = ("elements.js", "charts.js", "browser.js", "report.js")
+_ROUTINE = "('weights', 'probe', 'placement')"
+
+TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("nibble.audit.report", "assets"), autoescape=True)
+
+
+def asset(name: str) -> str:
+    return files("nibble.audit.report").joinpath("assets", name).read_text(encoding="utf-8")
+
+
+def describe(name: str, found: Survey, report: Report, runs: int) -> dict[str, Any]:
+    """All that the page shows of one of its `runs`. It holds no path of this machine."""
+    config = found.run.config
+    return {
+        "name": name,
+        "text": str(dataclasses.replace(report, path=name)),
+        "summary": report.to_dict() | {"path": None, "hours_to_alarm": hours_to_first_alarm(found)},
+        "verdict": found.verdict.to_dict(),
+        "caveats": caveats(found.verdict),
+        "started": found.reader.history.start.time,
+        "gpus": number(setting(config, "gpus")),
+        "config": config,
+        "code": _code(found),
+        "curves": curves(found),
+        "warnings": [dataclasses.asdict(each) for each in found.replay.warnings()] if found.read_text else None,
+        "events": found.rows(
+            f"select step, kind, message[:1000] as message from events where kind not in {_ROUTINE} limit {_EVENTS}"
+        ),
+        "rollouts": sample(found, _ROLLOUT_BYTES // runs),
+    }
+
+
+def _code(found: Survey) -> dict[str, Any] | None:
+    env = found.run.fingerprints()[-1].env
+    if env is None:
+        return None
+    try:
+        manifest = json.loads(env.manifest)
+        sources = {
+            name: str(parts.get("source", "(no source was captured)")) for name, parts in manifest["code"].items()
+        }
+        most = _CODE_CHARACTERS // max(1, len(sources))
+        shown = {name: text[:most] + "\n[… cut]" * (len(text) > most) for name, text in sources.items()}
+        return {"sources": shown, "packages": manifest["packages"], "roots": json.dumps(manifest["roots"])[:2000]}
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def render(runs: list[dict[str, Any]]) -> str:
+    data = json.dumps(_finite(runs), separators=(",", ":"), default=str).replace("<", "\\u003c")
+    script, style = "\n".join(map(asset, _SCRIPTS)), asset("style.css")
+    return TEMPLATES.get_template("report.html").render(
+        runs=runs,
+        data=data,
+        script=script,
+        style=style,
+        digest=base64.b64encode(sha256(script.encode()).digest()).decode(),
+        version=version("nibble-rl"),
+    )
+
+
+def _finite(value: Any) -> Any:
+    """A browser's JSON has no NaN."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, Mapping):
+        return {str(name): _finite(item) for name, item in value.items()}
+    return list(map(_finite, value)) if isinstance(value, list | tuple) else value

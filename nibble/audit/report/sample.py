@@ -1,0 +1,97 @@
+"""Chooses the rollouts that a report embeds, in whole groups, and reads their text."""
+
+import bisect
+import json
+from typing import Any
+
+import numpy as np
+
+from nibble.audit.report.data import Survey
+from nibble.core.ledger.columns import Kind
+from nibble.core.ledger.readback import as_logged
+from nibble.core.values import from_json
+
+_ALL, _GROUPS, _GROUP_SIZE = 3000, 250, 32  # rollouts that are all shown; else groups, and rollouts of each
+_EXTREMES, _OF_EACH_FAILURE, _FAILURES = 20, 5, 100  # groups
+_TEXT = ("prompt", "completion", "reference", "error")
+_NOTES = ("parts", "suspect", "source", "turns")  # extra fields that are worth a look
+_SHORTEST = 100  # characters that a text is never cut below
+
+
+def sample(found: Survey, budget: int) -> dict[str, Any]:
+    """`budget` is in bytes of JSON."""
+    total = found.verdict.rollouts
+    if total <= _ALL:
+        rows = found.rows("select * exclude (time, error_class) from facts order by id")
+        how = f"All {total:,} rollouts are here."
+    else:
+        rows = found.rows(_CHOICE, found.verdict.run)
+        how = (
+            f"A sample of {len(rows):,} of {total:,} rollouts, in whole groups of up to {_GROUP_SIZE}: the {_EXTREMES} "
+            f"groups with the highest rewards, the {_EXTREMES} with the lowest, {_OF_EACH_FAILURE} for each kind of "
+            "failure, and the rest by a hash of the run's id. Failures and extremes are therefore over-represented; "
+            "`nibble sql` reaches them all."
+        )
+    _add_text(found, {row["id"]: row for row in rows})
+    limit = 100_000
+    while limit > _SHORTEST and len(json.dumps(_cut(rows, limit), default=str).replace("<", "\\u003c")) > budget:
+        limit //= 2
+    shown = _cut(rows, limit)
+    return {"rows": shown, "how": how + (f" Texts over {limit:,} characters are cut." if shown != rows else "")}
+
+
+_CHOICE = f"""
+with keyed as (select *, hash(step, env, coalesce(group_id, id::varchar), ?) as key from facts),
+groups as (select key, max(reward) as high, min(reward) as low from keyed group by 1),
+failures as (
+    select key, row_number() over (partition by outcome, error_class order by key) as turn
+    from (select distinct key, outcome, error_class from keyed where outcome not in ('completed', 'truncated'))
+    qualify turn <= {_OF_EACH_FAILURE} order by turn, key limit {_FAILURES}),
+chosen as (
+    select key from (
+        (select key, 0 as rank from groups where high is not null order by high desc, key limit {_EXTREMES}) union all
+        (select key, 0 from groups where low is not null order by low, key limit {_EXTREMES}) union all
+        (select key, 0 from failures) union all
+        (select key, 1 from groups order by key limit {_GROUPS}))
+    group by key order by min(rank), key limit {_GROUPS})
+select * exclude (key, time, error_class) from keyed join chosen using (key)
+qualify row_number() over (partition by key order by outcome = 'completed', id) <= {_GROUP_SIZE} order by id"""
+
+
+def _add_text(found: Survey, rows: dict[int, dict[str, Any]]) -> None:
+    reader, ids = found.reader, sorted(rows)
+    for stored in reader.batches:
+        batch = stored.batch
+        wanted = ids[bisect.bisect_left(ids, batch.first_id) : bisect.bisect_right(ids, batch.last_id)]
+        if not wanted or Kind.ROLLOUT not in batch.counts.records or reader.text_file(batch) is None:
+            continue
+        text = reader.text(batch, reader.facts(stored))  # which checks it against the signer's commitments
+        assert text is not None
+        names = [name for name in ("id", "json_columns", "extras", *_TEXT) if name in text.column_names]
+        for row in text.select(names).filter(np.isin(text["id"], wanted)).to_pylist():
+            rows[row["id"]] |= {name: as_logged(row, name) for name in _TEXT if row.get(name) is not None}
+            rows[row["id"]]["notes"] = _notes(row.get("extras") or "{}")
+
+
+def _notes(extras: str) -> dict[str, Any]:
+    try:
+        return {name: from_json(value) for name, value in json.loads(extras).items() if name in _NOTES}
+    except (ValueError, AttributeError, RecursionError):
+        return {}
+
+
+def _cut(value: Any, limit: int) -> Any:
+    """The end of an answer is where its result is, so the middle goes."""
+    if isinstance(value, str) and len(value) > limit:
+        return f"{value[: limit // 2]}\n[… {len(value) - limit:,} characters cut …]\n{value[-limit // 2 :]}"
+    if isinstance(value, dict):
+        return {name: _cut_inner(item, limit) for name, item in value.items()}
+    return [_cut(item, limit) for item in value] if isinstance(value, list) else value
+
+
+def _cut_inner(value: Any, limit: int) -> Any:
+    most = max(4, limit // 20)  # turns of a conversation
+    if isinstance(value, list) and len(value) > most:
+        gap = {"role": "…", "content": f"{len(value) - most:,} items cut"}
+        value = [*value[: most // 2], gap, *value[-most // 2 :]]
+    return _cut(value, limit)

@@ -1,0 +1,203 @@
+"""A run's summary: hours, cost and accuracy, read from its ledger."""
+
+import dataclasses
+import html
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from nibble.core.ledger.manifests import Entry, Opening
+from nibble.core.ledger.readback import seal_reason
+from nibble.core.terminal import one_line, plain
+from nibble.detect import Alarm, savings
+
+if TYPE_CHECKING:
+    from nibble.audit.report.data import Survey
+
+_GPU_HOUR = 2.50  # dollars, for a run whose settings give no price
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    step: int
+    samples: int
+    accuracy: float | None  # None when every answer failed
+    accuracy_low: float | None
+    accuracy_high: float | None
+    failed: int
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> "Evaluation":
+        shares = [number(row.get(name)) for name in ("accuracy", "accuracy_low", "accuracy_high")]
+        return cls(
+            int(row["step"]), int(row["samples"]), shares[0], shares[1], shares[2], int(number(row.get("failed")) or 0)
+        )
+
+    def __str__(self) -> str:
+        when = f"after update {self.step}" if self.step else "before training"
+        text = "none" if self.accuracy is None else f"{self.accuracy:.1%}"
+        text += f" {when} ("
+        if self.accuracy_low is not None and self.accuracy_high is not None:
+            text += f"95% interval {self.accuracy_low:.1%} to {self.accuracy_high:.1%}; "
+        return f"{text}{self.samples:,} answers" + (f", and {self.failed:,} that failed)" if self.failed else ")")
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Print it, or take its fields, `to_dict()` or `to_json()`."""
+
+    path: str
+    imported: bool
+    status: str
+    reason: str | None
+    model: str | None
+    updates: int
+    hours: float | None  # None for an imported run
+    gpu_hours: float | None  # None when the settings do not say how many GPUs ran
+    cost: float | None  # dollars
+    gpu_hour: float  # the price assumed
+    rollouts: int
+    outcomes: dict[str, int]
+    first_reward: float | None  # the mean of the first step that has rewards
+    last_reward: float | None
+    evals: list[Evaluation]
+    alarms: list[Alarm]
+    spend_avoided: float | None  # dollars, by the first alarm; None without one, or without `gpus`
+    hours_without_alarm: float  # assumed, as is the next
+    recovery_hours: float
+
+    @property
+    def accuracy(self) -> float | None:
+        """Of the latest evaluation."""
+        return self.evals[-1].accuracy if self.evals else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"accuracy": self.accuracy}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:<9} {text.replace(chr(10), chr(10) + ' ' * 8)}" for name, text in self._lines())
+
+    def _repr_html_(self) -> str:
+        cell = 'style="text-align: left; vertical-align: top; white-space: pre-wrap"'
+        rows = (f"<tr><th {cell}>{name}</th><td {cell}>{html.escape(text)}</td></tr>" for name, text in self._lines())
+        return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
+
+    def _lines(self) -> list[tuple[str, str]]:
+        status = self.status + (f": {one_line(self.reason)}" if self.reason else "")
+        status += ", imported from another tool's log" if self.imported else ""
+        outcomes = ", ".join(f"{count:,} {name}" for name, count in self.outcomes.items())
+        lines = [
+            ("run", self.path),
+            ("status", status),
+            *([("model", one_line(self.model))] if self.model else []),
+            ("updates", f"{self.updates:,}"),
+            *(self._spending(self.hours) if self.hours is not None else []),
+            ("rollouts", f"{self.rollouts:,}" + (f": {outcomes}" if outcomes else "")),
+        ]
+        if self.first_reward is not None:
+            lines.append(("reward", f"{self.first_reward:.3f} at the first step, {self.last_reward:.3f} at the last"))
+        ends = self.evals[:1] + self.evals[1:][-1:]
+        lines += [("accuracy", str(evaluation)) for evaluation in ends] or [("accuracy", "not evaluated")]
+        lines += [("alarm", str(alarm)) for alarm in self.alarms]
+        if self.spend_avoided:
+            assumed = f"{self.hours_without_alarm:g} hours to notice unaided, {self.recovery_hours:g} to recover"
+            lines.append(("avoided", f"${self.spend_avoided:,.2f}, assuming {assumed}, and that price"))
+        return [(name, plain(text)) for name, text in lines]
+
+    def _spending(self, hours: float) -> list[tuple[str, str]]:
+        cost = "unknown: the run's settings have no `gpus`"
+        if self.gpu_hours is not None:
+            cost = f"${self.cost:,.2f} ({self.gpu_hours:,.2f} GPU-hours at ${self.gpu_hour:.2f})"
+        return [("time", f"{duration(hours * 3600)} ({hours:.2f} hours)"), ("cost", cost)]
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    gpu_hour: float | None = None
+    hours_without_alarm: float = 8.0
+    recovery_hours: float = 0.5
+
+
+def build_report(found: "Survey", assumed: Assumptions) -> Report:
+    run, config, imported = found.run, found.run.config, found.verdict.imported
+    hours = None if imported else _hours(found.reader.history.entries)
+    gpus = number(setting(config, "gpus"))
+    price = gpu_price(config) if assumed.gpu_hour is None else assumed.gpu_hour
+    gpu_hours, to_alarm = None if gpus is None or hours is None else gpus * hours, hours_to_first_alarm(found)
+    avoided = savings(max(gpus or 0, 0), price, assumed.hours_without_alarm, to_alarm or 0, assumed.recovery_hours)
+    model = setting(config, "model", "id") or setting(config, "model")
+    means = found.rows(
+        """select avg(reward) as mean from facts where reward is not null and reason is distinct from 'superseded'
+        and (trained or not (select coalesce(bool_or(trained), false) from facts)) group by step order by step"""
+    )
+    return Report(
+        path=str(run.path),
+        imported=imported,
+        status=found.verdict.status or "open",
+        reason=seal_reason(found.reader),
+        model=model if isinstance(model, str) else None,
+        updates=found.rows("select count(*) as n from steps")[0]["n"],
+        hours=hours,
+        gpu_hours=gpu_hours,
+        cost=None if gpu_hours is None else gpu_hours * price,
+        gpu_hour=price,
+        rollouts=found.verdict.rollouts,
+        outcomes=dict(sorted(found.verdict.outcomes.items(), key=lambda pair: (-pair[1], pair[0]))),
+        first_reward=means[0]["mean"] if means else None,
+        last_reward=means[-1]["mean"] if means else None,
+        evals=list(map(Evaluation.from_row, found.rows("from evals order by step"))),
+        alarms=found.replay.alarms(),
+        spend_avoided=None if gpus is None or to_alarm is None else avoided,
+        hours_without_alarm=assumed.hours_without_alarm,
+        recovery_hours=assumed.recovery_hours,
+    )
+
+
+def _hours(entries: Sequence[Entry]) -> float:
+    """Without the wait before a resume, when nothing ran."""
+    gaps = (
+        datetime.fromisoformat(later.time) - datetime.fromisoformat(earlier.time)
+        for earlier, later in pairwise(entries)
+        if not isinstance(later, Opening)
+    )
+    return sum(gap.total_seconds() for gap in gaps) / 3600
+
+
+def hours_to_first_alarm(found: "Survey") -> float | None:
+    alarm = next((alarm for alarm in found.replay.alarms() if alarm.posterior is not None), None)
+    if alarm is None or found.verdict.imported:
+        return None
+    raised = datetime.fromisoformat(found.reader.history.entries[alarm.entry].time).timestamp()
+    [row] = found.rows("select epoch(min(time)) as began from facts where step >= ?", alarm.since_step)
+    return max(0.0, float(raised - (row["began"] or raised)) / 3600)
+
+
+def gpu_price(config: Any) -> float:
+    price = number(setting(config, "cost", "gpu_hour"))
+    return _GPU_HOUR if price is None or price < 0 else price
+
+
+def setting(config: Any, *path: str) -> Any:
+    """A nested setting, or None. A recorded loop's settings can have any shape."""
+    for name in path:
+        config = config.get(name) if isinstance(config, Mapping) else None
+    return config
+
+
+def number(value: object) -> float | None:
+    """None for anything but a finite number."""
+    return float(value) if isinstance(value, int | float) and abs(value) <= sys.float_info.max else None
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02d}m"
+    return f"{minutes}m {rest:02d}s" if minutes else f"{rest}s"

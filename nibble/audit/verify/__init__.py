@@ -1,0 +1,1 @@
+"""Checks that a run is intact, and compares the settings and code of two runs."""

@@ -1,0 +1,152 @@
+"""Compares the settings and code of two runs, and says what the comparison cannot see."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from nibble.api.run import Fingerprints, Run
+from nibble.core.errors import LedgerError
+from nibble.core.fingerprint import Fingerprint, differences
+from nibble.core.terminal import one_line
+
+_GAPS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Change:
+    """One kind of fingerprint, before and after. `differences` is None when a manifest is withheld."""
+
+    old: str
+    new: str
+    partial: bool
+    differences: list[str] | None
+
+    @property
+    def same(self) -> bool:
+        return self.old == self.new
+
+
+@dataclass(frozen=True)
+class Resume:
+    """What a resume changed. `first_step` is None if no step followed it."""
+
+    first_step: int | None
+    config: Change
+    env: Change
+
+
+@dataclass(frozen=True)
+class Side:
+    """One run. Its last fingerprints are the ones compared, and `resumes` is how it came to them."""
+
+    path: str
+    sealed: bool
+    withheld: bool
+    partial: bool
+    uncaptured: list[str]
+    resumes: list[Resume]
+
+
+@dataclass(frozen=True)
+class Diff:
+    config: Change
+    env: Change
+    runs: tuple[Side, Side]
+
+    @property
+    def same(self) -> bool:
+        """Both runs had the same fingerprints from start to end."""
+        return self.config.same and self.env.same and not any(run.resumes for run in self.runs)
+
+    def to_dict(self) -> dict[str, Any]:
+        content = dataclasses.asdict(self)
+        for change in (content, *(resume for run in content["runs"] for resume in run["resumes"])):
+            for kind in ("config", "env"):
+                change[kind]["same"] = change[kind]["old"] == change[kind]["new"]
+        return {"same": self.same, **content}
+
+    def __str__(self) -> str:
+        lines = [f"From {self.runs[0].path} to {self.runs[1].path}", "", *_changes(self.config, self.env)]
+        for run in self.runs:
+            if notes := _notes(run):
+                lines += ["", *notes]
+        return "\n".join(map(one_line, lines))
+
+
+def diff(old: Run, new: Run, names: tuple[str, str] | None = None) -> Diff:
+    """Verifies both runs, then compares the fingerprints that each has now."""
+    old_name, new_name = names or (str(old.path), str(new.path))
+    (before, first), (after, second) = _read(old, old_name), _read(new, new_name)
+    return Diff(*_compare(before, after), runs=(first, second))
+
+
+def _read(run: Run, name: str) -> tuple[Fingerprints, Side]:
+    verdict = run.verify()
+    if not verdict.intact:
+        more = f" (and {len(verdict.problems) - 1:,} more)" if verdict.problems[1:] else ""
+        raise LedgerError(
+            f"{name} fails verification, so it is not compared: {verdict.problems[0]}{more}; "
+            "get a fresh copy, or see `nibble verify`"
+        )
+    history = run.fingerprints()
+    last = history[-1]
+    return last, Side(
+        path=name,
+        sealed=verdict.sealed,
+        withheld=last.env is None,
+        partial=last.config.partial or last.env_partial,
+        uncaptured=[*_uncaptured(last.config), *_uncaptured(last.env)],
+        resumes=[Resume(now.first_step, *_compare(was, now)) for was, now in itertools.pairwise(history)],
+    )
+
+
+def _uncaptured(fingerprint: Fingerprint | None) -> list[str]:
+    try:
+        listed = fingerprint.read()["uncaptured"] if fingerprint else []
+    except (ValueError, TypeError, KeyError, RecursionError):
+        listed = None
+    return list(map(str, listed)) if isinstance(listed, list) else ["one of its manifests is not readable"]
+
+
+def _compare(old: Fingerprints, new: Fingerprints) -> tuple[Change, Change]:
+    settings = differences(old.config.manifest, new.config.manifest)
+    code: list[str] | None = [] if old.env_digest == new.env_digest else None
+    if old.env and new.env:
+        code = differences(old.env.manifest, new.env.manifest)
+    return (
+        Change(old.config.digest, new.config.digest, old.config.partial or new.config.partial, settings),
+        Change(old.env_digest, new.env_digest, old.env_partial or new.env_partial, code),
+    )
+
+
+def _changes(config: Change, env: Change) -> list[str]:
+    lines = []
+    for title, change in (("Settings (config)", config), ("Code (env)", env)):
+        if change.same:
+            extent = " as far as captured" if change.partial else ""
+            lines.append(f"{title}: the same{extent}, {change.old[:12]}")
+        else:
+            lines.append(f"{title}: different, {change.old[:12]} -> {change.new[:12]}")
+            withheld = ["what differs cannot be shown, because source code is withheld"]
+            lines += [f"  {sentence}" for sentence in change.differences or withheld]
+    return lines
+
+
+def _notes(run: Side) -> list[str]:
+    lines = []
+    if not run.sealed:
+        lines.append(f"{run.path} is not sealed, so this is as of its newest commit.")
+    if run.withheld:
+        lines.append(f"{run.path} withholds its source code.")
+    if run.partial or run.uncaptured:
+        lines.append(f"{run.path} has a partial fingerprint{':' if run.uncaptured else '.'}")
+        lines += [f"  {gap[:300]}" for gap in run.uncaptured[:_GAPS_SHOWN]]
+        if len(run.uncaptured) > _GAPS_SHOWN:
+            lines.append(f"  and {len(run.uncaptured) - _GAPS_SHOWN:,} more, which --json lists")
+    if run.resumes:
+        lines.append(f"{run.path} changed during the run; its last fingerprints are compared above.")
+    for resume in run.resumes:
+        when = "At a resume with no step" if resume.first_step is None else f"From step {resume.first_step}"
+        lines += [f"  {when}:", *(f"    {line}" for line in _changes(resume.config, resume.env))]
+    return lines

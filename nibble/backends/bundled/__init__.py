@@ -1,1 +1,0 @@
-"""The bundled trainer: asynchronous GRPO, with generation, grading and learning overlapped."""

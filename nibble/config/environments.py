@@ -1,0 +1,153 @@
+"""Reads the environments of a call to `train`: each a dataset, with its reward, tools or game."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+from nibble.core.errors import NibbleError
+from nibble.env.datasets.hub import default_evaluation
+from nibble.env.datasets.loading import Dataset, load_dataset
+from nibble.env.environments import Environment, Game
+from nibble.env.rewards.loading import has_reference, load_reward
+from nibble.env.tools import load_tools
+
+T = TypeVar("T")
+
+_SHARED = ("reward", "tools", "env")  # given at the top, they serve each of `envs` that has none of its own
+_KEYS = ("dataset", *_SHARED, "weight")
+_MOST_LEFT_OUT = 0.05  # of a dataset's rows, for want of a reference. More than this is a mistake, not a few gaps.
+_NAMED = 10  # of those rows, in the warning
+
+
+class Problems(dict[str, str]):
+    """By field."""
+
+    def load(self, field: str, load: Callable[[Any], T], source: Any, example: str | None = None) -> T | None:
+        """With an `example`, the field is required."""
+        if source is None:
+            if example:
+                self.setdefault(field, f"missing; give {example}")
+            return None
+        try:
+            return load(source)
+        except NibbleError as error:
+            self[field] = str(error)
+            return None
+
+
+@dataclass(frozen=True)
+class Source:
+    """What the trainer knows of an environment. The code itself runs only in worker processes."""
+
+    dataset: Dataset
+    held_out: Dataset | None
+    weight: float
+    has_reward: bool
+    grouped: bool
+    has_game: bool
+    tools: tuple[dict[str, Any], ...]  # schemas
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def has_turns(self) -> bool:
+        return self.has_game or bool(self.tools)
+
+    @property
+    def has_canaries(self) -> bool:
+        """A group reward's scores are relative, and a game's come from state that is gone."""
+        return self.has_reward and not self.grouped and not self.has_game
+
+    def identity(self) -> dict[str, Any]:
+        data = {"dataset": self.dataset, "eval": self.held_out}
+        digests = {key: rows and {"sha256": rows.digest, "rows": len(rows.rows)} for key, rows in data.items()}
+        return digests | {"weight": self.weight}
+
+
+Sources = Mapping[str | None, Source]
+
+
+def load_sources(
+    arguments: Mapping[str, Any], evaluation: Any, problems: Problems
+) -> tuple[dict[str | None, Source], dict[str | None, Environment]]:
+    sources, environments = {}, {}
+    for name, (given, held_out) in _named(arguments, evaluation, problems).items():
+        prefix, eval_field = ("", "eval.dataset") if name is None else (f"envs.{name}.", f"eval.dataset.{name}")
+        if held_out is None:
+            held_out = default_evaluation(given.get("dataset"))
+        needed = "a function or 'math'" if given.get("env") is None else None
+        environment = environments[name] = Environment(
+            problems.load(f"{prefix}reward", load_reward, given.get("reward"), needed),
+            problems.load(f"{prefix}tools", load_tools, given.get("tools")) or (),
+            problems.load(f"{prefix}env", Game.load, given.get("env")),
+        )
+        dataset = problems.load(f"{prefix}dataset", load_dataset, given.get("dataset"), "a list of rows or a file")
+        held_out = problems.load(
+            eval_field, partial(load_dataset, held_out=True), None if held_out is False else held_out
+        )
+        warnings: list[str] = []
+        dataset = dataset and _with_references(dataset, environment, f"{prefix}dataset", warnings)
+        held_out = held_out and _with_references(held_out, environment, eval_field, warnings)
+        for field, data in ((f"{prefix}dataset", dataset), (eval_field, held_out)):
+            if data and (unmet := problems.load(field, environment.unmet, data.rows)):
+                gaps = any(map(environment.lacks_only_a_reference, data.rows)) and any(map(has_reference, data.rows))
+                rule = f" (such rows are left out only where they are at most {_MOST_LEFT_OUT:.0%} of all)"
+                problems[field] = unmet + rule * gaps
+        weight = problems.load(f"{prefix}weight", _weight, given.get("weight")) or 1.0
+        if dataset:
+            reward, schemas = environment.reward, tuple(tool.schema for tool in environment.tools)
+            grouped = reward is not None and reward.grouped
+            game = bool(environment.game)
+            sources[name] = Source(dataset, held_out, weight, bool(reward), grouped, game, schemas, tuple(warnings))
+    return sources, environments
+
+
+def _with_references(dataset: Dataset, environment: Environment, field: str, warnings: list[str]) -> Dataset:
+    """Leaves out the rows that lack a reference which the reward needs, if they are few, and adds a warning."""
+    empty = {number: row for number, row in enumerate(dataset.rows) if environment.lacks_only_a_reference(row)}
+    if not 0 < len(empty) <= _MOST_LEFT_OUT * len(dataset.rows):
+        return dataset
+    places = ", ".join(row.place for row in list(empty.values())[:_NAMED]) + ", ..." * (len(empty) > _NAMED)
+    warnings.append(f"{field}: {len(empty)} of {len(dataset.rows)} rows have no reference and are left out ({places})")
+    numbers = tuple(number for number in range(len(dataset.rows)) if number not in empty)
+    return replace(dataset, rows=tuple(dataset.rows[number] for number in numbers), numbers=numbers)
+
+
+def _named(
+    arguments: Mapping[str, Any], evaluation: Any, problems: Problems
+) -> dict[str | None, tuple[Mapping[str, Any], Any]]:
+    """Each environment's arguments, and what it is evaluated on."""
+    envs = arguments.get("envs")
+    if envs is None:
+        return {None: (arguments, evaluation)}
+    if not isinstance(envs, Mapping) or not envs or not all(isinstance(v, Mapping) for v in envs.values()):
+        problems["envs"] = "it must be a dict by name, as in {'maths': {'dataset': 'gsm8k', 'reward': 'math'}}"
+        return {}
+    if arguments.get("dataset") is not None:
+        problems["dataset"] = "each of envs has its own; move it there"
+    shared = {key: arguments[key] for key in _SHARED if arguments.get(key) is not None}
+    for key in shared:
+        if all(key in given for given in envs.values()):
+            problems[key] = "each of envs has its own, so this one would go unused; remove it"
+    if evaluation is False:
+        evaluation = dict.fromkeys(envs, False)
+    if evaluation is not None and not (isinstance(evaluation, Mapping) and evaluation.keys() <= envs.keys()):
+        problems["eval.dataset"] = f"with envs it must be a dict with some of the keys {', '.join(map(str, envs))}"
+        evaluation = None
+    for name, given in envs.items():
+        if not isinstance(name, str) or not 0 < len(name) <= 60 or not name.isprintable():
+            problems["envs"] = f"{name!r:.70} cannot name an environment; give text of 1 to 60 characters"
+        for key in given.keys() - set(_KEYS):
+            close = difflib.get_close_matches(str(key), _KEYS, n=1)
+            fix = f"did you mean envs.{name}.{close[0]}?" if close else f"the settings here are {', '.join(_KEYS)}"
+            problems[f"envs.{name}.{key}"] = f"unknown setting; {fix}"
+    return {name: (shared | dict(given), (evaluation or {}).get(name)) for name, given in envs.items()}
+
+
+def _weight(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise NibbleError(f"got {value!r:.60}; it must be a number above 0")
+    return float(value)

@@ -1,0 +1,59 @@
+"""Lets a run that an earlier release of nibble began go on from the same call."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from nibble.config.settings import Settings
+from nibble.core.errors import NibbleError
+from nibble.core.ledger.committer import writer_name
+from nibble.core.ledger.layout import LEDGER
+from nibble.core.ledger.reader import Reader
+
+# Settings that the first release lacked. Each is left out of the config fingerprint when it has no value, or this one.
+_ADDED = {"schedule.checkpoint_minutes": 30.0, "schedule.stall_seconds": 900.0, "critic.baseline": "update"}
+# Settings for which the planner may now choose otherwise, on the same hardware.
+_REPLANNED = ("batch.micro_tokens",)
+_SPLIT = ("placement.learners", "placement.engines", "placement.tensor_parallel")
+
+
+def without_new_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a run's settings as the config fingerprint holds them."""
+    for name in _ADDED:
+        section, _, key = name.partition(".")
+        if key in config.get(section, {}) and config[section][key] in (None, _ADDED[name]):
+            config = config | {section: {other: value for other, value in config[section].items() if other != key}}
+    return config
+
+
+def with_earlier_defaults(given: Settings, out: Path, allow_changes: bool) -> Settings:
+    """For a resume of a run that another release began: fills in the defaults that it has had so far.
+
+    With `allow_changes` the hardware may be different, so the planner then chooses afresh.
+    """
+    stored = _settings_of_an_earlier_release(out)
+    if stored is None or stored.get("algorithm") != given.algorithm:
+        return given
+    kept = {"critic.baseline": _ADDED["critic.baseline"]} if given.algorithm == "ppo" else {}
+    names = [*kept]
+    if not allow_changes:
+        names += _REPLANNED + (_SPLIT if stored.get("gpus", 0) > 1 and not given.placement.servers else ())
+    for name in names:
+        section, _, key = name.partition(".")
+        kept[name] = stored.get(section, {}).get(key, kept.get(name))
+    return given.changed({name: value for name, value in kept.items() if given.value(name) is None})
+
+
+def _settings_of_an_earlier_release(out: Path) -> dict[str, Any] | None:
+    if not (out / LEDGER).exists():
+        return None
+    reader = Reader(out / LEDGER)
+    try:
+        reader.advance()
+        sessions = reader.history.sessions
+        if not sessions or sessions[0].opening.writer == writer_name():
+            return None
+        settings: dict[str, Any] = json.loads(reader.data(sessions[-1].opening.config.file))["settings"]
+    except NibbleError:  # opening the ledger says what is wrong with it
+        return None
+    return settings

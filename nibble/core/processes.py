@@ -1,0 +1,254 @@
+"""Child processes that run one function and talk in pickled messages.
+
+`multiprocessing` would import the user's script again in every child, which needs a `__main__` guard and
+fails in a notebook. These children start from a clean interpreter instead.
+"""
+
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Protocol
+
+STACK_SIGNAL = signal.SIGUSR1  # on which a worker writes its stack to its log
+
+_ROLE = "NIBBLE_CHILD"
+_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[3]); import nibble.core.processes as c; c._serve()"
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The last thing that a listener hears of a child."""
+
+    how: str
+
+
+class Worker(Protocol):
+    """A `Child`, or one on another machine."""
+
+    def send(self, message: object) -> None: ...
+    def listen(self, deliver: Callable[[Any], None]) -> None: ...
+    def kill(self) -> object: ...
+    def log_stack(self) -> None: ...
+
+
+class Child:
+    """Runs `module:function` with a `Connection` to this process.
+
+    The child leads a session of its own, so Ctrl-C reaches only the user's process, which decides what stops.
+    Its output goes to `log`, or to this process's when that is None.
+    """
+
+    def __init__(
+        self,
+        target: str,
+        *,
+        log: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        fds: tuple[int, ...] = (),
+        fork: bool = False,
+    ) -> None:
+        """With `fork` it shares this process's imports, environment and output. No other thread may be running."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = _Forked(target, theirs, ours) if fork else _spawn(target, theirs, log, env or {}, fds)
+        ours.setblocking(True)  # whatever default timeout the user's code has set
+        self.connection = Connection(ours.detach())
+        self.pid = self._process.pid
+        _connections.add(self.connection)
+
+    def send(self, message: object) -> None:
+        """A dead child raises nothing here: whoever reads from it finds out."""
+        with contextlib.suppress(OSError):
+            self.connection.send(message)
+
+    def listen(self, deliver: Callable[[Any], None]) -> None:
+        """Hands each message, then `Exited`, to `deliver` from a thread of its own."""
+
+        def relay() -> None:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    deliver(self.connection.recv())
+            deliver(Exited(self.wait()))
+
+        threading.Thread(target=relay, daemon=True).start()
+
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    @property
+    def succeeded(self) -> bool:
+        return self._process.poll() == 0
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def log_stack(self) -> None:
+        """Has a child that handles `STACK_SIGNAL` write its stack. One that was stopped is woken to do so."""
+        for number in (STACK_SIGNAL, signal.SIGCONT) if self.alive() else ():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def wait(self) -> str:
+        """Blocks until the child has ended, and says how it did."""
+        code = self._process.wait()
+        if code >= 0:
+            return f"exited with status {code}"
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+    def kill(self) -> str:
+        """Ends the child and whatever it started. Says how the child ended."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        return self.wait()
+
+
+class Unblocking:
+    """A `Child` whose `send` never waits, though the child may have stopped reading. Its thread starts at `listen`."""
+
+    def __init__(self, child: Child) -> None:
+        self._child, self.log_stack = child, child.log_stack
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+
+    def send(self, message: object) -> None:
+        self._outbox.put(message)
+
+    def listen(self, deliver: Callable[[Any], None]) -> None:
+        def send_all() -> None:
+            for message in iter(self._outbox.get, None):
+                self._child.send(message)
+
+        threading.Thread(target=send_all, daemon=True).start()
+        self._child.listen(deliver)
+
+    def kill(self) -> str:
+        self._outbox.put(None)
+        return self._child.kill()
+
+
+def _spawn(
+    target: str, wire: socket.socket, log: Path | None, env: Mapping[str, str], fds: tuple[int, ...]
+) -> "subprocess.Popen[bytes]":
+    path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
+    with log.open("ab") if log else contextlib.nullcontext() as output:
+        return subprocess.Popen(
+            [sys.executable, "-u", "-P", "-c", _BOOT, target, str(wire.fileno()), path],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=(wire.fileno(), *fds),
+            env={**os.environ, **env, _ROLE: target},
+            start_new_session=True,
+        )
+
+
+class _Forked:
+    """As much of `Popen` as `Child` uses."""
+
+    def __init__(self, target: str, wire: socket.socket, other_end: socket.socket) -> None:
+        self._code: int | None = None
+        self._reaping = threading.Lock()
+        gc.freeze()  # so that the collector touches no page that both share
+        if pid := os.fork():
+            self.pid = pid
+            other_end.recv(1)  # until it has a session, killing its group would miss it
+            return
+        try:
+            os.setsid()
+            wire.send(b".")
+            other_end.close()
+            for held in _connections:  # else their other ends would never see them close
+                held.close()
+            _run(target, wire.detach())
+            os._exit(0)
+        finally:
+            traceback.print_exc()
+            os._exit(1)
+
+    def poll(self) -> int | None:
+        if self._reaping.acquire(blocking=False):
+            self._reap(os.WNOHANG)
+        return self._code
+
+    def wait(self) -> int:
+        self._reaping.acquire()
+        self._reap(0)
+        assert self._code is not None
+        return self._code
+
+    def terminate(self) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGTERM)
+
+    def _reap(self, options: int) -> None:
+        try:
+            if self._code is None and (ended := os.waitpid(self.pid, options))[0]:
+                self._code = os.waitstatus_to_exitcode(ended[1])
+        finally:
+            self._reaping.release()
+
+
+def name_this_process(name: str) -> None:
+    """As `top` shows it, on Linux."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
+
+
+def send_output_to(log: Path) -> None:
+    """All that this process writes from now on, its libraries' C code included."""
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+
+def openmp_defaults() -> dict[str, str]:
+    """Returns the variables for a process that will import torch. They are empty if the user has chosen their own.
+
+    GNU OpenMP's threads spin for milliseconds while they wait, which on a busy machine takes the cores from threads
+    that have work. A thirtieth of that still spans the gap between two of a model's operations.
+    """
+    return {} if {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys() else {"GOMP_SPINCOUNT": "10000"}
+
+
+def is_child() -> bool:
+    return _ROLE in os.environ
+
+
+def die_with_parent() -> None:
+    """On Linux, has the kernel kill this process when the thread that started it ends.
+
+    Elsewhere a child ends when it next finds its connection closed.
+    """
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _serve() -> None:
+    target, descriptor = sys.argv[1:3]
+    del sys.argv[1:]
+    _run(target, int(descriptor))
+
+
+def _run(target: str, descriptor: int) -> None:
+    module, function = target.split(":")
+    os.set_inheritable(descriptor, False)
+    os.set_blocking(descriptor, True)
+    _connections.add(connection := Connection(descriptor))
+    with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
+        getattr(import_module(module), function)(connection)

@@ -1,0 +1,108 @@
+"""Reads a ledger into alarms, each entry once. The run may be live, finished or a stranger's copy."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from datetime import datetime
+
+import pyarrow.compute as pc
+
+from nibble.core.endings import last_line
+from nibble.core.errors import LedgerError
+from nibble.core.ledger.columns import Kind
+from nibble.core.ledger.manifests import DETECTOR, Opening, Seal
+from nibble.core.ledger.reader import Reader
+from nibble.core.secrets import redact
+from nibble.detect.alarms import Alarm, Sign
+from nibble.detect.session_monitor import Session
+
+_ERROR_LENGTH = 300  # characters of an example
+
+
+class Replay:
+    def __init__(self, reader: Reader, *, text: bool = True, instead: Mapping[str, float] | None = None) -> None:
+        """Only the warnings need `text`. `instead` replaces signed settings, to see what others would give."""
+        self.reader = reader
+        self.entries = self._batches = 0  # read so far
+        self._text = text
+        self._instead = {name: repr(float(value)) for name, value in (instead or {}).items()}
+        self._sessions: list[Session] = []
+
+    @property
+    def sealed(self) -> bool:
+        return self.reader.history.seal is not None
+
+    def catch_up(self, after_each: Callable[[], None] = lambda: None) -> bool:
+        """Takes in the entries that `reader` has and this has not. Says whether there were any."""
+        entries = self.reader.history.entries[self.entries :]
+        for entry in entries:
+            time = datetime.fromisoformat(entry.time).timestamp()
+            if isinstance(entry, Opening):
+                self._open(entry, time)
+            else:
+                self._sessions[-1].silence.commit(time, entry.index, self._sessions[-1].step)
+                self._read(entry.index)
+                if isinstance(entry, Seal):
+                    self._sessions[-1].close()
+            self.entries += 1
+            after_each()
+        return bool(entries)
+
+    def alarms(self, now: float | None = None) -> list[Alarm]:
+        """In the order raised. With the time `now`, a silence that has not ended yet is among them."""
+        found = []
+        for number, session in enumerate(self._sessions, 1):
+            for alarm in session.alarms():
+                active = alarm.active and number == len(self._sessions)
+                found.append(replace(alarm, active=active, checkpoint=self._checkpoint(number, alarm.since_step)))
+        last = self._sessions[-1]
+        if now is not None and not self.sealed and (silent := last.silence.at(now, last.step)):
+            found.append(silent)
+        return sorted(found, key=lambda alarm: (alarm.entry + (alarm.kind == Sign.SILENCE) / 2, alarm.step))
+
+    def warnings(self) -> list[Alarm]:
+        found = (warning for session in self._sessions for warning in session.warnings())
+        return sorted(found, key=lambda warning: (warning.entry, warning.step))
+
+    def posteriors(self) -> list[tuple[int, float]]:
+        """The probability that the run is polluted, by step: its own, or that of an alarm in any part of it."""
+        alarms = [alarm for alarm in self.alarms() if alarm.posterior is not None]
+        found = {step: own for session in self._sessions for step, own in session.posteriors.items()}
+        for alarm, step in itertools.product(alarms, found):
+            if alarm.step <= step and (alarm.active or step <= (alarm.until_step or 0)):
+                found[step] = max(found[step], alarm.posterior or 0)
+        return sorted(found.items())
+
+    def clean_step(self) -> int:
+        return self._sessions[-1].clean_step()
+
+    def _open(self, entry: Opening, time: float) -> None:
+        if entry.monitor.detector != DETECTOR:
+            raise LedgerError(
+                f"this run's alarms are those of detector {entry.monitor.detector}, and this nibble has "
+                f"detector {DETECTOR}; upgrade nibble"
+            )
+        if self._sessions:
+            self._sessions[-1].close()
+        rule = entry.monitor.model_copy(update=self._instead)
+        self._sessions.append(Session(rule, entry.world_size, time, entry.index, self._error_text))
+
+    def _read(self, entry: int) -> None:
+        stored = self.reader.batches[self._batches]
+        facts = self.reader.facts(stored)
+        wanted = self._text and Kind.ROLLOUT in stored.batch.counts.records
+        self._sessions[-1].read(self._batches, entry, facts, self.reader.text(stored.batch, facts) if wanted else None)
+        self._batches += 1
+
+    def _error_text(self, batch: int, id: int) -> str | None:
+        stored = self.reader.batches[batch]
+        text = self.reader.text(stored.batch, self.reader.facts(stored))
+        rows = [] if text is None else text.filter(pc.field("id") == id).to_pylist()
+        error = rows[0].get("error") if rows else None
+        return None if error is None else redact(last_line(error))[:_ERROR_LENGTH] or "no message"
+
+    def _checkpoint(self, sessions: int, bad_step: int) -> str | None:
+        earlier: Iterator[tuple[int, str]] = (
+            pair for session in self._sessions[:sessions] for pair in session.checkpoints.items() if pair[0] < bad_step
+        )
+        return max(earlier, default=(0, None))[1]

@@ -1,0 +1,1 @@
+"""Loads datasets from lists, frames, files and the Hugging Face hub."""

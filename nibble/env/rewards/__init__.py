@@ -1,0 +1,1 @@
+"""Loads a user's reward function, and holds the ready-made rewards."""

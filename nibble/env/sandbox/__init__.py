@@ -1,0 +1,1 @@
+"""Runs code that a model wrote, on this machine under bubblewrap or on a remote service."""

@@ -1,0 +1,169 @@
+"""`nibble.record`: the recorder for a loop of the user's own, with a monitor beside it and canaries if asked."""
+
+import asyncio
+import copy
+import inspect
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from nibble.config.settings import Monitor
+from nibble.config.validation import read_settings
+from nibble.core import recorder
+from nibble.core.endings import RecordError
+from nibble.core.errors import ConfigError, NibbleError
+from nibble.core.fingerprint import config_fingerprint, env_fingerprint
+from nibble.core.keys import KeyFile
+from nibble.core.ledger.manifests import Status
+from nibble.core.open_run import JOIN_TIMEOUT, Request
+from nibble.core.terminal import say
+from nibble.detect import Alarm
+from nibble.detect.canary_set import Canary, Panel
+from nibble.detect.state_file import Board
+from nibble.detect.supervisor import Supervisor
+from nibble.env.datasets.rows import Row
+from nibble.env.rewards.loading import Reward, load_reward
+
+
+class Recorder(recorder.Recorder):
+    """Made by `nibble.record`. Any thread or task may call it. Only `flush` and `close` wait for the disk."""
+
+    def __init__(self, request: Request, monitor: Monitor | None, canaries: "_Canaries | None") -> None:
+        super().__init__(request)
+        self._board = Board(self.path) if monitor else None
+        self._canaries = canaries if request.rank == 0 else None
+        self._on_graded = self._canaries.offer if self._canaries else None
+        self._supervisor = Supervisor(self.path, monitor.webhook, say) if monitor and request.rank == 0 else None
+        self._owner = os.getpid()
+
+    @property
+    def alarms(self) -> list[Alarm]:
+        """All that the monitor has raised so far. It runs a moment behind the last commit."""
+        if self._board is None:
+            raise RecordError("this run has monitor=False, so nothing raises alarms; leave that out")
+        return list(self._board.read().alarms)
+
+    @property
+    def alarmed(self) -> bool:
+        """Whether an alarm says that the environment or the grader is broken now."""
+        return self._board is not None and any(alarm.pollutes for alarm in self.alarms)
+
+    def end_step(self, step: int, **metrics: Any) -> None:
+        """Closes a step and commits. `seconds` is the time since the last one closed, unless given."""
+        if self._canaries:
+            self._log_canaries(step, self._canaries.grade())
+        super().end_step(step, **metrics)
+
+    def close(self, status: Status = "finished", reason: str | None = None) -> None:
+        """Seals the run. After `stopped` or `failed` it can be resumed. A second call changes nothing."""
+        try:
+            super().close(status, reason)
+        finally:
+            if self._supervisor and self._writer.done and os.getpid() == self._owner:
+                self._supervisor.finish()
+
+
+class _Canaries:
+    """Calls the reward as the bundled trainer would, with parameters filled from the fields that were logged."""
+
+    def __init__(self, reward: Reward, size: int) -> None:
+        self._reward = reward
+        self._panel: Panel[tuple[Any, Row]] = Panel(size)
+        self._mutex = threading.Lock()
+        self._told = False
+
+    def offer(self, number: int, env: str | None, reward: float, fields: Mapping[str, Any]) -> None:
+        with self._mutex:
+            if fields["completion"] is None or not self._panel.wants(env, reward):
+                return
+            kept = {name: _copied(value) for name, value in fields.items()}
+            row = Row(kept.get("prompt") or "", kept.get("reference"), kept, f"rollout {number}")
+            if not (unmet := self._reward.unmet([row])):
+                self._panel.add(number, env, reward, (kept["completion"], row))
+            elif not self._told:
+                self._told = True
+                say(f"cannot use a rollout as a canary: {unmet.partition(';')[0]}; pass that field to `log`")
+
+    def grade(self) -> list[tuple[int, dict[str, Any]]]:
+        with self._mutex:
+            chosen = self._panel.round()
+        return [(c.rollout, {"env": c.env, "original_reward": c.reward} | self._again(c)) for c in chosen]
+
+    def _again(self, canary: Canary[tuple[Any, Row]]) -> dict[str, Any]:
+        try:
+            returned = self._reward(*canary.item)
+            if inspect.iscoroutine(returned):
+                with ThreadPoolExecutor(1) as beside:  # the caller's own event loop may be running
+                    returned = beside.submit(asyncio.run, returned).result()
+        except Exception as error:  # noqa: BLE001 - a canary's failure is recorded, and never ends the loop
+            return {"outcome": "grader_error", "error": error}
+        return {"reward": returned}
+
+
+def _copied(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, list | dict) else value
+
+
+def record(
+    out: str | os.PathLike[str],
+    *,
+    config: object = None,
+    reward: Callable[..., object] | object = None,
+    tools: object = None,
+    resume: bool = False,
+    allow_changes: bool = False,
+    rank: int = 0,
+    world_size: int = 1,
+    key: KeyFile | None = None,
+    join_timeout: float = JOIN_TIMEOUT,
+    monitor: Mapping[str, Any] | bool | None = None,
+) -> Recorder:
+    """Opens a ledger in `out`. Use it in a `with` block: leaving the block seals the run.
+
+    Args:
+        config: The run's settings, as a dict, dataclass or namespace. They are public, less any secrets.
+        reward: The grader. It is fingerprinted with the code that it uses, and called only for canaries.
+        tools: The functions that the model can call, fingerprinted likewise.
+        resume: Go on with the run in `out`, if there is one.
+        allow_changes: Resume even if the settings or code differ. The change goes on the record.
+        rank: This process's number among `world_size` that write the run. Only rank 0 needs the key.
+        key: A file with the signing key, in place of the user's own.
+        join_timeout: Seconds to wait for a rank that has not opened the run.
+        monitor: The monitor's settings, as for `train`, or False. `{"canaries": 8}` asks for canaries.
+    """
+    settings, canaries = _read_monitor(monitor, reward)
+    request = Request(
+        Path(os.path.abspath(Path(out).expanduser())),  # noqa: PTH100 - links stay as they were given
+        config_fingerprint(config),
+        env_fingerprint(reward=reward, tools=tools),
+        settings.rule,
+        resume,
+        allow_changes,
+        rank,
+        world_size,
+        key,
+        join_timeout,
+    )
+    return Recorder(request, None if monitor is False else settings, canaries)
+
+
+def _read_monitor(given: object, reward: object) -> tuple[Monitor, _Canaries | None]:
+    if isinstance(given, Mapping) and given.get("canaries") is True:
+        given = {**given, "canaries": Monitor().canaries}
+    settings, problems = read_settings({"monitor": given})
+    monitor, canaries = settings.monitor, None
+    if monitor.on_alarm != "warn":
+        problems["monitor.on_alarm"] = f"nibble cannot {monitor.on_alarm} your own loop; poll rec.alarmed in it"
+    if "canaries" in monitor.model_fields_set and monitor.canaries:
+        try:
+            if reward is None:
+                raise NibbleError("is missing; give the function that grades one answer")
+            canaries = _Canaries(load_reward(reward), monitor.canaries)
+        except NibbleError as error:
+            problems["monitor.canaries"] = f"they call the reward, which {error}"
+    if problems:
+        raise ConfigError(f"{field}: {problem}" for field, problem in problems.items())
+    return monitor, canaries

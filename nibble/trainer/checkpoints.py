@@ -1,0 +1,85 @@
+"""Where checkpoints go, and which of them may be deleted."""
+
+import contextlib
+import hashlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from nibble.core.ledger import disk
+from nibble.detect.state_file import Posted
+
+# In a checkpoint's folder, beside the model.
+STATE = "training"  # a distributed checkpoint of torch's
+POSITION = "training/position.json"  # in the data
+BY_TIME = "by-time"  # an empty file, in one that was saved only because of `schedule.checkpoint_minutes`
+
+_SPARE = 5  # checkpoints that are kept, beyond the usual number, while the monitor has not cleared them
+
+
+def folder(out: Path, step: int) -> Path:
+    return out / "checkpoints" / f"step-{step:06d}"
+
+
+def snapshot(out: Path, step: int) -> Path:
+    """Returns where weights are kept while they are being evaluated, in case the run stops before that is done."""
+    return out / "checkpoints" / f".evaluating-{step:06d}"
+
+
+def is_snapshot(folder: Path) -> bool:
+    return folder.name.startswith(".evaluating-")
+
+
+def digest(folder: Path) -> str:
+    """Returns one SHA-256 over the names and contents of a folder's files."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    listing = "".join(f"{disk.digest(path)} {path.relative_to(folder)}\n" for path in files)
+    return hashlib.sha256(listing.encode()).hexdigest()
+
+
+def remove_snapshots(out: Path) -> None:
+    for path in (out / "checkpoints").glob("*.evaluating-*"):
+        shutil.rmtree(path)
+
+
+def saved(out: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    found = ((path.name.removeprefix("step-"), path) for path in (out / "checkpoints").glob("step-*"))
+    return dict(sorted((int(digits), path) for digits, path in found if digits.isdigit()))
+
+
+@contextlib.contextmanager
+def writing(final: Path) -> Iterator[Path]:
+    """A folder to save in. The checkpoint is whole or absent, even after a power cut."""
+    unfinished = draft(final)
+    shutil.rmtree(unfinished, ignore_errors=True)
+    try:
+        yield unfinished
+        for path in [*unfinished.rglob("*"), unfinished]:
+            disk.sync_folder(path)  # which syncs a file as well
+        unfinished.rename(final)
+        disk.sync_folder(final.parent)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def draft(final: Path) -> Path:
+    return final.with_name(f".{final.name}")
+
+
+def clean_up(out: Path, keep: int, monitor: Posted | None, *, live: bool) -> None:
+    """Keeps the newest, those that an alarm says to roll back to, and those that the next alarm might.
+
+    A checkpoint that came by time does not count toward `keep`, and goes once there is a newer one.
+    """
+    folders = saved(out)
+    counted = [path for path in folders.values() if not (path / BY_TIME).exists()]
+    kept = {*counted[-keep:], *list(folders.values())[-1:]}
+    if monitor is not None:
+        kept |= {out / alarm.checkpoint for alarm in monitor.alarms if alarm.checkpoint and alarm.posterior}
+    if monitor is not None and live:
+        clean = max((step for step in folders if step <= monitor.clean_step), default=0)
+        kept |= set([path for step, path in folders.items() if step >= clean][:_SPARE])
+    unfinished = (out / "checkpoints").glob(".step-*")  # from a learner that was killed while it saved
+    for path in {*folders.values(), *unfinished} - kept:
+        shutil.rmtree(path)

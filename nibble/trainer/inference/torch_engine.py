@@ -1,0 +1,196 @@
+"""The torch engine: continuous batching, in which answers join and leave between any two tokens."""
+
+import math
+from array import array
+from collections import deque
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nibble.config.settings import Cache, Sampling
+from nibble.trainer.inference.runners import Key, Runner
+from nibble.trainer.inference.sampling import Draw, sample
+from nibble.trainer.messages import Answer, Floats, Ints, Request
+from nibble.trainer.models.logprobs import chosen_logprobs
+from nibble.trainer.models.packing import Tree
+
+_PREFILL_TOKENS = 2048  # started in one step, which bounds its memory and how long running answers wait
+
+
+@dataclass(eq=False)
+class _Sequence:
+    key: Key
+    prompt: Ints
+    random: np.random.Generator
+    limit: int
+    heat: tuple[float, float]
+    # Arrays, since the garbage collector would stall a step to visit millions of objects.
+    drawn: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+    versions: "array[int]" = field(default_factory=lambda: array("i"))
+    kept: list[Ints] = field(default_factory=list)
+
+    def tokens(self) -> Ints:
+        return np.array(self.drawn, np.int32)
+
+    def answer(self, complete: bool = False, error: str | None = None) -> Answer:
+        logprobs, versions = np.array(self.logprobs, np.float32), np.array(self.versions, np.int32)
+        return Answer(*self.key, self.tokens(), logprobs, versions, complete, tuple(self.kept) or None, error)
+
+
+class Engine:
+    def __init__(
+        self, runner: Runner, sampling: Sampling, cache: Cache, stop_tokens: frozenset[int], max_running: int
+    ) -> None:
+        self._runner, self._sampling, self._cache = runner, sampling, cache
+        self._stop_tokens = frozenset() if sampling.ignore_eos else stop_tokens
+        self._max_running = max_running
+        self._waiting: deque[_Sequence] = deque()
+        self._running: list[_Sequence] = []  # oldest first
+        self.version = 0
+        self.preemptions = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    def add(self, request: Request) -> None:
+        limit = request.limit or self._sampling.max_new_tokens
+        heat = request.heat or (self._sampling.temperature, self._sampling.top_p)
+        new = [
+            _Sequence((request.group, index), request.prompt, np.random.default_rng(seed), limit, heat)
+            for index, seed in enumerate(request.seeds)
+        ]
+        self._waiting.extendleft(reversed(new)) if request.urgent else self._waiting.extend(new)
+
+    def load(self, weights: Mapping[str, Tensor] | None, version: int) -> None:
+        """Unfinished answers go on under the new weights. With None, the model has been changed in another way."""
+        if weights is not None:
+            self._runner.load(weights)
+        self.version = version
+        while self._running and not self._cache.keep_on_update:
+            self._preempt()
+
+    @torch.no_grad()
+    def probe(self, tokens: Ints) -> Floats:
+        """The log-probabilities of a fixed sequence after its first token, with nothing cached."""
+        logits = self._runner.score(tokens[:-1])
+        targets = torch.from_numpy(tokens[1:]).long().to(logits.device)
+        return chosen_logprobs(logits, targets, 1.0, None).cpu().numpy()
+
+    def so_far(self, groups: Container[int]) -> list[Answer]:
+        return [sequence.answer() for sequence in self._running if sequence.key[0] in groups]
+
+    def end(self, key: Key) -> Answer | None:
+        """Takes one unfinished answer out."""
+        for sequence in [*self._running, *self._waiting]:
+            if sequence.key == key and sequence in self._running:
+                self._running.remove(sequence)
+                self._runner.release(key)
+                return sequence.answer()
+            if sequence.key == key:
+                self._waiting.remove(sequence)
+                return sequence.answer()
+        return None
+
+    def abort(self) -> list[Answer]:
+        while self._running:
+            self._preempt()
+        answers = [sequence.answer() for sequence in self._waiting]
+        self._waiting.clear()
+        return answers
+
+    @torch.no_grad()
+    def step(self) -> list[Answer]:
+        """Starts waiting answers if there is room, else gives each running one a token. Returns those that ended."""
+        if groups := self._admit():
+            batch = [sequence for group in groups for sequence in group]
+            self._running += batch
+            logits = self._runner.start([_tree(group) for group in groups], [s.key for s in batch])
+        else:
+            while not self._runner.fits([]):
+                self._preempt()
+                self.preemptions += 1
+            batch = list(self._running)
+            if not batch:
+                return []
+            logits = self._runner.extend([s.key for s in batch], [s.drawn[-1] for s in batch])
+        uniforms = np.array([s.random.random(dtype=np.float32) for s in batch], np.float32)
+        draws = _draw(logits, uniforms, [sequence.heat for sequence in batch])
+        ended = {s: answer for s, draw in zip(batch, draws, strict=True) if (answer := self._append(s, draw))}
+        for sequence in ended:
+            self._runner.release(sequence.key)
+        if ended:
+            self._running = [sequence for sequence in self._running if sequence not in ended]
+        return list(ended.values())
+
+    def shrink(self) -> int:
+        """After a step ran out of memory. Gives how many answers may now run at once: 0 if not even one can."""
+        self._max_running = min(self._max_running, len(self._running)) // 2
+        self._waiting.extendleft(reversed(self._running))
+        self._running = []
+        self._runner.clear()
+        return self._max_running
+
+    def _append(self, sequence: _Sequence, draw: Draw) -> Answer | None:
+        if not math.isfinite(draw.logprob):
+            return sequence.answer(error="the model's logits are not finite")
+        sequence.drawn.append(draw.token)
+        sequence.logprobs.append(draw.logprob)
+        if draw.kept is not None:
+            sequence.kept.append(draw.kept)
+        sequence.versions.append(self.version)
+        complete = draw.token in self._stop_tokens
+        if complete or len(sequence.drawn) == sequence.limit:
+            return sequence.answer(complete)
+        return None
+
+    def _admit(self) -> list[list[_Sequence]]:
+        """Takes waiting sequences in order. Those that share a prompt wait until they can start together."""
+        groups: list[list[_Sequence]] = []
+        trees: list[Tree] = []
+        room = self._max_running - len(self._running)
+        while self._waiting and sum(tree.size for tree in trees) < _PREFILL_TOKENS:
+            group = self._next_group()
+            alone = not groups and not self._running  # nothing will end and make room, so start what fits
+            while group and not (len(group) <= room and self._runner.fits([*trees, _tree(group)])):
+                group = group[:-1] if alone else []
+            if not group:
+                assert not alone, "the cache was checked to hold one whole answer"
+                break
+            groups.append([self._waiting.popleft() for _ in group])
+            trees.append(_tree(group))
+            room -= len(group)
+        return groups
+
+    def _next_group(self) -> list[_Sequence]:
+        group = [self._waiting[0]]
+        while self._cache.share_prompts and len(group) < len(self._waiting):
+            following = self._waiting[len(group)]
+            if following.key[0] != group[0].key[0]:
+                break
+            group.append(following)
+        return group
+
+    def _preempt(self) -> None:
+        """The youngest answer gives up its cache, and later computes it again from its tokens."""
+        sequence = self._running.pop()
+        self._runner.release(sequence.key)
+        self._waiting.appendleft(sequence)
+
+
+def _draw(logits: Tensor, uniforms: Floats, heats: Sequence[tuple[float, float]]) -> list[Draw]:
+    if len(set(heats)) == 1:
+        return sample(logits, uniforms, *heats[0])
+    draws: dict[int, Draw] = {}
+    for heat in set(heats):
+        rows = [row for row, own in enumerate(heats) if own == heat]
+        draws |= zip(rows, sample(logits[rows], uniforms[rows], *heat), strict=True)
+    return [draws[row] for row in range(len(heats))]
+
+
+def _tree(group: Sequence[_Sequence]) -> Tree:
+    return Tree(group[0].prompt, [sequence.tokens() for sequence in group])

@@ -1,0 +1,101 @@
+"""Finds the `vllm` command, and says how a server is to be started."""
+
+import importlib.util
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from nibble.config.models import Model
+from nibble.trainer.messages import Setup
+from nibble.trainer.placement.memory import MOST_RUNNING, total
+from nibble.trainer.worker_process import ADDRESS
+
+# Its weight routes change between minor versions, and nibble's calls were read against this one.
+SUPPORTED = "0.32"
+QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that `--max-lora-rank` takes
+
+
+def find_command(named: str | None) -> str | None:
+    """Beside this Python first, since an environment need not be activated."""
+    found = shutil.which(Path(named).expanduser()) if named else _beside() or shutil.which("vllm")
+    return found and str(Path(found).absolute())
+
+
+def is_beside(command: str) -> bool:
+    return command == _beside() and importlib.util.find_spec("vllm") is not None
+
+
+def _beside() -> str | None:
+    return shutil.which("vllm", path=Path(sys.executable).parent)
+
+
+def lost_in_reload(model: Model, on_cpu: bool) -> str | None:
+    """Names the weights of this model that vLLM cannot update without plugin/nibble_reload.py."""
+    if model.family == "gpt_oss":
+        return "gpt-oss's experts and sinks"
+    if on_cpu and model.shape.used < 1:
+        return "experts on the CPU"
+    return "a tied head on the CPU" if on_cpu and model.shape.tied else None
+
+
+def needs_plugin(setup: Setup) -> bool:
+    return not setup.settings.placement.servers and lost_in_reload(setup.model, not setup.gpus) is not None
+
+
+def serve_arguments(setup: Setup, socket: Path) -> list[str]:
+    s, plan, model = setup.settings, setup.plan, setup.model
+    longest = max(setup.longest_prompt, len(setup.probe)) + s.sampling.max_new_tokens
+    options: dict[str, object] = {
+        "uds": socket,  # the weight routes have no authentication, so they get no port at all
+        "revision": model.revision,
+        "dtype": "bfloat16" if plan.bf16 else "float32",
+        "max-model-len": min(longest, model.context or longest),
+        "max-num-seqs": MOST_RUNNING[bool(setup.gpus)],
+        # By default its largest CUDA graph is for 512 sequences, and a larger step would run without one.
+        "max-cudagraph-capture-size": MOST_RUNNING[True] if setup.gpus else None,
+        "logprobs-mode": "processed_logprobs",
+        "generation-config": "vllm",
+        "scheduling-policy": "priority",  # so that the probe does not wait behind answers
+        "tensor-parallel-size": plan.tensor_parallel,
+        "kv-cache-memory-bytes": int(plan.kv_bytes),
+        # With the cache's size given, this is only what must be free at the start.
+        "gpu-memory-utilization": round(min(0.9, total(plan.engine_memory) / plan.capacity), 3) or 0.001,
+    }
+    # A multimodal model's processor needs the tokenizer that --tokens-only would leave out.
+    flags = ["--enable-scale-out", "--language-model-only"] if model.multimodal else ["--tokens-only"]
+    flags += ["--disable-uvicorn-access-log", *(["--return-sampling-mask"] if s.sampling.top_p < 1 else [])]
+    if not setup.gpus:  # where vLLM dies of a seeded request whose prompt it computes in chunks
+        flags += ["--enforce-eager", "--no-enable-chunked-prefill"]
+        flags += ["--no-enable-prefix-caching"] * model.recurrent  # caching a recurrent state needs those chunks
+    if plan.transfer in ("ipc", "nccl"):
+        options["weight-transfer-config"] = json.dumps({"backend": plan.transfer})
+    if needs_plugin(setup):
+        options["worker-extension-cls"] = "nibble_reload.Extension"
+    if s.lora.rank:
+        flags.append("--enable-lora")
+        options["max-lora-rank"] = next(rank for rank in _LORA_RANKS if rank >= s.lora.rank)
+        options["max-loras"] = s.schedule.max_staleness + 2  # those that answers still use, and the next
+    given = (f"--{name}={value}" for name, value in options.items() if value is not None)
+    return ["serve", model.source, *given, *flags, *(s.placement.vllm_args or ())]
+
+
+def serve_environment(setup: Setup) -> dict[str, str]:
+    env = {**os.environ, **QUIET, "VLLM_SERVER_DEV_MODE": "1", "PYTHONFAULTHANDLER": "1"}
+    if ADDRESS not in env:
+        env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | env
+    if needs_plugin(setup):
+        env["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [env.get("PYTHONPATH"), str(Path(__file__).with_name("plugin"))])
+        )
+    if setup.gpus:
+        visible = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(visible[n] if any(visible) else str(n) for n in setup.gpus)
+    if setup.plan.transfer == "adapters":
+        env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    if setup.plan.transfer == "ipc":  # the handles are pickled, and only this user can open the socket
+        env["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+    return env

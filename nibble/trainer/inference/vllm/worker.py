@@ -1,0 +1,80 @@
+"""The inside of a vLLM engine's process. It ends with its server, and the driver replaces both."""
+
+import asyncio
+import contextlib
+import faulthandler
+import os
+import resource
+from multiprocessing.connection import Connection
+
+from nibble.core.processes import STACK_SIGNAL
+from nibble.trainer import messages as m
+from nibble.trainer.inference.vllm.engine import Engine
+from nibble.trainer.inference.vllm.server import Server, ServerLostError
+from nibble.trainer.worker_process import working
+
+_PROGRESS_SECONDS = 10.0
+
+
+def main(connection: Connection) -> None:
+    with working(connection) as setup:
+        with contextlib.suppress(ValueError):  # each answer under way holds a socket
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        try:
+            asyncio.run(_run(connection, setup))
+        except* ServerLostError as lost:
+            print(f"The vLLM server was lost: {lost.exceptions[0]}", flush=True)
+            os._exit(1)
+        except* Exception as group:  # noqa: BLE001 - the first is the cause
+            raise group.exceptions[0] from None
+
+
+async def _run(connection: Connection, setup: m.Setup) -> None:
+    server = Server(setup)
+    faulthandler.unregister(STACK_SIGNAL)  # the server's stacks say more than this process's
+    asyncio.get_running_loop().add_signal_handler(STACK_SIGNAL, server.abort_with_stacks)
+    await server.wait_until_up()
+    engine, readable = Engine(server, setup), asyncio.Event()
+    answering: set[asyncio.Task[None]] = set()
+    aborted: list[m.Answer] | None = None
+
+    async def answer(request: m.Request, index: int) -> None:
+        found = await engine.answer(request, index)
+        connection.send(m.Generated([found])) if aborted is None else aborted.append(found)
+
+    async def report_progress() -> None:
+        before = None
+        while True:
+            await asyncio.sleep(min(_PROGRESS_SECONDS, setup.settings.schedule.stall_seconds / 10))
+            if answering and (now := await engine.work_done()) != before:
+                before = now
+                connection.send(m.Progress())
+
+    await engine.begin()
+    connection.send(m.Loaded(engine.version, await engine.probe()))
+    loop = asyncio.get_running_loop()
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(server.watch())
+        tasks.create_task(report_progress())
+        while True:
+            readable.clear()
+            loop.add_reader(connection.fileno(), readable.set)
+            await readable.wait()
+            loop.remove_reader(connection.fileno())
+            match connection.recv():
+                case m.Generate(requests):
+                    for request in requests:
+                        for index in range(len(request.seeds)):
+                            answering.add(task := tasks.create_task(answer(request, index)))
+                            task.add_done_callback(answering.discard)
+                case m.Load(version, weights):
+                    await engine.load(version, weights)
+                    connection.send(m.Loaded(version, await engine.probe()))
+                case m.Abort():
+                    aborted = []
+                    while answering:  # a request may reach the server just after the order
+                        await engine.abort()
+                        await asyncio.wait(answering, timeout=0.5) if answering else None
+                    connection.send(m.Aborted(aborted))
+                    aborted = None
+                    engine.go_on()

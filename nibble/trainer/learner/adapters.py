@@ -1,0 +1,82 @@
+"""LoRA, through peft. The torch engine is sent merged weights, and vLLM the adapter."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from nibble.config.settings import Lora
+from nibble.core.errors import NibbleError
+from nibble.trainer.learner.ranks import Ranks
+from nibble.trainer.models.weights import save_model
+
+_NAME = "default"
+
+
+class Adapter:
+    def __init__(self, model: Any, settings: Lora, seed: int) -> None:
+        """Changes `model` in place, and freezes its own weights."""
+        import peft
+
+        assert settings.rank is not None
+        targets = _linear_layers(model, settings.targets)
+        config = peft.LoraConfig(
+            r=settings.rank, lora_alpha=settings.alpha, target_modules=targets, task_type="CAUSAL_LM"
+        )
+        torch.manual_seed(seed)
+        self._model, self._peft = model, peft.get_peft_model(model, config).eval()
+        self._layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
+
+    def off(self) -> contextlib.AbstractContextManager[Any]:
+        """The starting model, at the cost of no second copy."""
+        context: contextlib.AbstractContextManager[Any] = self._peft.disable_adapter()
+        return context
+
+    def factors(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Copies of (down, up) by layer, whose output gains x @ down.T @ up.T."""
+        return {
+            path: (
+                layer.lora_A[_NAME].weight.detach().clone(),
+                layer.lora_B[_NAME].weight.detach() * layer.scaling[_NAME],
+            )
+            for path, layer in self._layers.items()
+        }
+
+    def merged(self, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
+        """The plain model's parameters, one at a time. Call it with the exact weights in place."""
+        for name, parameter in self._model.named_parameters():
+            path, adapted, kind = name.partition(".base_layer.")
+            if adapted and kind == "weight":
+                layer = self._layers[path]
+                up, down = (ranks.whole(part[_NAME].weight) for part in (layer.lora_B, layer.lora_A))
+                change = up @ down * layer.scaling[_NAME]
+                yield (
+                    f"{path}.weight",
+                    ranks.whole(parameter).float() + (change.T if layer.fan_in_fan_out else change),
+                )
+            elif ".lora_" not in name:
+                yield name.replace(".base_layer.", "."), ranks.whole(parameter)
+
+    def save(self, folder: Path, ranks: Ranks, *, merged: bool) -> None:
+        own = {name: ranks.whole(p).cpu() for name, p in self._peft.named_parameters() if ".lora_" in name}
+        if ranks.leader:
+            self._peft.save_pretrained(str(folder), state_dict=own, save_embedding_layers=False)
+        if merged:
+            save_model(self._model, folder / "merged", self.merged(ranks), ranks.leader)
+
+
+def _linear_layers(model: Any, wanted: list[str] | None) -> list[str]:
+    """By their whole names. Given "all-linear" or a short name, peft would also adapt a mixture's fused experts,
+    whose changes `merged` does not know how to add. A multimodal model's frozen towers are left out.
+    """
+    head = model.get_output_embeddings()
+    linear = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    paths = [path for path, module in linear.items() if module is not head and module.weight.requires_grad]
+    known = {path.rpartition(".")[2] for path in paths}
+    if unknown := [name for name in wanted or () if name not in known]:
+        raise NibbleError(f"lora.targets: no linear layer is {unknown[0]}; choose among {', '.join(sorted(known))}")
+    return [path for path in paths if path.rpartition(".")[2] in (wanted or known)]

@@ -1,0 +1,195 @@
+"""A run's places on a Ray cluster. Each worker is an ordinary child process of an actor, which relays its messages.
+
+The driver stays where `train` was called, so the ledger and the signing key never leave that machine.
+"""
+
+import contextlib
+import logging
+import os
+import pickle
+import queue
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+from ray.util.placement_group import placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+import nibble
+from nibble.config.machine import Machine, this_machine
+from nibble.core.errors import ConfigError
+from nibble.core.processes import Child, Exited
+from nibble.env.workers.remote_graders import station_sizes
+from nibble.trainer.worker_process import ADDRESS
+
+if TYPE_CHECKING:
+    from nibble.api.prepare import Job
+
+_RESERVE_SECONDS = 120.0
+_RETURN_SECONDS = 900.0  # for the cluster to find a lost worker a new place
+
+
+def _connect(address: str) -> None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+
+
+def _on(node: Mapping[str, Any], function: Callable[..., Any], *arguments: object, gpus: int = 0) -> Any:
+    strategy = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+    return ray.remote(function).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy).remote(*arguments)
+
+
+def survey(connection: Connection) -> None:
+    """Answers an address with the cluster as a `Machine`, or with why it cannot be reached."""
+    try:
+        _connect(connection.recv())
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        cores, gpus = ([int(node["Resources"].get(name, 0)) for node in nodes] for name in ("CPU", "GPU"))
+        largest = max(zip(gpus, cores, range(len(nodes)), strict=True))[2]
+        one: Machine = ray.get(_on(nodes[largest], this_machine, gpus=min(1, sum(gpus))))
+        per_node = min(filter(None, gpus), default=8)
+        connection.send(replace(one, cores=sum(cores), gpus=sum(gpus), gpus_per_node=per_node))
+    except Exception as error:  # noqa: BLE001 - Ray has many ways to say that nobody is there
+        connection.send(str(error).strip().rpartition("\n")[2])
+
+
+def _inspect(paths: list[Path]) -> tuple[str, list[Path]]:
+    return nibble.__version__, [path for path in paths if not path.exists()]
+
+
+class Cluster:
+    def __init__(self, job: "Job") -> None:
+        """Reserves every place, or raises `ConfigError`. Ray frees them when this process ends."""
+        plan, address = job.plan, job.settings.placement.cluster
+        assert address is not None
+        _connect(address)
+        gpus = 0 if job.settings.placement.servers else plan.tensor_parallel
+        self._bundles: dict[str, list[dict[str, float]]] = {
+            "learners": [{"CPU": 1} | ({"GPU": 1} if plan.gpus else {})] * plan.learners,
+            "engines": [{"CPU": gpus or 1} | ({"GPU": gpus} if plan.gpus and gpus else {})] * plan.engines,
+            "graders": [{"CPU": size} for size in station_sizes(job.settings.grading.workers)],
+        }
+        self._check(job)
+        self._groups = {}
+        for kind, bundles in self._bundles.items():
+            # The learner's ranks talk all the time. The others are apart, so that a lost node takes few of them.
+            self._groups[kind] = placement_group(bundles, "PACK" if kind == "learners" else "SPREAD")
+            if not self._groups[kind].wait(_RESERVE_SECONDS):
+                raise ConfigError(
+                    f"placement.cluster: it had no room for the {kind} ({len(bundles)} of {bundles[0]}) in "
+                    f"{_RESERVE_SECONDS:.0f} s; see `ray status`, and free some or ask for fewer"
+                )
+
+    def start(self, kind: str, place: int, target: str, env: Mapping[str, str]) -> "_Remote":
+        bundle = self._bundles[kind][place]
+        options = {
+            "num_cpus": bundle["CPU"],
+            "num_gpus": bundle.get("GPU", 0),
+            "max_concurrency": 3,  # one call sends while another receives, and a third may ask for the stack
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._groups[kind], place),
+        }
+        return _Remote(_Actor.options(**options).remote(target, dict(env)))
+
+    def _check(self, job: "Job") -> None:
+        needed = sum(bundle["CPU"] for bundles in self._bundles.values() for bundle in bundles)
+        if needed > (cores := ray.cluster_resources().get("CPU", 0)):
+            raise ConfigError(
+                f"placement.cluster: it has {cores:.0f} cores, and learners, engines and graders need {needed}; "
+                "add nodes, or lower grading.workers"
+            )
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        existing = next(folder for folder in (job.out, *job.out.parents) if folder.is_dir())
+        with tempfile.NamedTemporaryFile(dir=existing, prefix=".nibble-") as mark:
+            fields = {Path(mark.name): "out"} | ({} if job.model.revision else {Path(job.model.source): "model"})
+            for node, reply in [(node, _on(node, _inspect, list(fields))) for node in nodes]:
+                where = f"the node {node['NodeManagerAddress']}"
+                try:
+                    version, missing = ray.get(reply, timeout=_RESERVE_SECONDS)
+                except RayError as error:
+                    cause = str(error).strip().rpartition("\n")[2]
+                    raise ConfigError(
+                        f"placement.cluster: {where} cannot run nibble ({cause}); install it there"
+                    ) from None
+                if version != nibble.__version__:
+                    raise ConfigError(
+                        f"placement.cluster: {where} has nibble {version}; install {nibble.__version__} there"
+                    )
+                if missing:
+                    raise ConfigError(
+                        f"{fields[path]}: {where} cannot see this folder; put it on storage that all nodes share"
+                        for path in missing
+                    )
+
+
+class _Relay:
+    def __init__(self, target: str, env: dict[str, str]) -> None:
+        self._child = Child(target, env=env | {ADDRESS: ray.util.get_node_ip_address()})
+
+    def send(self, messages: list[bytes]) -> None:
+        with contextlib.suppress(OSError):
+            for message in messages:
+                self._child.connection.send_bytes(message)
+
+    def log_stack(self) -> None:
+        self._child.log_stack()
+
+    def receive(self) -> list[bytes]:
+        """All that has come, and at least one."""
+        wire = self._child.connection
+        messages: list[bytes] = []
+        try:
+            while not messages or wire.poll():
+                messages.append(wire.recv_bytes())
+        except (EOFError, OSError):
+            messages.append(pickle.dumps(Exited(self._child.kill())))
+        return messages
+
+
+_Actor: Any = ray.remote(_Relay)
+
+
+class _Remote:
+    """Stands for a `Child` on another machine. No call waits for that machine."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        threading.Thread(target=self._send_all, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        self._outbox.put(pickle.dumps(message))
+
+    def listen(self, deliver: Callable[[Any], None]) -> None:
+        def relay() -> None:
+            try:
+                ray.get(self._actor.send.remote([]), timeout=_RETURN_SECONDS)
+                while True:
+                    for message in map(pickle.loads, ray.get(self._actor.receive.remote())):
+                        deliver(message)
+                        if isinstance(message, Exited):
+                            return
+            except GetTimeoutError:
+                deliver(Exited(f"found no place on the cluster in {_RETURN_SECONDS:.0f} s"))
+            except RayError as error:
+                deliver(Exited(f"was lost with its actor or node ({type(error).__name__})"))
+
+        threading.Thread(target=relay, daemon=True).start()
+
+    def log_stack(self) -> None:
+        self._actor.log_stack.remote()
+
+    def kill(self) -> None:
+        self._outbox.put(None)
+        ray.kill(self._actor)
+
+    def _send_all(self) -> None:
+        """One call at a time, which keeps the order."""
+        with contextlib.suppress(RayError):
+            while None not in (messages := [self._outbox.get() for _ in range(max(1, self._outbox.qsize()))]):
+                ray.get(self._actor.send.remote(messages))

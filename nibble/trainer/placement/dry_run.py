@@ -1,0 +1,61 @@
+"""`nibble plan`: a plan with no run, for a model and GPUs that may be only described."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from nibble.config.defaults import clashes, with_defaults
+from nibble.config.environments import Problems
+from nibble.config.machine import GPUS, Machine
+from nibble.config.models import Model, find_model
+from nibble.config.settings import Settings
+from nibble.config.shape import Shape
+from nibble.config.validation import read_settings
+from nibble.core.errors import ConfigError
+from nibble.trainer.placement.engine_choice import Software
+from nibble.trainer.placement.placing import find_hardware, find_software, place
+from nibble.trainer.placement.plan import Plan
+
+
+def plan_only(
+    arguments: Mapping[str, Any],
+    *,
+    parameters: float | None = None,
+    gpu: str | None = None,
+    gpu_gigabytes: float | None = None,
+    gpus_per_node: int | None = None,
+) -> Plan:
+    """It needs no reward or dataset. Raises `ConfigError`."""
+    given, mistakes = read_settings(arguments)
+    problems = Problems(mistakes)
+    if parameters and arguments.get("model"):
+        problems["--parameters"] = "the model gives its own size; leave one of the two out"
+    if parameters:
+        model: Model | None = Model("described", None, Shape.typical(parameters), None, thinks=False)
+    else:
+        model = problems.load("model", find_model, arguments.get("model"), "'smollm2-135m', or --parameters 7b")
+    if gpu or gpu_gigabytes or gpus_per_node:
+        machine, software = (_described(given, gpu, gpu_gigabytes, gpus_per_node, problems), Software(True, True))
+    else:
+        machine, software = find_hardware(given, problems), find_software(given)
+    settings = with_defaults(given, model, 0, machine)
+    for field, problem in clashes(settings, model, machine):
+        problems.setdefault(field, problem + ", or describe GPUs with --gpu" * (field == "gpus"))
+    turns = any(arguments.get(name) for name in ("tools", "env"))
+    plan = place(settings, model, machine, software, turns, problems)
+    if problems or plan is None:
+        raise ConfigError(f"{field}: {problem}" for field, problem in problems.items())
+    return plan
+
+
+def _described(
+    given: Settings, name: str | None, gigabytes: float | None, per_node: int | None, problems: Problems
+) -> Machine:
+    card = GPUS.get((name or "a100").lower())
+    if card is None:
+        problems["--gpu"] = f"{name!r} is not known; use one of {', '.join(GPUS)}, and --gpu-gigabytes for its memory"
+    if given.gpus == 0:
+        problems["gpus"] = "0 is the CPU, and GPUs are described; leave one of the two out"
+    card, gpus = card or GPUS["a100"], given.gpus or 1
+    card = replace(card, memory=gigabytes * 1e9) if gigabytes else card
+    return Machine(cores=8 * gpus, gpus=gpus, gpu=card, gpus_per_node=per_node or 8)

@@ -1,0 +1,135 @@
+"""How many bytes the learner and an engine need. docs/scaling.md compares these estimates with measured peaks."""
+
+from dataclasses import dataclass
+
+from nibble.config.settings import Settings
+from nibble.config.shape import Shape
+
+Parts = dict[str, float]  # bytes, by what they hold
+
+LOGITS_AT_ONCE = {False: 1 << 25, True: 1 << 30}  # in the learner, on the CPU and on a GPU
+_PREFILL = 2048  # tokens that the torch engine starts at once
+_CUDA_CONTEXT, _VLLM_ON_GPU = 1.5e9, 4e9  # the second has its CUDA graphs and a step's activations
+MOST_RUNNING = {False: 128, True: 1024}  # sequences in a decoding step; beyond these a token gets no cheaper
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What there is to hold and to compute, wherever it goes."""
+
+    shape: Shape
+    settings: Settings
+    longest: int  # tokens of a prompt with its answer
+    cuda: bool
+    bf16: bool
+
+    @property
+    def element(self) -> int:
+        """The bytes of a number in a matrix product."""
+        return 2 if self.bf16 else 4
+
+    @property
+    def answers(self) -> int:
+        """In an update."""
+        return self.settings.batch.prompts * self.settings.batch.answers_per_prompt
+
+    @property
+    def in_flight(self) -> int:
+        schedule = self.settings.schedule
+        return self.answers * min(schedule.max_staleness + 1, schedule.updates)
+
+    @property
+    def most_running(self) -> int:
+        return MOST_RUNNING[self.cuda]
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.element * self.shape.parameters
+
+    def cache_bytes(self, tokens: float, tensor_parallel: int = 1) -> float:
+        """On each of an engine's devices. The CPU keeps keys and values in fp32."""
+        shape, element = self.shape, self.element if self.cuda else 4
+        heads = max(1, shape.kv_heads / tensor_parallel)
+        return tokens * 2 * shape.layers * heads * shape.head * element
+
+
+def learner(work: Workload, shards: int, micro_tokens: int, recompute: bool, held_tokens: int = 0) -> Parts:
+    """On each of its devices."""
+    shape, s, element = work.shape, work.settings, work.element
+    models = 2 if s.algorithm == "ppo" else 1
+    if s.lora.rank:
+        trained = s.lora.rank * shape.layers * (11 * shape.width + 3 * shape.inner)
+        weights = work.weight_bytes + 4 * trained
+    else:
+        trained = shape.parameters
+        weights = 4 * trained + (work.weight_bytes if work.bf16 and shards == 1 else 0)
+    # The embeddings and two layers are whole at a time, as are their gradients until these are reduced in fp32.
+    gathered = (shape.embeddings + 2 * shape.layer) * element
+    gathered += 0 if s.lora.rank else gathered + 2 * 4 * shape.layer
+    parts = {
+        "weights": models * weights / shards,
+        "gradient and optimiser": models * 12 * trained / shards,
+        "reference model": work.weight_bytes / shards if s.loss.kl and not s.lora.rank else 0,
+        "activations": _activations(work, micro_tokens, recompute, held_tokens),
+        "logits": _logits(work, max(micro_tokens, work.longest))
+        + (0 if s.lora.rank else 2 * 4 * shape.width * shape.vocabulary),
+        "gathered layers": gathered if shards > 1 else 0,
+        "CUDA": _CUDA_CONTEXT * work.cuda,
+    }
+    return {name: size for name, size in parts.items() if size}
+
+
+def held_tokens(work: Workload, micro_tokens: int, recompute: bool, spare: float) -> int:
+    """Returns for how many tokens a checkpointed micro-batch can keep whole activations, given `spare` more bytes."""
+    longest = _checkpointed(work, micro_tokens, recompute)
+    room = _activations(work, micro_tokens, recompute, 0) + spare - _lean(work, longest)
+    return int(min(longest, max(0, room) / (work.shape.layers * _saved(work))))
+
+
+def _activations(work: Workload, micro_tokens: int, recompute: bool, held: int) -> float:
+    layers = work.shape.layers
+    whole = 0 if recompute else min(micro_tokens, work.answers * work.longest) * _saved(work) * (layers + 1)
+    return max(whole, _lean(work, _checkpointed(work, micro_tokens, recompute)) + held * _saved(work) * layers)
+
+
+def _checkpointed(work: Workload, micro_tokens: int, recompute: bool) -> int:
+    """Returns the tokens of the largest micro-batch that uses activation checkpointing."""
+    packed = min(micro_tokens, work.answers * work.longest) if recompute else 0
+    return max(packed, work.longest if work.longest > micro_tokens else 0)
+
+
+def _saved(work: Workload) -> float:
+    """Returns the bytes that one layer saves of one token, for the backward pass."""
+    shape, element = work.shape, work.element
+    attention = 5 * shape.heads * shape.head * (element if work.cuda else 4)
+    return 2 * (4 + element) * shape.width + attention + 4 * element * shape.inner * shape.used
+
+
+def _lean(work: Workload, tokens: int) -> float:
+    """Returns a micro-batch's bytes under checkpointing: each layer's input, and one layer whole with its gradients.
+
+    The logits are freed before any layer is recomputed, so that layer takes their place first.
+    """
+    one_layer = max(0, tokens * 2 * _saved(work) - _logits(work, tokens))
+    return tokens * 4 * work.shape.width * work.shape.layers + one_layer
+
+
+def _logits(work: Workload, tokens: int) -> float:
+    return min(LOGITS_AT_ONCE[work.cuda], tokens * work.shape.vocabulary) * work.element
+
+
+def engine(work: Workload, kind: str, tensor_parallel: int) -> Parts:
+    """On each of its devices, without the KV cache."""
+    shape = work.shape
+    parts = {"weights": work.weight_bytes / tensor_parallel}
+    if kind == "vllm":
+        return parts | {"vLLM": _VLLM_ON_GPU if work.cuda else 1.5e9}
+    if shape.tied and not work.cuda:  # the head is kept in the layout of the CPU's kernels
+        parts["weights"] += work.element * shape.embeddings
+    tokens = max(_PREFILL, work.longest)
+    step = tokens * 4 * (4 * shape.width + 3 * shape.inner * shape.used) + 3 * 4 * work.most_running * shape.vocabulary
+    return parts | {"activations": step} | ({"CUDA": _CUDA_CONTEXT} if work.cuda else {})
+
+
+def total(parts: Parts) -> float:
+    return sum(parts.values())

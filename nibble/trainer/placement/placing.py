@@ -1,0 +1,61 @@
+"""Finds the hardware and software that a run would have, and puts the planner's answer into its settings."""
+
+from nibble.config.environments import Problems
+from nibble.config.machine import Machine, this_machine
+from nibble.config.models import Model
+from nibble.config.settings import Settings
+from nibble.core.errors import NibbleError
+from nibble.core.extras import require
+from nibble.core.processes import Child
+from nibble.trainer.inference.vllm.command import find_command, is_beside
+from nibble.trainer.placement.does_not_fit import refusal
+from nibble.trainer.placement.engine_choice import Software, placement_clashes
+from nibble.trainer.placement.plan import Plan
+from nibble.trainer.placement.planner import make_plan
+
+
+def find_hardware(given: Settings, problems: Problems) -> Machine:
+    return problems.load("placement.cluster", _survey, given.placement.cluster) or this_machine()
+
+
+def _survey(address: str | None) -> Machine | None:
+    """In a process of its own, since Ray takes over the one that connects."""
+    if address is None:
+        return None
+    require("a cluster", "cluster", "ray")
+    child = Child("nibble.trainer.placement.cluster:survey")
+    try:
+        child.send(address)
+        reply = child.connection.recv() if child.connection.poll(60) else "it did not answer in 60 s"
+    except EOFError:
+        reply = "the process that asked it died"
+    finally:
+        child.kill()
+        child.connection.close()
+    if not isinstance(reply, Machine):
+        raise NibbleError(f"no Ray cluster at {address!r} ({reply}); start one with `ray start --head`")
+    return reply
+
+
+def find_software(given: Settings) -> Software:
+    command = find_command(given.placement.vllm)
+    return Software(command is not None, command is not None and is_beside(command))
+
+
+def place(
+    s: Settings, model: Model | None, machine: Machine, software: Software, turns: bool, problems: Problems
+) -> Plan | None:
+    """Adds to `problems` what stands in the way of a plan."""
+    for field, problem in placement_clashes(s, software):
+        problems.setdefault(field, problem)
+    if model is None or any(field == "gpus" or field.startswith("placement.") for field in problems):
+        return None
+    plan = make_plan(model.shape, s, machine, software, turns)
+    if plan is None:
+        problems.setdefault(*refusal(model.shape, s, machine, software, turns))
+    return plan
+
+
+def following(s: Settings, plan: Plan) -> Settings:
+    split = {f"placement.{name}": getattr(plan, name) for name in ("engine", "engines", "learners", "tensor_parallel")}
+    return s.changed(split | {"batch.micro_tokens": plan.micro_tokens})

@@ -1,0 +1,220 @@
+"""Splits the devices between generation and learning. It takes values and returns values."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from nibble.config.defaults import uses_bf16
+from nibble.config.machine import Machine
+from nibble.config.settings import Settings
+from nibble.config.shape import Shape
+from nibble.trainer.placement import memory
+from nibble.trainer.placement.engine_choice import Software, choose_engine, choose_transfer
+from nibble.trainer.placement.memory import Parts, Workload, total
+from nibble.trainer.placement.plan import Plan, gigabytes
+from nibble.trainer.placement.speed import MEAN_SHARE, Speeds
+
+USUAL_PROMPT = {False: 64, True: 512}  # tokens, on the CPU and on GPUs: the plan comes before the tokenizer
+
+_USABLE = 0.9  # of a GPU's memory; the rest is lost to fragmentation
+_SLACK = 1.1  # among splits that are this near the fastest, the most engines win, since answers grow
+_ROOMY_CACHE = 0.2  # of a GPU, below which an engine runs too few answers at once
+# A micro-batch's tokens, and whether its activations are recomputed: the fastest first, on the CPU and on GPUs.
+_PASSES = {
+    False: [(768, False), (384, False), (768, True)],
+    True: [(8192, False), (4096, False), (3072, False), (8192, True), (2048, True)],
+}
+_PROCESSES = 1.1e9  # bytes on the CPU, for torch itself, the driver, the graders and the monitor
+_FRAGMENTATION = 1.1  # of the CPU's heap
+
+
+def make_plan(shape: Shape, s: Settings, machine: Machine, software: Software, turns: bool = False) -> Plan | None:
+    """None where nothing fits. What the user has set stands."""
+    cuda, bf16 = s.gpus > 0, uses_bf16(s, machine)
+    prompt = min(USUAL_PROMPT[cuda], s.sampling.max_prompt_tokens)
+    work = Workload(shape, s, s.turns.max_tokens if turns else prompt + s.sampling.max_new_tokens, cuda, bf16)
+    engine, warning = choose_engine(s, software)
+    start = Plan(
+        gpus=s.gpus,
+        engine=engine,
+        engines=len(s.placement.servers or ()) or s.placement.engines or 1,
+        tensor_parallel=1,
+        learners=s.placement.learners or 1,
+        shards=s.placement.learners or 1,
+        transfer=choose_transfer(s, engine, software),
+        bf16=bf16,
+        micro_tokens=0,
+        recompute=False,
+        kv_bytes=0,
+        learner_memory={},
+        engine_memory={},
+        peak_bytes=0,
+        capacity=machine.gpu.memory if cuda else machine.memory,
+        warnings=(warning,) if warning else (),
+        longest=work.longest,
+    )
+    if not cuda:
+        return next((plan for plan in _on_cpu(work, start) if plan.peak_bytes <= plan.capacity), None)
+    if s.placement.servers:
+        return _with_learners(work, start, machine, s.gpus) if s.placement.learners in (None, s.gpus) else None
+    return _on_one_gpu(work, start) if s.gpus == 1 else _on_gpus(work, start, machine)
+
+
+def _passes(work: Workload) -> list[tuple[int, bool]]:
+    given = work.settings.batch.micro_tokens
+    return [(given, False), (given, True)] if given else _PASSES[work.cuda]
+
+
+def _asked_cache(work: Workload, tensor_parallel: int = 1) -> float | None:
+    asked = work.settings.cache.gigabytes
+    return None if asked is None else asked * 1e9 / tensor_parallel
+
+
+def _on_cpu(work: Workload, plan: Plan) -> Iterator[Plan]:
+    s = work.settings
+    budget = _asked_cache(work) or max(plan.capacity / 8 / plan.engines, 1.1 * work.cache_bytes(work.longest))
+    # The torch engine's cache is resident only once used, and a group's prompt stands in it once.
+    prompt = work.longest - s.sampling.max_new_tokens
+    each = work.longest - prompt * (1 - 1 / s.batch.answers_per_prompt)
+    used = work.cache_bytes(min(work.in_flight / plan.engines, work.most_running) * each)
+    engine = memory.engine(work, plan.engine, 1) | {"KV cache": budget if plan.engine == "vllm" else min(budget, used)}
+    if s.placement.servers:
+        engine = {}
+    for micro_tokens, recompute in _passes(work):
+        learner = memory.learner(work, plan.shards, micro_tokens, recompute)
+        if s.placement.cluster:
+            held = max(total(learner), total(engine))
+        else:
+            buffer = work.weight_bytes if plan.transfer == "memory" and not plan.learns_in_place(s.lora.rank) else 0
+            held = plan.learners * total(learner) + plan.engines * total(engine) + buffer
+        yield replace(
+            plan,
+            micro_tokens=micro_tokens,
+            recompute=recompute,
+            kv_bytes=budget,
+            learner_memory=learner,
+            engine_memory=engine,
+            peak_bytes=_FRAGMENTATION * held + _PROCESSES,
+            reasons=("On the CPU, engine and learner share the cores, and whichever works alone takes them all.",),
+        )
+
+
+def _on_one_gpu(work: Workload, plan: Plan) -> Plan | None:
+    if plan.engines > 1 or plan.learners > 1:
+        return None
+    engine, asked = memory.engine(work, plan.engine, 1), _asked_cache(work)
+    copies = {"weights on their way": work.weight_bytes} if plan.transfer == "ipc" else {}
+    room = _USABLE * plan.capacity - total(engine) - total(copies)
+    left = {each: room - total(memory.learner(work, 1, *each)) for each in _passes(work)}
+    least, most = work.cache_bytes(work.longest), work.cache_bytes(work.in_flight * work.longest)
+    if max(left.values()) < (asked or least):
+        return None
+    # The fastest pass that leaves a roomy cache. Where none does, the fastest that leaves nearly the most.
+    wanted = asked or max(least, min(most, _ROOMY_CACHE * plan.capacity, max(left.values()) / _SLACK))
+    (micro_tokens, recompute), free = next(each for each in left.items() if each[1] >= wanted)
+    cache = asked or min(free, most)
+    held = memory.held_tokens(work, micro_tokens, recompute, free - cache)
+    learner = memory.learner(work, 1, micro_tokens, recompute, held) | copies
+    return replace(
+        plan,
+        micro_tokens=micro_tokens,
+        recompute=recompute,
+        held_tokens=held,
+        kv_bytes=cache,
+        learner_memory=learner,
+        engine_memory=engine | {"KV cache": cache},
+        peak_bytes=total(learner) + total(engine) + cache,
+        reasons=("Engine and learner share the GPU, and the KV cache takes what they leave.",),
+    )
+
+
+def _on_gpus(work: Workload, plan: Plan, machine: Machine) -> Plan | None:
+    speeds = Speeds(work, machine.gpu)
+
+    def seconds(each: Plan) -> float:
+        return speeds.update(each.learners, each.engines, each.tensor_parallel, each.kv_bytes)
+
+    for width, engine in _engine_layouts(work, plan, machine):
+        laid = replace(plan, tensor_parallel=width, engine_memory=engine, kv_bytes=engine["KV cache"])
+        fitting = [
+            replace(found, engines=(plan.gpus - learners) // width)
+            for learners in _learner_counts(work.settings, width, machine.gpus_per_node)
+            if (found := _with_learners(work, laid, machine, learners))
+        ]
+        if fitting:
+            limit = _SLACK * min(map(seconds, fitting))
+            best = next(each for each in fitting if seconds(each) <= limit)
+            return _explained(best, work, seconds(best))
+    return None
+
+
+def _engine_layouts(work: Workload, plan: Plan, machine: Machine) -> list[tuple[int, Parts]]:
+    """By tensor parallelism, best first: the fewest GPUs that leave a roomy cache, since more only add traffic."""
+    asked, layouts = work.settings.placement.tensor_parallel, []
+    for width in (asked,) if asked else (1, 2, 4, 8) if plan.engine == "vllm" else (1,):
+        parts = memory.engine(work, plan.engine, width)
+        left = _USABLE * plan.capacity - total(parts)
+        cache = _asked_cache(work, width) or left
+        possible = work.shape.heads % width == 0 and width <= machine.gpus_per_node
+        if possible and work.cache_bytes(work.longest, width) <= cache <= left:
+            layouts.append((left < _ROOMY_CACHE * plan.capacity, width, parts | {"KV cache": cache}))
+    return [(width, parts) for _, width, parts in sorted(layouts, key=lambda layout: layout[:2])]
+
+
+def _learner_counts(s: Settings, width: int, per_node: int) -> list[int]:
+    learners, engines = s.placement.learners, s.placement.engines
+    counts = [
+        count
+        for count in range(1, s.gpus - width + 1)
+        if (s.gpus - count) % width == 0 and learners in (None, count) and engines in (None, (s.gpus - count) // width)
+    ]
+    whole_nodes = [count for count in counts if count % per_node == 0]
+    return whole_nodes if whole_nodes and s.gpus >= 8 * per_node else counts
+
+
+def _with_learners(work: Workload, plan: Plan, machine: Machine, learners: int) -> Plan | None:
+    """Weights are gathered for every micro-batch, so they are sharded no wider than they need, or than a node."""
+    divisors = {d for n in range(1, math.isqrt(learners) + 1) if learners % n == 0 for d in (n, learners // n)}
+    for micro_tokens, recompute in _passes(work):
+        for shards in sorted(d for d in divisors if d >= min(learners, machine.gpus_per_node)):
+            spare = _USABLE * plan.capacity - total(memory.learner(work, shards, micro_tokens, recompute))
+            if spare >= 0:
+                held = memory.held_tokens(work, micro_tokens, recompute, spare)
+                parts = memory.learner(work, shards, micro_tokens, recompute, held)
+                return replace(
+                    plan,
+                    learners=learners,
+                    shards=shards,
+                    micro_tokens=micro_tokens,
+                    recompute=recompute,
+                    held_tokens=held,
+                    learner_memory=parts,
+                    peak_bytes=max(total(parts), total(plan.engine_memory)),
+                )
+    return None
+
+
+def _explained(plan: Plan, work: Workload, seconds: float) -> Plan:
+    s, warnings = work.settings, list(plan.warnings)
+    held = plan.kv_bytes / work.cache_bytes(work.longest, plan.tensor_parallel)
+    reasons = [
+        f"Of the splits that fit and are near the fastest, this has the most engines. A rough model gives "
+        f"about {seconds:,.0f} s an update, with "
+        f"{work.answers:,} answers that average {MEAN_SHARE * s.sampling.max_new_tokens:,.0f} tokens.",
+        f"Each engine's KV cache holds {held:,.0f} answers of full length, and more of shorter ones.",
+    ]
+    if plan.tensor_parallel > 1 and not s.placement.tensor_parallel:
+        reasons.append(
+            f"The weights take {gigabytes(work.weight_bytes)}, so on fewer than {plan.tensor_parallel} GPUs an "
+            "engine would have little room for its cache."
+        )
+    if plan.learners > plan.shards:
+        reasons.append(
+            f"One copy of the learner fits on {plan.shards} GPUs, so there are {plan.learners // plan.shards}."
+        )
+    if work.longest > plan.micro_tokens and not plan.recompute:
+        reasons.append("An answer that is longer than a micro-batch is trained with activation checkpointing.")
+    groups = work.in_flight // s.batch.answers_per_prompt
+    if plan.engines > groups or plan.learners > work.answers / s.batch.minibatches:
+        warnings.append(f"batch.prompts is {s.batch.prompts}, too few to keep {plan.gpus:,} GPUs busy; raise it")
+    return replace(plan, reasons=tuple(reasons), warnings=tuple(warnings))

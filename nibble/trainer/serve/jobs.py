@@ -1,0 +1,91 @@
+"""Turns posted groups into a job. All is checked before anything is taken, so a refusal changes nothing."""
+
+import math
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nibble.config.settings import Settings
+from nibble.core import endings
+from nibble.core.endings import Ending, Missing, RecordError
+from nibble.core.outcomes import floor
+from nibble.trainer.serve.bodies import RefusedError, Scored, Training
+from nibble.trainer.serve.responses import Responses, Served
+
+
+@dataclass(eq=False)
+class Rollout:
+    scored: Scored
+    turns: list[Served]
+    ending: Ending
+    ledger_id: int = -1
+
+    @property
+    def reward(self) -> float | None:
+        """None where it cannot be trained on."""
+        return self.ending.reward if self.turns else None
+
+
+@dataclass(eq=False)
+class Job:
+    policy: str | None  # None where no rollout has a response
+    groups: list[list[Rollout]]
+    steps: int
+    id: str = field(default_factory=lambda: f"train-{uuid.uuid4().hex}")
+    status: str = "queued"
+    lines: list[dict[str, Any]] = field(default_factory=list)  # one for each gradient step, and one for the end
+
+    @property
+    def trains(self) -> bool:
+        return any(rollout.reward is not None for group in self.groups for rollout in group)
+
+    def tell(self, line: dict[str, Any]) -> None:
+        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+        self.lines.append({"id": self.id} | finite)
+
+    def state(self) -> dict[str, Any]:
+        return {"id": self.id, "status": self.status, "lines": list(self.lines)}
+
+
+def make_job(body: Training, responses: Responses, versions: Mapping[str, int], settings: Settings) -> Job:
+    """`versions` are those that the policies will have when this job's turn comes. Hold the responses' mutex."""
+    groups = [_group(group, number, responses) for number, group in enumerate(body.groups)]
+    turns = [turn for group in groups for rollout in group for turn in rollout.turns]
+    if len({turn.id for turn in turns}) < len(turns):
+        raise RefusedError(409, "response_used", "a response stands twice in this request; each counts once")
+    if len(policies := {turn.policy for turn in turns}) > 1:
+        raise RefusedError(
+            400, "invalid_value", f"the responses are from {' and '.join(sorted(policies))}; post each model's apart"
+        )
+    limit = settings.schedule.max_staleness
+    if old := next((turn for turn in turns if versions[turn.policy] - turn.version > limit), None):
+        told = f"the response {old.id} would be {versions[old.policy] - old.version} updates old"
+        raise RefusedError(409, "response_stale", f"{told}, and schedule.max_staleness is {limit}; sample again")
+    if body.steps and body.steps > len(groups):
+        raise RefusedError(400, "invalid_value", f"steps: each needs a group, and there are {len(groups)}; lower it")
+    responses.take(turns)
+    return Job(next(iter(policies), None), groups, body.steps or settings.batch.minibatches)
+
+
+def _group(group: list[Scored], number: int, responses: Responses) -> list[Rollout]:
+    turns = [list(map(responses.find, scored.responses)) for scored in group]
+
+    def ending(place: int, lowest: float) -> Ending:
+        scored, own = group[place], turns[place]
+        reward = Missing.REWARD if scored.reward is None else scored.reward
+        outcome = scored.outcome or endings.usual_outcome(
+            reward, has_error=bool(scored.error), has_completion=bool(own)
+        )
+        if outcome == "completed" and scored.outcome is None and own and not own[-1].answer.complete:
+            outcome = "truncated"
+        try:
+            found = endings.decide(outcome, scored.fault, reward, lowest)
+            if found.complaint or (found.reward is not None and not own):
+                raise RecordError(found.complaint or "a rollout with a reward needs its responses")
+        except RecordError as error:
+            raise RefusedError(400, "invalid_value", f"groups.{number}.{place}: {error}") from None
+        return found
+
+    lowest = floor([ending(place, 0.0).reward for place in range(len(group))])
+    return [Rollout(scored, turns[place], ending(place, lowest)) for place, scored in enumerate(group)]

@@ -1,0 +1,127 @@
+"""The HTTP routes, and who may call them."""
+
+import asyncio
+import hmac
+import ipaddress
+import json
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.exceptions import HTTPException
+
+from nibble.config.settings import Settings
+from nibble.env.chat.tokenizer import Tokenizer
+from nibble.trainer.serve.bodies import Completion, RefusedError, Training, parse
+from nibble.trainer.serve.completions import Reply
+from nibble.trainer.serve.generator import Generator
+from nibble.trainer.serve.jobs import Job
+from nibble.trainer.serve.policies import Policies
+from nibble.trainer.serve.trainer import Trainer
+
+MAX_BODY_BYTES = 8 << 20
+_POLL_SECONDS = 0.02
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def make_app(
+    settings: Settings,
+    policies: Policies,
+    tokenizer: Tokenizer,
+    generator: Generator,
+    trainer: Trainer,
+    token: str | None,
+) -> FastAPI:
+    async def admit(request: Request) -> None:
+        if token is not None:
+            if not hmac.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
+                raise RefusedError(401, "invalid_api_key", "give the server's token as the API key")
+        elif not _is_loopback(request.url.hostname or "") or "origin" in request.headers:
+            # Else any web page that the user opens could train the model.
+            raise RefusedError(403, "forbidden", "with no token, only programs on this machine are served; set one")
+
+    app = FastAPI(dependencies=[Depends(admit)], docs_url=None, redoc_url=None, openapi_url=None)
+    started = int(time.time())
+
+    @app.exception_handler(RefusedError)
+    async def refuse(_: Request, error: RefusedError) -> Response:
+        # OpenAI's client would try a 409 again.
+        return Response(json.dumps(error.body()), error.status, {"x-should-retry": "false"}, "application/json")
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        told = "the routes are GET /v1/models, POST /v1/chat/completions, POST /v1/train and GET /v1/train/ID"
+        return await refuse(request, RefusedError(error.status_code, "unknown_route", told))
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        common = {"object": "model", "created": started, "owned_by": "nibble"}
+        return {
+            "object": "list",
+            "data": [common | {"id": p.name, "version": p.engine.version} for p in policies.values()],
+        }
+
+    @app.post("/v1/chat/completions")
+    async def complete(request: Request) -> Response:
+        body = parse(Completion, await _body(request))
+        if body.model not in policies:
+            raise RefusedError(
+                404, "model_not_found", f"no model is called {body.model!r:.80}; use {', '.join(policies)}"
+            )
+        reply = await asyncio.to_thread(Reply, body, policies[body.model], tokenizer, settings)
+        answers = reply.answers(generator, trainer.responses)
+        if body.stream:
+            return StreamingResponse(reply.chunks(answers), media_type="text/event-stream")
+        # With the body read, the next message can only be that the client has gone.
+        whole, gone = asyncio.ensure_future(reply.whole(answers)), asyncio.ensure_future(request.receive())
+        waits: list[asyncio.Future[Any]] = [whole, gone]
+        for unfinished in (await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED))[1]:
+            unfinished.cancel()
+        return (
+            Response(json.dumps(whole.result()), media_type="application/json") if whole.done() else Response(None, 499)
+        )
+
+    @app.post("/v1/train")
+    async def train(request: Request) -> Response:
+        body = parse(Training, await _body(request))
+        job = await asyncio.to_thread(trainer.submit, body)
+        if body.wait:
+            return StreamingResponse(_lines(job), media_type="application/x-ndjson", headers={"x-job-id": job.id})
+        return JSONResponse(job.state(), 202)
+
+    @app.get("/v1/train/{name}")
+    async def job(name: str) -> dict[str, Any]:
+        if found := trainer.jobs.get(name):
+            return found.state()
+        raise RefusedError(404, "unknown_job", f"no job has the id {name!r:.80}; give one from this server")
+
+    return app
+
+
+async def _body(request: Request) -> bytes:
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > MAX_BODY_BYTES:
+            raise RefusedError(
+                413, "body_too_large", f"the body is over {MAX_BODY_BYTES >> 20} MiB; send less at a time"
+            )
+    return bytes(data)
+
+
+async def _lines(job: Job) -> AsyncIterator[str]:
+    sent = 0
+    while not sent or "status" not in job.lines[sent - 1]:
+        if sent < len(job.lines):
+            yield json.dumps(job.lines[sent]) + "\n"
+            sent += 1
+        else:
+            await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,114 @@
+"""The learner's half of a weight update: it puts the weights where the plan says that the engines get them."""
+
+import base64
+import os
+import pickle
+import shutil
+import socket
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from nibble.trainer import messages as m
+from nibble.trainer.learner.update import Learner
+from nibble.trainer.models.weights import SharedWeights, write_files
+from nibble.trainer.worker_process import ADDRESS
+
+
+class Sender:
+    def __init__(self, setup: m.Setup, model: Any, dtype: torch.dtype, tell: Callable[[object], None]) -> None:
+        """`model` is the plain one, before it is adapted or sharded."""
+        self._setup, self._dtype, self._tell, self._leader = setup, dtype, tell, setup.number == 0
+        self._model, self._in_place = model, setup.plan.learns_in_place(setup.settings.lora.rank)
+        blank = ((name, torch.empty_like(parameter, device="meta")) for name, parameter in model.named_parameters())
+        shapes = {name: list(weight.shape) for name, weight in self._for_engine(blank)}
+        names = [str(dtype).removeprefix("torch.")] * len(shapes)
+        self._layout = m.Layout(list(shapes), names, list(shapes.values()))
+        descriptor = setup.weights_fd if self._leader else None
+        self._shared = None if descriptor is None else SharedWeights(descriptor, model, dtype)
+        self._folders: deque[Path] = deque()
+        self._copies: dict[str, Tensor] = {}
+        self._group: Any = None
+
+    def attach(self, learner: Learner) -> None:
+        """Moves the learner's weights into the shared buffer, where the plan says that it is to train them there."""
+        if self._in_place:
+            assert self._shared is not None
+            self._shared.write(learner.weights())  # frozen ones too
+            learner.move_into(self._shared.tensors)
+
+    def send(self, learner: Learner, order: m.Publish) -> m.Weights:
+        kind = self._setup.plan.transfer
+        if kind == "adapters":
+            # An answer keeps the adapter that it began with, and vLLM may read that again.
+            folder = self._new_folder(order.version, keep=self._setup.settings.schedule.max_staleness + 2)
+            learner.save(folder)
+            return folder
+        if not self._leader:
+            deque(learner.weights(), maxlen=0)  # it only helps to gather them
+        elif kind == "files":
+            folder = self._new_folder(order.version, keep=0)
+            write_files(folder, ((name, weight.to("cpu", self._dtype)) for name, weight in self._weights(learner)))
+            return folder
+        elif kind == "ipc":
+            return self._handles(learner)
+        elif kind == "nccl":
+            self._broadcast(learner, order.new_group)
+        elif self._in_place:
+            self._tell(m.Broadcast(self._layout, None))
+        else:
+            assert self._shared is not None
+            self._shared.write(learner.weights())
+        return None
+
+    def _weights(self, learner: Learner) -> Iterator[tuple[str, Tensor]]:
+        return self._for_engine(learner.weights())
+
+    def _for_engine(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """vLLM takes weights as a checkpoint holds them, which transformers renames and fuses as it loads them."""
+        for name, weight in weights:
+            on_vllm = self._setup.plan.engine == "vllm"
+            yield from (revert_weight_conversion(self._model, {name: weight}) if on_vllm else {name: weight}).items()
+
+    def _new_folder(self, version: int, keep: int) -> Path:
+        while self._leader and len(self._folders) > keep:
+            shutil.rmtree(self._folders.popleft(), ignore_errors=True)
+        self._folders.append(self._setup.transit / f"version-{version}")
+        return self._folders[-1]
+
+    def _handles(self, learner: Learner) -> m.Handles:
+        """To copies, since the learner goes on changing its own weights while the engine reads."""
+        from torch.multiprocessing.reductions import reduce_tensor
+
+        for name, weight in self._weights(learner):
+            if name not in self._copies:
+                self._copies[name] = weight.new_empty(weight.shape, dtype=self._dtype)
+            self._copies[name].copy_(weight)
+        torch.cuda.synchronize()
+        gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+        handles = [{gpu: reduce_tensor(self._copies[name])[1]} for name in self._layout.names]
+        return m.Handles(self._layout, base64.b64encode(pickle.dumps(handles)).decode())
+
+    def _broadcast(self, learner: Learner, new_group: int) -> None:
+        from vllm.distributed.weight_transfer.nccl_common import trainer_init
+
+        rendezvous = None
+        if new_group:
+            address = os.environ.get(ADDRESS, "127.0.0.1")
+            with socket.create_server((address, 0)) as free:
+                port = free.getsockname()[1]
+            rendezvous = m.Rendezvous(address, port, 1 + new_group * self._setup.plan.tensor_parallel)
+        self._tell(m.Broadcast(self._layout, rendezvous))
+        if rendezvous:
+            if self._group is not None:
+                self._group.destroy()
+            self._group = trainer_init(rendezvous)
+        stream = torch.cuda.current_stream()
+        for _, weight in self._weights(learner):
+            self._group.broadcast(weight.to(self._dtype).contiguous(), src=0, stream=stream)
+        stream.synchronize()
