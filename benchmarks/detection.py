@@ -16,11 +16,11 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from benchmarks.plots import Panel as Plot
+from benchmarks.plots import CanarySet as Plot
 from benchmarks.plots import write_svg
 from nibble.detect import Detector
 from nibble.detect.canaries import GraderWatch, Regrade
-from nibble.detect.canary_set import Panel
+from nibble.detect.canary_set import CanarySet
 from nibble.detect.detector import Tally
 from nibble.detect.scopes import Scopes
 from nibble.detect.windows import Place, Window
@@ -161,7 +161,7 @@ def run_grader(grader: Grader, runs: int) -> Result:
 
     def first_alarm(seed: int) -> int | None:
         random, watch = np.random.default_rng([seed, 98]), GraderWatch("grader", 0.999)
-        panel: Panel[float] = Panel(8)
+        panel: CanarySet[float] = CanarySet(8)
         for step in range(1, STEPS):
             score = _SCORERS[grader.broken if grader.broken and step >= grader.fault else grader.healthy]
             for number, quality in enumerate((random.random(16) ** (1 + step / 30)).tolist()):

@@ -17,12 +17,12 @@ from nibble.env import Sandbox, code_reward
 from nibble.env.datasets.rows import make_row
 from nibble.env.environments import Environment
 from nibble.env.rewards.loading import load_reward
-from nibble.env.workers.graders import Allowance, Graders
+from nibble.env.workers.graders import GraderLimits, Graders
 from nibble.env.workers.pickling import pack
-from nibble.env.workers.tasks import Grading
+from nibble.env.workers.tasks import GradingTask
 
 REPEATS = 5
-TASK = Grading(None, make_row({"prompt": "p" * 400, "reference": "4"}, "row 1"), ("a" * 1600,))
+TASK = GradingTask(None, make_row({"prompt": "p" * 400, "reference": "4"}, "row 1"), ("a" * 1600,))
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -40,7 +40,7 @@ def grade_many(reward: Callable[..., object], count: int) -> list[float]:
             sys.exit(f"an answer was not graded: {grades}")
 
     parcel = pack({None: Environment(load_reward(reward))})
-    with contextlib.closing(Graders(parcel, Allowance(2, 60), Path(os.devnull))) as graders:
+    with contextlib.closing(Graders(parcel, GraderLimits(2, 60), Path(os.devnull))) as graders:
         return [seconds(lambda: graders.wait(grade_all())) for _ in range(REPEATS + 1)][1:]
 
 

@@ -24,13 +24,13 @@ from benchmarks import workload as w
 from benchmarks.figures import spread, table
 from benchmarks.simulator import Case, Simulation, lengths
 from nibble.api.prepare import prepare
-from nibble.core.open_run import Request
+from nibble.core.open_run import OpenRequest
 from nibble.core.outcomes import Fault, Outcome
-from nibble.core.recorder import Recorder
+from nibble.core.recorder import LedgerRecorder
 from nibble.env.grades import Grade
 from nibble.env.workers.preflight import Findings
 from nibble.trainer import messages as m
-from nibble.trainer.orchestrator.resume import Outset
+from nibble.trainer.orchestrator.resume import ResumePoint
 from nibble.trainer.orchestrator.rollout_logger import Journal
 from nibble.trainer.orchestrator.update_loop import Inbox, Loop
 from nibble.trainer.orchestrator.worker_group import LEARNER
@@ -50,7 +50,7 @@ class _InstantCrew:
         self.graders = self
         inbox.put((LEARNER, m.Ready()))
         for number in self.engines:
-            inbox.put((number, m.Loaded(m.UNKNOWN, _PROBE)))
+            inbox.put((number, m.WeightsLoaded(m.UNKNOWN, _PROBE)))
 
     def grade(self, *_: object, **__: object) -> list[Grade]:
         return [Grade(Outcome.COMPLETED, Fault.NONE, self._random.random())]
@@ -68,11 +68,13 @@ class _InstantCrew:
             (message.folder / "weights").touch()
             self._inbox.put((LEARNER, m.Saved(message.folder)))
         else:
-            self._inbox.put((LEARNER, m.Updated({}, None) if isinstance(message, m.Update) else m.Published(_PROBE)))
+            self._inbox.put(
+                (LEARNER, m.Updated({}, None) if isinstance(message, m.Update) else m.WeightsPublished(_PROBE))
+            )
 
-    def _to_engine(self, number: int, message: m.Generate | m.Load) -> None:
-        if isinstance(message, m.Load):
-            self._inbox.put((number, m.Loaded(message.version, _PROBE)))
+    def _to_engine(self, number: int, message: m.Generate | m.LoadWeights) -> None:
+        if isinstance(message, m.LoadWeights):
+            self._inbox.put((number, m.WeightsLoaded(message.version, _PROBE)))
             return
         for request in pickle.loads(pickle.dumps(message)).requests:
             for index, length in enumerate(lengths(self._random, len(request.seeds), _LIMIT)):
@@ -101,9 +103,9 @@ def rollouts_a_second(case: Case) -> float:
         untried: Any = None
         inputs, inbox = check_inputs(job, untried, Findings()), Inbox()
         crew: Any = _InstantCrew(inbox, plan.engines)
-        recorder = Recorder(Request(job.out, job.config, job.env, job.settings.monitor.rule, False, False))
+        recorder = LedgerRecorder(OpenRequest(job.out, job.config, job.env, job.settings.monitor.rule, False, False))
         began = time.perf_counter()
-        ended = Loop(job, inputs, crew, Journal(recorder, job.sources, print), inbox, Outset()).run()
+        ended = Loop(job, inputs, crew, Journal(recorder, job.sources, print), inbox, ResumePoint()).run()
         recorder.close(ended.status, ended.reason)
         assert ended.status == "finished", ended
         seconds: float = time.perf_counter() - began - crew.own_seconds

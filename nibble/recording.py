@@ -18,25 +18,25 @@ from nibble.core.errors import ConfigError, NibbleError
 from nibble.core.fingerprint import config_fingerprint, env_fingerprint
 from nibble.core.keys import KeyFile
 from nibble.core.ledger.manifests import Status
-from nibble.core.open_run import JOIN_TIMEOUT, Request
+from nibble.core.open_run import JOIN_TIMEOUT, OpenRequest
 from nibble.core.terminal import say
 from nibble.detect import Alarm
-from nibble.detect.canary_set import Canary, Panel
-from nibble.detect.state_file import Board
-from nibble.detect.supervisor import Supervisor
+from nibble.detect.canary_set import Canary, CanarySet
+from nibble.detect.state_file import StateFile
+from nibble.detect.supervisor import MonitorSupervisor
 from nibble.env.datasets.rows import Row
 from nibble.env.rewards.loading import Reward, load_reward
 
 
-class Recorder(recorder.Recorder):
+class Recorder(recorder.LedgerRecorder):
     """Made by `nibble.record`. Any thread or task may call it. Only `flush` and `close` wait for the disk."""
 
-    def __init__(self, request: Request, monitor: Monitor | None, canaries: "_Canaries | None") -> None:
+    def __init__(self, request: OpenRequest, monitor: Monitor | None, canaries: "_Canaries | None") -> None:
         super().__init__(request)
-        self._board = Board(self.path) if monitor else None
+        self._board = StateFile(self.path) if monitor else None
         self._canaries = canaries if request.rank == 0 else None
         self._on_graded = self._canaries.offer if self._canaries else None
-        self._supervisor = Supervisor(self.path, monitor.webhook, say) if monitor and request.rank == 0 else None
+        self._supervisor = MonitorSupervisor(self.path, monitor.webhook, say) if monitor and request.rank == 0 else None
         self._owner = os.getpid()
 
     @property
@@ -71,7 +71,7 @@ class _Canaries:
 
     def __init__(self, reward: Reward, size: int) -> None:
         self._reward = reward
-        self._panel: Panel[tuple[Any, Row]] = Panel(size)
+        self._panel: CanarySet[tuple[Any, Row]] = CanarySet(size)
         self._mutex = threading.Lock()
         self._told = False
 
@@ -135,7 +135,7 @@ def record(
         monitor: The monitor's settings, as for `train`, or False. `{"canaries": 8}` asks for canaries.
     """
     settings, canaries = _read_monitor(monitor, reward)
-    request = Request(
+    request = OpenRequest(
         Path(os.path.abspath(Path(out).expanduser())),  # noqa: PTH100 - links stay as they were given
         config_fingerprint(config),
         env_fingerprint(reward=reward, tools=tools),

@@ -13,10 +13,10 @@ from nibble.config.models import find_model
 from nibble.config.settings import Cache, Sampling, Settings
 from nibble.trainer.inference.cache import blocks_for
 from nibble.trainer.inference.runner_choice import paged_runner
-from nibble.trainer.inference.torch_engine import Engine
+from nibble.trainer.inference.torch_engine import TorchEngine
 from nibble.trainer.learner.ranks import Ranks
 from nibble.trainer.learner.update import Learner
-from nibble.trainer.messages import Answer, Example, Notice, Request
+from nibble.trainer.messages import Answer, GenerationRequest, Notice, TrainingGroup
 from nibble.trainer.models.weights import load_model
 from nibble.trainer.placement.dry_run import plan_only
 from nibble.trainer.placement.memory import total
@@ -71,12 +71,12 @@ def decoding(task: Task, folder: Path) -> dict[str, float]:
     contexts = [context for context in task.contexts if task.sequences * context * token_bytes < 0.7 * free]
     longest = max(contexts, default=0) + _DECODING_STEPS + 2
     runner = paged_runner(model, task.sequences * (blocks_for(longest) + 1), longest)
-    engine = Engine(runner, Sampling(max_new_tokens=_DECODING_STEPS + 2), Cache(), frozenset(), task.sequences)
+    engine = TorchEngine(runner, Sampling(max_new_tokens=_DECODING_STEPS + 2), Cache(), frozenset(), task.sequences)
     figures: dict[str, float] = {}
     for context in contexts:
         prompts = np.random.default_rng(0).integers(shape.vocabulary, size=(task.sequences, context), dtype=np.int32)
         for number, prompt in enumerate(prompts):
-            engine.add(Request(number, prompt, ((number,),)))
+            engine.add(GenerationRequest(number, prompt, ((number,),)))
         while len(engine.so_far(range(task.sequences))) < task.sequences:
             engine.step()
         seconds = statistics.median(task.timed(engine.step) for _ in range(_DECODING_STEPS))
@@ -90,11 +90,11 @@ def _dtype(task: Task) -> torch.dtype:
     return torch.bfloat16 if task.gpus and torch.cuda.get_device_capability()[0] >= 8 else torch.float32
 
 
-def _example(task: Task, length: int, count: int) -> Example:
+def _example(task: Task, length: int, count: int) -> TrainingGroup:
     prompt, *rows = np.random.default_rng(0).integers(task.shape.vocabulary, size=(count + 1, length), dtype=np.int32)
     logprobs, versions = np.full(length, -np.log(task.shape.vocabulary), np.float32), np.zeros(length, np.int32)
     answers = tuple(Answer(0, index, tokens, logprobs, versions, complete=True) for index, tokens in enumerate(rows))
-    return Example(prompt[: task.prompt_tokens], answers, tuple((-1.0) ** index for index in range(count)))
+    return TrainingGroup(prompt[: task.prompt_tokens], answers, tuple((-1.0) ** index for index in range(count)))
 
 
 def _model_flops(task: Task, length: int) -> float:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nibble.backends.registry import find_backend, ignored, in_force
-from nibble.config.algorithms import Shipped
+from nibble.config.algorithms import PickledFunction
 from nibble.config.defaults import clashes, with_defaults
-from nibble.config.environments import Problems, Source, Sources, load_sources
+from nibble.config.environments import EnvironmentSpec, EnvironmentSpecs, Problems, load_environments
 from nibble.config.models import Model, find_model
 from nibble.config.settings import Settings
 from nibble.config.upgrades import with_earlier_defaults, without_new_defaults
@@ -29,8 +29,8 @@ from nibble.env.rewards.loading import load_named
 from nibble.trainer import checkpoints
 
 if TYPE_CHECKING:
-    from nibble.env.workers.graders import Allowance
-    from nibble.env.workers.pickling import Parcel
+    from nibble.env.workers.graders import GraderLimits
+    from nibble.env.workers.pickling import PickledEnvironments
     from nibble.trainer.placement.plan import Plan
 
 _FLAGS = ("resume", "allow_changes")
@@ -41,8 +41,8 @@ class Job:
     settings: Settings  # with every default filled in
     placed: "Plan | None"  # only the bundled trainer follows a plan
     model: Model
-    sources: Sources
-    code: "Parcel"
+    sources: EnvironmentSpecs
+    code: "PickledEnvironments"
     monitored: bool
     resume: bool
     allow_changes: bool
@@ -61,11 +61,11 @@ class Job:
         return self.sources[None].dataset.rows
 
     @property
-    def allowance(self) -> "Allowance":
-        from nibble.env.workers.graders import Allowance
+    def allowance(self) -> "GraderLimits":
+        from nibble.env.workers.graders import GraderLimits
 
         grading = self.settings.grading
-        return Allowance(
+        return GraderLimits(
             grading.workers, grading.timeout, self.settings.turns.timeout, grading.gigabytes, grading.concurrency
         )
 
@@ -87,11 +87,11 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
         for name, value in (("advantage", given.loss.advantage), ("objective", given.loss.objective))
         if callable(value) or ".py:" in value
     }
-    shipped = {name: Shipped(problems.load(f"loss.{name}", by_value, own[name]) or b"") for name in own}
+    shipped = {name: PickledFunction(problems.load(f"loss.{name}", by_value, own[name]) or b"") for name in own}
     given = given.model_copy(update={"loss": given.loss.model_copy(update=shipped)})
     model = problems.load("model", find_model, arguments.get("model"), "'smollm2-135m'")
     before = len(problems)
-    sources, environments = load_sources(arguments, given.eval.dataset, problems)
+    sources, environments = load_environments(arguments, given.eval.dataset, problems)
     whole = len(problems) == before
     code = problems.load("envs" if arguments.get("envs") else "reward", pack, environments)
     out = problems.load("out", partial(run_folder, resume=resume), arguments.get("out"))
@@ -139,7 +139,7 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
     )
 
 
-def _idle(given: Settings, sources: Mapping[str | None, Source]) -> Iterator[tuple[str, str]]:
+def _idle(given: Settings, sources: Mapping[str | None, EnvironmentSpec]) -> Iterator[tuple[str, str]]:
     """Settings that these environments would leave unused."""
     every, default = sources.values(), Settings()
     unused = [

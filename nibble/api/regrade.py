@@ -24,9 +24,9 @@ from nibble.env.datasets.rows import Row, as_messages
 from nibble.env.environments import Environment
 from nibble.env.grades import Grade
 from nibble.env.rewards.loading import Reward, load_reward
-from nibble.env.workers.graders import Allowance, Graders
+from nibble.env.workers.graders import GraderLimits, Graders
 from nibble.env.workers.pickling import pack
-from nibble.env.workers.tasks import Grading
+from nibble.env.workers.tasks import GradingTask
 
 _AT_ONCE, _SHOWN = 1024, 20
 
@@ -80,10 +80,10 @@ def regrade(run: Run, name: str, *, where: str, dataset: str | None, tolerance: 
     query = f"""select *, (step, group_id, env)::varchar as grouping from rollouts
         where outcome in ('completed', 'truncated', 'grader_error', 'sandbox_error', 'ungraded') and ({where})
         order by {"grouping, " if reward.grouped else ""}id"""
-    allowance = Allowance(max(2, this_machine().cores), timeout)
+    allowance = GraderLimits(max(2, this_machine().cores), timeout)
     graders = Graders(pack({None: Environment(reward)}), allowance, Path(os.devnull))
 
-    async def grade(tasks: list[Grading]) -> list[list[Grade]]:
+    async def grade(tasks: list[GradingTask]) -> list[list[Grade]]:
         return await asyncio.gather(*(graders.grade(task, grouped=reward.grouped) for task in tasks))
 
     with contextlib.closing(graders), execute(run._verified("regraded"), query) as found:
@@ -124,7 +124,7 @@ def _batches(found: Any, grouped: bool, result: Regraded) -> Iterator[list[list[
     yield groups
 
 
-def _task(group: list[dict[str, Any]], data: Dataset | None) -> Grading:
+def _task(group: list[dict[str, Any]], data: Dataset | None) -> GradingTask:
     first = group[0]
     row = Row(as_logged(first, "prompt") or "", as_logged(first, "reference"), first, f"rollout {first['id']}")
     if data and first.get("dataset_row") is not None:
@@ -135,7 +135,7 @@ def _task(group: list[dict[str, Any]], data: Dataset | None) -> Grading:
     conversations = tuple(
         [*as_messages(as_logged(each, "prompt") or ""), *t] for each, t in zip(group, turns, strict=True)
     )
-    return Grading(None, row, tuple(str(answer or "") for answer in answers), conversations)
+    return GradingTask(None, row, tuple(str(answer or "") for answer in answers), conversations)
 
 
 def _is_the_runs(reward: Reward, recorded: Fingerprint | None) -> bool | None:

@@ -194,10 +194,10 @@ class Run:
             hours_without_alarm: How long a fault would have gone unnoticed, for the spend that an alarm avoided.
             recovery_hours: How long it takes to mend a fault and roll back, for the same.
         """
-        from nibble.audit.report.data import survey
+        from nibble.audit.report.data import load_report_data
         from nibble.audit.report.summary import Assumptions, build_report
 
-        with survey(self) as found:
+        with load_report_data(self) as found:
             return build_report(found, Assumptions(gpu_hour, hours_without_alarm, recovery_hours))
 
     def write_report(self, out: RunPath | None = None, *, beside: "Iterable[RunPath | Run]" = ()) -> Path:

@@ -17,10 +17,10 @@ from nibble.api.prepare import Job
 from nibble.backends.protocol import Backend, Ended, Said, Session, Stop
 from nibble.backends.registry import find_backend
 from nibble.core.errors import ConfigError, NibbleError
-from nibble.core.open_run import Request
+from nibble.core.open_run import OpenRequest
 from nibble.core.processes import name_this_process
-from nibble.core.recorder import Recorder
-from nibble.detect.supervisor import Supervisor
+from nibble.core.recorder import LedgerRecorder
+from nibble.detect.supervisor import MonitorSupervisor
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,13 @@ def _host(connection: Connection, job: Job, backend: Backend, send: Callable[[ob
         name_this_process("nibble-driver")
         # Until here SIGTERM kills this process, which has created nothing.
         signal.signal(signal.SIGTERM, lambda *_: session._tell(Stop("asked to stop")))
-        request = Request(job.out, job.config, job.env, job.settings.monitor.rule, job.resume, job.allow_changes)
-        recorder = session.recorder = Recorder(request)
+        request = OpenRequest(job.out, job.config, job.env, job.settings.monitor.rule, job.resume, job.allow_changes)
+        recorder = session.recorder = LedgerRecorder(request)
     except NibbleError as error:
         return Refused(error.problems if isinstance(error, ConfigError) else (f"out: {error}",))
     threading.Thread(target=when_closed, daemon=True).start()
     send(Started(warnings))
-    monitor = Supervisor(job.out, job.settings.monitor.webhook, from_monitor) if job.monitored else None
+    monitor = MonitorSupervisor(job.out, job.settings.monitor.webhook, from_monitor) if job.monitored else None
     ended = _train(job, backend, session, warnings)
     try:
         recorder.close(ended.status, ended.reason)

@@ -19,7 +19,7 @@ from nibble.config.upgrades import with_earlier_defaults, without_new_defaults
 from nibble.config.validation import read_settings
 from nibble.core.errors import ConfigError
 from nibble.core.fingerprint import config_fingerprint, env_fingerprint
-from nibble.core.open_run import Request
+from nibble.core.open_run import OpenRequest
 from nibble.trainer.placement.engine_choice import Software
 from nibble.trainer.placement.placing import place
 from nibble.trainer.placement.plan import Plan
@@ -45,7 +45,7 @@ class Setup:
     model: Model
     plan: Plan
     names: tuple[str, ...]  # of the policies, as clients ask for them
-    request: Request
+    request: OpenRequest
     monitored: bool
 
 
@@ -82,5 +82,5 @@ def prepare(arguments: Mapping[str, Any], adapters: Sequence[str]) -> Setup:
         "served": list(names),
     }
     fingerprints = config_fingerprint(config | ({} if monitored else {"monitor": False})), env_fingerprint()
-    request = Request(out or new_folder(model), *fingerprints, settings.monitor.rule, resume, allow_changes)
+    request = OpenRequest(out or new_folder(model), *fingerprints, settings.monitor.rule, resume, allow_changes)
     return Setup(settings, model, plan, names, request, monitored)

@@ -14,7 +14,7 @@ from nibble.api.run_process import Refused, Started
 from nibble.audit.live.watch import watch
 from nibble.backends.protocol import Ended, Said
 from nibble.core.errors import ConfigError, NibbleError, RunError
-from nibble.core.processes import Child, Exited, is_child, openmp_defaults
+from nibble.core.processes import ChildProcess, Exited, is_child, openmp_defaults
 from nibble.core.terminal import plain, say
 
 _DRIVER = "nibble.api.run_process:main"
@@ -54,7 +54,7 @@ class TrainingRun(Run):
     """A `Run` that this process started, and so can wait for and stop."""
 
     def __init__(self, job: Job) -> None:
-        self._driver = Child(_DRIVER, env=_QUIET | openmp_defaults())
+        self._driver = ChildProcess(_DRIVER, env=_QUIET | openmp_defaults())
         self._owner = os.getpid()
         self._ended: Ended | None = None
         self._told = False  # whether the user has seen how the run ended

@@ -6,7 +6,7 @@ from typing import Any
 
 from nibble.audit.importers.log import split_conversation
 from nibble.core.endings import RecordError
-from nibble.core.recorder import Recorder
+from nibble.core.recorder import LedgerRecorder
 
 # By the name of an exception's class, which is all that ART keeps of it. The first match counts.
 _ENDINGS = (
@@ -18,7 +18,7 @@ _ENDINGS = (
 )
 
 
-def log_groups(recorder: Recorder, groups: Iterable[Any], *, step: int, **metrics: Any) -> None:
+def log_groups(recorder: LedgerRecorder, groups: Iterable[Any], *, step: int, **metrics: Any) -> None:
     """Records one step's `TrajectoryGroup`s and ends the step. Call it before a judge rescales their rewards."""
     groups = list(groups)
     if not all(hasattr(group, "trajectories") for group in groups):

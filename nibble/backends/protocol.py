@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from nibble.config.environments import Problems
     from nibble.config.models import Model
     from nibble.config.settings import Settings
-    from nibble.core.recorder import Recorder
+    from nibble.core.recorder import LedgerRecorder
     from nibble.env.datasets.rows import Row
     from nibble.env.grades import Grade
     from nibble.env.workers.graders import Graders
@@ -76,7 +76,7 @@ class Backend:
 
 
 class Session:
-    recorder: "Recorder"
+    recorder: "LedgerRecorder"
 
     def __init__(self, job: "Job", say: Callable[[str], None]) -> None:
         self._say = say
@@ -97,14 +97,16 @@ class Session:
     def grade(self, groups: Sequence[tuple["Row", Sequence[str]]]) -> list[list["Grade"]]:
         """Scores each row's answers as the bundled trainer does: in other processes, and with faults attributed."""
         from nibble.env.workers.graders import Graders
-        from nibble.env.workers.tasks import Grading
+        from nibble.env.workers.tasks import GradingTask
 
         job, grouped = self._job, self._job.sources[None].grouped
         graders = self._graders = self._graders or Graders(job.code, job.allowance, job.out / "logs" / "graders.log")
 
         async def one(row: "Row", answers: Sequence[str]) -> list["Grade"]:
             parts = [tuple(answers)] if grouped else [(answer,) for answer in answers]
-            found = await asyncio.gather(*(graders.grade(Grading(None, row, part), grouped=grouped) for part in parts))
+            found = await asyncio.gather(
+                *(graders.grade(GradingTask(None, row, part), grouped=grouped) for part in parts)
+            )
             grades = [grade for part in found for grade in part]
             lowest = floor([grade.reward for grade in grades])
             return [replace(g, reward=lowest) if g.fault == "model" and g.reward is None else g for g in grades]

@@ -7,12 +7,12 @@ from typing import Any
 
 from nibble.audit.importers.verifiers import episode_fields
 from nibble.core.errors import ConfigError, SandboxError
-from nibble.core.recorder import Recorder
+from nibble.core.recorder import LedgerRecorder
 
 _SERVE = "have verifiers run it against `nibble serve`"
 
 
-def log_episodes(recorder: Recorder, episodes: Iterable[Any], *, step: int, **metrics: Any) -> None:
+def log_episodes(recorder: LedgerRecorder, episodes: Iterable[Any], *, step: int, **metrics: Any) -> None:
     """Records one step's `Episode`s or `Trace`s, with their typed errors as outcomes, and ends the step."""
     for episode in episodes:
         for fields in episode_fields(episode.model_dump(mode="json")):

@@ -71,7 +71,7 @@ def algorithm_clashes(s: Settings) -> Iterator[tuple[str, str]]:
             yield field, "all weights are trained; give lora.rank or remove this"
 
 
-class Shipped:
+class PickledFunction:
     """A function of the user's, on its way to the process that calls it."""
 
     def __init__(self, pickled: bytes) -> None:
@@ -86,4 +86,4 @@ class Shipped:
         return self.function(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shipped, (self._pickled,)
+        return PickledFunction, (self._pickled,)

@@ -40,7 +40,7 @@ class Problems(dict[str, str]):
 
 
 @dataclass(frozen=True)
-class Source:
+class EnvironmentSpec:
     """What the trainer knows of an environment. The code itself runs only in worker processes."""
 
     dataset: Dataset
@@ -67,12 +67,12 @@ class Source:
         return digests | {"weight": self.weight}
 
 
-Sources = Mapping[str | None, Source]
+EnvironmentSpecs = Mapping[str | None, EnvironmentSpec]
 
 
-def load_sources(
+def load_environments(
     arguments: Mapping[str, Any], evaluation: Any, problems: Problems
-) -> tuple[dict[str | None, Source], dict[str | None, Environment]]:
+) -> tuple[dict[str | None, EnvironmentSpec], dict[str | None, Environment]]:
     sources, environments = {}, {}
     for name, (given, held_out) in _named(arguments, evaluation, problems).items():
         prefix, eval_field = ("", "eval.dataset") if name is None else (f"envs.{name}.", f"eval.dataset.{name}")
@@ -101,7 +101,9 @@ def load_sources(
             reward, schemas = environment.reward, tuple(tool.schema for tool in environment.tools)
             grouped = reward is not None and reward.grouped
             game = bool(environment.game)
-            sources[name] = Source(dataset, held_out, weight, bool(reward), grouped, game, schemas, tuple(warnings))
+            sources[name] = EnvironmentSpec(
+                dataset, held_out, weight, bool(reward), grouped, game, schemas, tuple(warnings)
+            )
     return sources, environments
 
 

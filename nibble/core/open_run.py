@@ -10,7 +10,7 @@ from nibble.core.errors import ConfigError, LedgerError
 from nibble.core.fingerprint import Fingerprint, differences
 from nibble.core.fingerprint.upgrades import without_upgrade
 from nibble.core.ledger import disk, trust
-from nibble.core.ledger.committer import Committer, Terms, writer_name
+from nibble.core.ledger.committer import Committer, SessionTerms, writer_name
 from nibble.core.ledger.inspection import inspect
 from nibble.core.ledger.layout import LEDGER
 from nibble.core.ledger.manifests import MonitorRule
@@ -23,7 +23,7 @@ _SHOWN = 12  # differences or problems in one message
 
 
 @dataclass(frozen=True)
-class Request:
+class OpenRequest:
     out: Path  # absolute, since the loop may change directory
     config: Fingerprint
     env: Fingerprint
@@ -42,7 +42,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenLedger:
     destination: Leader | Member
     lock: disk.Lock
     lowest_id: int
@@ -64,7 +64,7 @@ def check_free(out: Path) -> str | None:
     return None
 
 
-def open_run(request: Request) -> Opened:
+def open_run(request: OpenRequest) -> OpenLedger:
     out = request.out
     lock = None
     try:
@@ -87,10 +87,10 @@ def open_run(request: Request) -> Opened:
         if isinstance(error, OSError):
             raise LedgerError(f"cannot write the ledger in {out}: {error.strerror}") from error
         raise
-    return Opened(destination, lock, lowest_id, salt, upgrade)
+    return OpenLedger(destination, lock, lowest_id, salt, upgrade)
 
 
-def _check_request(request: Request) -> None:
+def _check_request(request: OpenRequest) -> None:
     problems = []
     if type(request.world_size) is not int or request.world_size < 1:
         problems.append(f"world_size: {request.world_size!r} is not a number of processes; give 1 or more")
@@ -110,9 +110,9 @@ def _check_request(request: Request) -> None:
         raise ConfigError(problems)
 
 
-def _lead(request: Request) -> tuple[Leader, int, str | None]:
+def _lead(request: OpenRequest) -> tuple[Leader, int, str | None]:
     out, upgrade = request.out, None
-    terms = Terms(request.world_size, request.config, request.env, request.monitor, request.imported)
+    terms = SessionTerms(request.world_size, request.config, request.env, request.monitor, request.imported)
     if not os.path.lexists(out / LEDGER):
         committer = Committer(out, keys.signing_key(request.key), trust.History())
         committer.start(terms)
@@ -133,7 +133,7 @@ def _lead(request: Request) -> tuple[Leader, int, str | None]:
     return Leader(out, committer, request.hello, request.join_timeout), committer.history.next_id, upgrade
 
 
-def _join(request: Request) -> tuple[Member, int]:
+def _join(request: OpenRequest) -> tuple[Member, int]:
     reader = Reader(request.out / LEDGER)
     if os.path.lexists(reader.folder):
         reader.advance()
@@ -144,7 +144,7 @@ def _join(request: Request) -> tuple[Member, int]:
     return Member(request.out, request.hello, request.join_timeout), reader.history.next_id
 
 
-def _check_resumable(request: Request, reader: Reader) -> None:
+def _check_resumable(request: OpenRequest, reader: Reader) -> None:
     if reader.history.seal and reader.history.seal.status == "finished":
         raise ConfigError(
             f"out: {request.out} already holds a run that finished, which is final; choose another folder"
@@ -153,7 +153,7 @@ def _check_resumable(request: Request, reader: Reader) -> None:
         raise ConfigError(f"out: {request.out} is a copy with text withheld; resume the original")
 
 
-def _check_unchanged(request: Request, reader: Reader) -> None:
+def _check_unchanged(request: OpenRequest, reader: Reader) -> None:
     last = reader.history.sessions[-1].opening
     changes: list[str] = []
     for name, old, new in (("config", last.config, request.config), ("env", last.env, request.env)):

@@ -40,7 +40,7 @@ class Exited:
 
 
 class Worker(Protocol):
-    """A `Child`, or one on another machine."""
+    """A `ChildProcess`, or one on another machine."""
 
     def send(self, message: object) -> None: ...
     def listen(self, deliver: Callable[[Any], None]) -> None: ...
@@ -48,7 +48,7 @@ class Worker(Protocol):
     def log_stack(self) -> None: ...
 
 
-class Child:
+class ChildProcess:
     """Runs `module:function` with a `Connection` to this process.
 
     The child leads a session of its own, so Ctrl-C reaches only the user's process, which decides what stops.
@@ -120,9 +120,9 @@ class Child:
 
 
 class Unblocking:
-    """A `Child` whose `send` never waits, though the child may have stopped reading. Its thread starts at `listen`."""
+    """A `ChildProcess` whose `send` never waits, though the child may have stopped reading. Its thread starts at `listen`."""
 
-    def __init__(self, child: Child) -> None:
+    def __init__(self, child: ChildProcess) -> None:
         self._child, self.log_stack = child, child.log_stack
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
 
@@ -159,7 +159,7 @@ def _spawn(
 
 
 class _Forked:
-    """As much of `Popen` as `Child` uses."""
+    """As much of `Popen` as `ChildProcess` uses."""
 
     def __init__(self, target: str, wire: socket.socket, other_end: socket.socket) -> None:
         self._code: int | None = None

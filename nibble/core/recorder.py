@@ -18,7 +18,7 @@ from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.manifests import Status
 from nibble.core.ledger.ranks import Hello, Leader
 from nibble.core.ledger.writer import Writer
-from nibble.core.open_run import Request, open_run
+from nibble.core.open_run import OpenRequest, open_run
 from nibble.core.outcomes import Outcome
 from nibble.core.rollout import Rollout, describe
 
@@ -28,10 +28,10 @@ _TOKENS = ("token_ids", "token_logprobs", "token_versions")
 _HASHERS = 8  # files of a checkpoint that are read at once
 
 
-class Recorder:
+class LedgerRecorder:
     """Any thread or task may call it. Only `flush` and `close` wait for the disk."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: OpenRequest) -> None:
         self.path = request.out
         self._shared = request.world_size > 1
         self._fields = records.Fields()

@@ -10,23 +10,23 @@ import pyarrow.compute as pc
 from nibble.core.endings import last_line
 from nibble.core.errors import LedgerError
 from nibble.core.ledger.columns import Kind
-from nibble.core.ledger.manifests import DETECTOR, Opening, Seal
+from nibble.core.ledger.manifests import DETECTOR, Seal, SessionStart
 from nibble.core.ledger.reader import Reader
 from nibble.core.secrets import redact
-from nibble.detect.alarms import Alarm, Sign
-from nibble.detect.session_monitor import Session
+from nibble.detect.alarms import Alarm, AlarmKind
+from nibble.detect.session_monitor import SessionMonitor
 
 _ERROR_LENGTH = 300  # characters of an example
 
 
-class Replay:
+class AlarmReader:
     def __init__(self, reader: Reader, *, text: bool = True, instead: Mapping[str, float] | None = None) -> None:
         """Only the warnings need `text`. `instead` replaces signed settings, to see what others would give."""
         self.reader = reader
         self.entries = self._batches = 0  # read so far
         self._text = text
         self._instead = {name: repr(float(value)) for name, value in (instead or {}).items()}
-        self._sessions: list[Session] = []
+        self._sessions: list[SessionMonitor] = []
 
     @property
     def sealed(self) -> bool:
@@ -37,7 +37,7 @@ class Replay:
         entries = self.reader.history.entries[self.entries :]
         for entry in entries:
             time = datetime.fromisoformat(entry.time).timestamp()
-            if isinstance(entry, Opening):
+            if isinstance(entry, SessionStart):
                 self._open(entry, time)
             else:
                 self._sessions[-1].silence.commit(time, entry.index, self._sessions[-1].step)
@@ -58,7 +58,7 @@ class Replay:
         last = self._sessions[-1]
         if now is not None and not self.sealed and (silent := last.silence.at(now, last.step)):
             found.append(silent)
-        return sorted(found, key=lambda alarm: (alarm.entry + (alarm.kind == Sign.SILENCE) / 2, alarm.step))
+        return sorted(found, key=lambda alarm: (alarm.entry + (alarm.kind == AlarmKind.SILENCE) / 2, alarm.step))
 
     def warnings(self) -> list[Alarm]:
         found = (warning for session in self._sessions for warning in session.warnings())
@@ -76,7 +76,7 @@ class Replay:
     def clean_step(self) -> int:
         return self._sessions[-1].clean_step()
 
-    def _open(self, entry: Opening, time: float) -> None:
+    def _open(self, entry: SessionStart, time: float) -> None:
         if entry.monitor.detector != DETECTOR:
             raise LedgerError(
                 f"this run's alarms are those of detector {entry.monitor.detector}, and this nibble has "
@@ -85,7 +85,7 @@ class Replay:
         if self._sessions:
             self._sessions[-1].close()
         rule = entry.monitor.model_copy(update=self._instead)
-        self._sessions.append(Session(rule, entry.world_size, time, entry.index, self._error_text))
+        self._sessions.append(SessionMonitor(rule, entry.world_size, time, entry.index, self._error_text))
 
     def _read(self, entry: int) -> None:
         stored = self.reader.batches[self._batches]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 
-class Sign(StrEnum):
+class AlarmKind(StrEnum):
     FAILURES = "failures"
     GRADER = "grader"
     SILENCE = "silence"
@@ -35,7 +35,7 @@ class Alarm:
         return self.active and self.posterior is not None
 
     def __str__(self) -> str:
-        if self.kind == Sign.HACKING:
+        if self.kind == AlarmKind.HACKING:
             return f"warning at step {self.step} in {self.scope}: {self.cause}"
         if self.posterior is None:
             return f"ALARM after step {self.step}: {self.cause}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from nibble.detect.alarms import Alarm, Sign
+from nibble.detect.alarms import Alarm, AlarmKind
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Announcement:
         alarm = self.alarm
         if not self.ended:
             return str(alarm)
-        if alarm.kind == Sign.SILENCE:
+        if alarm.kind == AlarmKind.SILENCE:
             return f"the silence is over: records are coming again after step {alarm.step}"
         return f"the alarm in {alarm.scope} is over; steps {alarm.since_step} to {alarm.until_step} were bad"
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nibble.detect.alarms import Alarm, Sign
+from nibble.detect.alarms import Alarm, AlarmKind
 from nibble.detect.detector import HAZARD
 from nibble.detect.odds import expit, logit
 
@@ -68,7 +68,9 @@ class GraderWatch:
         if (log_odds := float(np.logaddexp.reduce(terms))) >= self._enough:
             bad = list(self._rounds)[int(terms.argmax()) :]
             self._healthy, self._recovery = bad[0].before, 0.0
-            alarm = Alarm(step, self._scope, bad[0].step, expit(log_odds), self._cause(bad), Sign.GRADER.value, entry)
+            alarm = Alarm(
+                step, self._scope, bad[0].step, expit(log_odds), self._cause(bad), AlarmKind.GRADER.value, entry
+            )
             self.alarms.append(replace(alarm, until_step=step))
 
     def _count(self, regrades: Sequence[Regrade]) -> Floats:

@@ -24,7 +24,7 @@ class Canary(Generic[T]):
     new: bool = True
 
 
-class Panel(Generic[T]):
+class CanarySet(Generic[T]):
     def __init__(self, size: int) -> None:
         """`size` canaries a round for each environment, half of them with high rewards and half with low."""
         self._size = size

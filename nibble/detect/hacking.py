@@ -7,7 +7,7 @@ import statistics
 from collections import Counter, deque
 from collections.abc import Sequence
 
-from nibble.detect.alarms import Alarm, Sign
+from nibble.detect.alarms import Alarm, AlarmKind
 
 _COLLAPSED, _VARIED = 0.5, 0.25  # the share of a step's answers that are one text
 _PROMPTS = 3  # that one text must have answered
@@ -52,4 +52,4 @@ class Hacking:
                 f"possible reward hacking: the mean reward rose from {before:.3g} to {mean:.3g}, and {count:,} of "
                 f"{len(answers):,} answers, to {prompts:,} prompts, are the same text: {same[0][3]!r}"
             )
-            self.warnings.append(Alarm(step, self._scope, self._since, None, cause, Sign.HACKING.value, entry))
+            self.warnings.append(Alarm(step, self._scope, self._since, None, cause, AlarmKind.HACKING.value, entry))

@@ -11,10 +11,10 @@ from nibble.core.ledger import disk
 from nibble.core.ledger.layout import LEDGER
 from nibble.core.ledger.reader import Reader
 from nibble.core.processes import name_this_process
-from nibble.detect.alarm_reader import Replay
+from nibble.detect.alarm_reader import AlarmReader
 from nibble.detect.alarms import Alarm
 from nibble.detect.announcements import Announcer
-from nibble.detect.state_file import FOLDER, Board, Posted
+from nibble.detect.state_file import FOLDER, MonitorState, StateFile
 from nibble.detect.webhook import Webhook
 
 _POLL_SECONDS = (0.05, 0.5)  # between looks, just after a commit and later: each takes processor time from the run
@@ -24,7 +24,7 @@ LAST_POSTS_SECONDS = 5.0  # how long a run's end waits for its webhook
 
 
 def follow(
-    replay: Replay,
+    replay: AlarmReader,
     writing: Callable[[], bool],
     tell: Callable[[list[Alarm]], None],
     beat: Callable[[], None] = lambda: None,
@@ -47,7 +47,7 @@ def follow(
 def watch_own_run(
     out: Path, webhook: str | None, say: Callable[[str], None], beat: Callable[[], None] = lambda: None
 ) -> None:
-    board, replay = Board(out), Replay(Reader(out / LEDGER))
+    board, replay = StateFile(out), AlarmReader(Reader(out / LEDGER))
     posted = board.read()
     to_say, to_send = Announcer(posted.alarms + posted.warnings), Announcer()
     hook = Webhook(webhook, out.name, out / FOLDER / "sent", say) if webhook else None
@@ -55,7 +55,7 @@ def watch_own_run(
     def tell(found: list[Alarm]) -> None:
         warnings = replay.warnings()
         alarms = tuple(alarm for alarm in found if alarm not in warnings)
-        board.post(Posted(replay.entries, replay.clean_step(), alarms, tuple(warnings)))
+        board.post(MonitorState(replay.entries, replay.clean_step(), alarms, tuple(warnings)))
         for announcement in to_say.new(found):
             say(str(announcement))
         if hook:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from nibble.detect.alarms import Alarm, Sign
+from nibble.detect.alarms import Alarm, AlarmKind
 from nibble.detect.detector import Detector, Tally
 from nibble.detect.odds import logit
 from nibble.detect.windows import Error, Place, Window
@@ -164,7 +164,7 @@ class Scopes:
         scope = max(totals, key=lambda scope: (_surprise(*totals[scope], self._healthy), scope != RUN))
         detector, (failed, size), step = self._detectors[scope], totals[scope], window[-1].step
         cause = f"{failed:,} of {size:,} rollouts failed ({failed / max(size, 1):.0%}){self._commonest(scope, window)}"
-        alarm = Alarm(step, scope, window[0].step, first.posterior, cause, Sign.FAILURES.value, entry)
+        alarm = Alarm(step, scope, window[0].step, first.posterior, cause, AlarmKind.FAILURES.value, entry)
         incident = _Incident(replace(alarm, until_step=step, rollouts=size, failed=failed), detector)
         self._incidents.append(incident)
         self._active[scope] = incident

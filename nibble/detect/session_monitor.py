@@ -47,7 +47,7 @@ class _Row(NamedTuple):
 _COLUMNS = [*_Row._fields[:-1], "float:original_reward"]
 
 
-class Session:
+class SessionMonitor:
     def __init__(
         self, rule: MonitorRule, world_size: int, start: float, entry: int, error_text: Callable[[int, int], str | None]
     ) -> None:

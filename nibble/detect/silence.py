@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import replace
 
-from nibble.detect.alarms import Alarm, Sign
+from nibble.detect.alarms import Alarm, AlarmKind
 from nibble.detect.scopes import RUN
 
 _FAR_LONGER = 10  # times the longest recent gap
@@ -32,4 +32,4 @@ class Silence:
         if gap <= self._shortest or len(self._gaps) < _ENOUGH or gap <= _FAR_LONGER * max(self._gaps):
             return None
         cause = f"silence: no record for {gap:,.0f} s, where the longest recent gap was {max(self._gaps):,.1f} s"
-        return Alarm(step, RUN, step, None, cause, Sign.SILENCE.value, self._entry)
+        return Alarm(step, RUN, step, None, cause, AlarmKind.SILENCE.value, self._entry)

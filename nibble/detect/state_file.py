@@ -13,28 +13,28 @@ FOLDER = "monitor"  # in the run's folder, outside the signature
 
 
 @dataclass(frozen=True)
-class Posted:
+class MonitorState:
     entries: int = 0  # of the ledger, read so far
     clean_step: int = -1
     alarms: tuple[Alarm, ...] = ()
     warnings: tuple[Alarm, ...] = ()
 
 
-class Board:
+class StateFile:
     def __init__(self, out: Path) -> None:
         self.path = out / FOLDER / "state.json"
-        self._cached: tuple[bytes, Posted] = b"", Posted()
+        self._cached: tuple[bytes, MonitorState] = b"", MonitorState()
 
-    def read(self) -> Posted:
+    def read(self) -> MonitorState:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # the next post puts it right
             data = self.path.read_bytes()
             if data != self._cached[0]:
                 state = json.loads(data)
                 alarms, warnings = (tuple(Alarm(**row) for row in state[name]) for name in ("alarms", "warnings"))
-                self._cached = data, Posted(state["entries"], state["clean_step"], alarms, warnings)
+                self._cached = data, MonitorState(state["entries"], state["clean_step"], alarms, warnings)
         return self._cached[1]
 
-    def post(self, posted: Posted) -> None:
+    def post(self, posted: MonitorState) -> None:
         with contextlib.suppress(OSError):  # on a full disk, alarms are still said and sent
             self.path.parent.mkdir(exist_ok=True)
             draft = self.path.with_suffix(f".{os.getpid()}")

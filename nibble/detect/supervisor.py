@@ -7,22 +7,22 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nibble.core.errors import NibbleError
-from nibble.core.processes import Child
+from nibble.core.processes import ChildProcess
 from nibble.detect.monitor import BEAT_SECONDS, LAST_POSTS_SECONDS, watch_own_run
-from nibble.detect.state_file import FOLDER, Board
+from nibble.detect.state_file import FOLDER, StateFile
 
 _HUNG_SECONDS = 60.0  # with no sign of life
 _LONGEST_PAUSE = 60.0  # between starts of a monitor that keeps dying
 _LOOK_SECONDS = 0.05
 
 
-class Supervisor:
+class MonitorSupervisor:
     def __init__(self, out: Path, webhook: str | None, say: Callable[[str], None]) -> None:
         """`say` is called from another thread."""
         self._out, self._webhook, self._say = out, webhook, say
         self._ending = threading.Event()
         self._caught_up = False
-        Board(out).rearm()
+        StateFile(out).rearm()
         self._thread = threading.Thread(target=self._supervise, name="nibble-monitor", daemon=True)
         self._thread.start()
 
@@ -43,7 +43,7 @@ class Supervisor:
             began = time.monotonic()
             try:
                 (self._out / FOLDER).mkdir(exist_ok=True)
-                how = self._run_one(Child("nibble.detect.monitor:main", log=self._out / FOLDER / "log"))
+                how = self._run_one(ChildProcess("nibble.detect.monitor:main", log=self._out / FOLDER / "log"))
             except OSError as error:
                 how = f"could not start: {error.strerror}"
             if self._caught_up or self._ending.is_set():
@@ -53,7 +53,7 @@ class Supervisor:
             lasted = time.monotonic() - began > _LONGEST_PAUSE
             pause = 0.1 if lasted or not pause else min(2 * pause, _LONGEST_PAUSE)
 
-    def _run_one(self, child: Child) -> str:
+    def _run_one(self, child: ChildProcess) -> str:
         child.send((self._out, self._webhook))
         heard, started = time.monotonic(), False
         with contextlib.suppress(EOFError, OSError), child.connection:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nibble.env.datasets.rows import Row
-from nibble.env.rewards.loading import Reward, RewardError, Wants, has_reference, load_named
+from nibble.env.rewards.loading import NamedParameters, Reward, RewardError, has_reference, load_named
 from nibble.env.tools import Tool
 
 
@@ -32,7 +32,7 @@ class Game:
         kind: Any = getattr(self.make, "func", self.make)
         if not inspect.isfunction(reset := inspect.getattr_static(kind, "reset", None)):
             return None  # the trial before launch finds out
-        return Wants.of(list(inspect.signature(reset).parameters.values())[1:], []).unmet(rows, "reset")
+        return NamedParameters.of(list(inspect.signature(reset).parameters.values())[1:], []).unmet(rows, "reset")
 
 
 @dataclass(frozen=True)

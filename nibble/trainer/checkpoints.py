@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nibble.core.ledger import disk
-from nibble.detect.state_file import Posted
+from nibble.detect.state_file import MonitorState
 
 # In a checkpoint's folder, beside the model.
 STATE = "training"  # a distributed checkpoint of torch's
@@ -67,7 +67,7 @@ def draft(final: Path) -> Path:
     return final.with_name(f".{final.name}")
 
 
-def clean_up(out: Path, keep: int, monitor: Posted | None, *, live: bool) -> None:
+def clean_up(out: Path, keep: int, monitor: MonitorState | None, *, live: bool) -> None:
     """Keeps the newest, those that an alarm says to roll back to, and those that the next alarm might.
 
     A checkpoint that came by time does not count toward `keep`, and goes once there is a newer one.

@@ -18,7 +18,7 @@ UNKNOWN = -1  # in place of a version of the weights
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorkerSetup:
     """The first message to an engine or the learner."""
 
     settings: Settings
@@ -41,7 +41,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     group: int
     prompt: Ints
     seeds: tuple[tuple[int, ...], ...]  # one for each answer
@@ -77,7 +77,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Example:
+class TrainingGroup:
     """The answers to one prompt that have a reward."""
 
     prompt: Ints
@@ -88,7 +88,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Generate:
-    requests: list[Request]
+    requests: list[GenerationRequest]
 
 
 @dataclass(frozen=True)
@@ -145,13 +145,13 @@ Weights = Path | Handles | Broadcast | None  # where a version is; None is the s
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadWeights:
     version: int
     weights: Weights = None
 
 
 @dataclass(frozen=True)
-class Loaded:
+class WeightsLoaded:
     """Also an engine's first word, with the version `UNKNOWN`."""
 
     version: int
@@ -170,7 +170,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Update:
-    examples: list[Example]
+    examples: list[TrainingGroup]
     number: int
 
 
@@ -182,7 +182,7 @@ class Updated:
 
 
 @dataclass(frozen=True)
-class Publish:
+class PublishWeights:
     """Asks the learner to put its weights where the engines can have them."""
 
     version: int
@@ -190,7 +190,7 @@ class Publish:
 
 
 @dataclass(frozen=True)
-class Published:
+class WeightsPublished:
     probe: Floats
     weights: Weights = None
 
@@ -226,7 +226,7 @@ class Saved:
     folder: Path
 
 
-Command = Update | Publish | Save | Snapshot | Restore | Rehearse  # to the learner
+Command = Update | PublishWeights | Save | Snapshot | Restore | Rehearse  # to the learner
 
 
 @dataclass(frozen=True)

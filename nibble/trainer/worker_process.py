@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 
 from nibble.core.errors import NibbleError
 from nibble.core.processes import STACK_SIGNAL, die_with_parent, name_this_process, send_output_to
-from nibble.trainer.messages import Failed, Progress, Setup
+from nibble.trainer.messages import Failed, Progress, WorkerSetup
 
 ADDRESS = "NIBBLE_NODE_ADDRESS"  # in the environment of a worker on a cluster
 
@@ -18,7 +18,7 @@ ADDRESS = "NIBBLE_NODE_ADDRESS"  # in the environment of a worker on a cluster
 class Heartbeat:
     """Tells the driver that a worker has made progress. It is cheap to call, since it sends only now and then."""
 
-    def __init__(self, send: Callable[[object], None], setup: Setup) -> None:
+    def __init__(self, send: Callable[[object], None], setup: WorkerSetup) -> None:
         self._send, self._seconds, self._last = send, setup.settings.schedule.stall_seconds / 10, 0.0
 
     def __call__(self) -> None:
@@ -27,16 +27,18 @@ class Heartbeat:
             self._send(Progress())
 
 
-def plain_failure(error: Exception, setup: Setup) -> Failed:
+def plain_failure(error: Exception, setup: WorkerSetup) -> Failed:
     return Failed(str(error) if isinstance(error, NibbleError) else f"{type(error).__name__}: {error}")
 
 
 @contextlib.contextmanager
-def working(connection: Connection, explain: Callable[[Exception, Setup], Failed] = plain_failure) -> Iterator[Setup]:
+def worker_process(
+    connection: Connection, explain: Callable[[Exception, WorkerSetup], Failed] = plain_failure
+) -> Iterator[WorkerSetup]:
     die_with_parent()
     # A cluster sends it to every process, and the driver acts on it.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    setup: Setup = connection.recv()
+    setup: WorkerSetup = connection.recv()
     name_this_process(f"nibble-{setup.role}")
     send_output_to(setup.out / "logs" / f"{setup.role}.log")
     faulthandler.register(STACK_SIGNAL, file=2)

@@ -7,8 +7,8 @@ import pytest
 import nibble
 from nibble.audit.verify.diff import diff
 from nibble.core.fingerprint import Fingerprint
-from nibble.core.open_run import Request
-from nibble.core.recorder import Recorder
+from nibble.core.open_run import OpenRequest
+from nibble.core.recorder import LedgerRecorder
 
 
 def grade(answer, floor):
@@ -101,7 +101,7 @@ def test_a_damaged_run_is_not_compared(record):
 )
 def test_a_signed_but_odd_manifest_cannot_forge_the_output(record, tmp_path, manifest):
     odd = Fingerprint(manifest, partial=False)
-    with Recorder(Request(tmp_path / "a", config=odd, env=odd)):
+    with LedgerRecorder(OpenRequest(tmp_path / "a", config=odd, env=odd)):
         pass
     text = str(compare(nibble.open(tmp_path / "a"), record("b")))
     assert "a has a partial fingerprint" in text

@@ -11,9 +11,9 @@ import pytest
 import nibble
 from nibble.core.ledger import committer
 from nibble.core.ledger.reader import Reader
-from nibble.detect.alarm_reader import Replay
+from nibble.detect.alarm_reader import AlarmReader
 from nibble.detect.announcements import Announcement
-from nibble.detect.state_file import Board
+from nibble.detect.state_file import StateFile
 from tests.cli.test_reading import command
 from tests.core.ledger.samples import column, rows
 from tests.servers import in_turn, serving
@@ -233,12 +233,12 @@ def test_a_long_gap_is_a_silence_both_live_and_in_replay(out, monkeypatch):
             clock[0] += timedelta(seconds=gap)
             rec.end_step(step)
             rec.flush()
-        replay = Replay(Reader(out / "ledger"))
+        replay = AlarmReader(Reader(out / "ledger"))
         replay.reader.advance()
         replay.catch_up()
         assert replay.alarms(clock[0].timestamp() + 1000) == []
         [live] = replay.alarms(clock[0].timestamp() + 3000)
-        patient = Replay(replay.reader, instead={"silence": 4000})
+        patient = AlarmReader(replay.reader, instead={"silence": 4000})
         patient.catch_up()
         assert patient.alarms(clock[0].timestamp() + 3000) == []
         clock[0] += timedelta(hours=1)
@@ -261,12 +261,12 @@ def test_a_jump_in_reward_with_collapsed_answers_is_a_warning_and_no_alarm(out, 
             rec.end_step(step)
     found = rows(out, "select step, cause from warnings")
     assert [(step, "'All tests pass.'" in cause) for step, cause in found] == [(10, True)] * warned
-    assert (rows(out, WHERE), rec.alarmed, len(Board(out).read().warnings)) == ([], False, warned)
+    assert (rows(out, WHERE), rec.alarmed, len(StateFile(out).read().warnings)) == ([], False, warned)
 
 
 def test_each_entry_is_read_once_however_long_the_run(out, monkeypatch):
     with nibble.record(out, monitor=False) as rec:
-        replay, opened, counts = Replay(Reader(out / "ledger")), [], []
+        replay, opened, counts = AlarmReader(Reader(out / "ledger")), [], []
         real = replay.reader.read
         monkeypatch.setattr(replay.reader, "read", lambda name, limit: opened.append(name) or real(name, limit))
         for step in range(30):

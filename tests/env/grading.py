@@ -6,9 +6,9 @@ import contextlib
 from nibble.env.datasets.loading import load_dataset
 from nibble.env.environments import Environment
 from nibble.env.rewards.loading import load_reward
-from nibble.env.workers.graders import Allowance, Graders
+from nibble.env.workers.graders import GraderLimits, Graders
 from nibble.env.workers.pickling import pack
-from nibble.env.workers.tasks import Grading
+from nibble.env.workers.tasks import GradingTask
 
 (ROW,) = load_dataset([{"Question": "2+2?", "Answer": "4", "level": 3}]).rows
 
@@ -16,12 +16,12 @@ from nibble.env.workers.tasks import Grading
 def graders_for(code, folder, timeout=30.0, workers=1, **more):
     environment = code if isinstance(code, Environment) else Environment(load_reward(code))
     return contextlib.closing(
-        Graders(pack({None: environment}), Allowance(workers, timeout, timeout, **more), folder / "log")
+        Graders(pack({None: environment}), GraderLimits(workers, timeout, timeout, **more), folder / "log")
     )
 
 
 def task(*answers, row=ROW):
-    return Grading(None, row, answers)
+    return GradingTask(None, row, answers)
 
 
 def all_of(graders, work):

@@ -6,7 +6,7 @@ import pytest
 
 from nibble.env.environments import Environment, Game
 from nibble.env.tools import Call, load_tools, read_calls
-from nibble.env.workers.tasks import Reset, Step, ToolCall
+from nibble.env.workers.tasks import GameReset, GameStep, ToolCall
 from tests.env.grading import ROW, all_of, graders_for
 
 
@@ -93,10 +93,10 @@ def test_each_episode_keeps_its_own_state_and_a_failure_in_a_game_is_no_score(tm
             (tmp_path / f"closed{self.total}").touch()
 
     with graders_for(Environment(game=Game.load(Counting)), tmp_path, workers=2) as graders:
-        starts = all_of(graders, [graders.play(Reset(None, n, ROW)) for n in range(5)])
+        starts = all_of(graders, [graders.play(GameReset(None, n, ROW)) for n in range(5)])
         assert starts[0].messages == [{"role": "user", "content": "Start at 3"}]
         moves = ["1", "7", "-3", "-2", "x"]
-        going, won, *failed = all_of(graders, [graders.play(Step(n, move)) for n, move in enumerate(moves)])
+        going, won, *failed = all_of(graders, [graders.play(GameStep(n, move)) for n, move in enumerate(moves)])
         graders.wait(graders.end_game(1))
     assert (going.messages[0]["content"], going.reward.reward, going.done, won.done) == ("Now 4", 0.5, False, True)
     assert [(grade.fault, grade.reward) for grade in failed] == [("infrastructure", None)] * 3

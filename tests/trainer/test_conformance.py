@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from nibble.api.prepare import prepare
 from nibble.config.settings import Lora
-from nibble.core.processes import Child
+from nibble.core.processes import ChildProcess
 from nibble.trainer import messages as m
 from nibble.trainer.learner.adapters import Adapter
 from nibble.trainer.learner.ranks import Ranks
@@ -45,12 +45,12 @@ class Running:
             }
             | more
         )
-        self.child = Child(f"{ENGINES[job.plan.engine]}:main")
+        self.child = ChildProcess(f"{ENGINES[job.plan.engine]}:main")
         gpus, stops = tuple(range(job.plan.gpus)), frozenset({END, OTHER_END})
         places = (job.settings, job.model, job.plan, "engine-0", 0, folder, folder, None, gpus)
-        self.child.send(m.Setup(*places, stops, PROBE, len(PROMPT), None, None, cores=1, seat=0))
+        self.child.send(m.WorkerSetup(*places, stops, PROBE, len(PROMPT), None, None, cores=1, seat=0))
         self.finished = []
-        self.first = self.hear(m.Loaded)
+        self.first = self.hear(m.WeightsLoaded)
 
     def hear(self, kind):
         while True:
@@ -64,7 +64,7 @@ class Running:
     def ask(self, count, limit, seed=0):
         self.groups += 1
         seeds = tuple((seed, index) for index in range(count))
-        self.child.send(m.Generate([m.Request(self.groups, PROMPT, seeds, limit)]))
+        self.child.send(m.Generate([m.GenerationRequest(self.groups, PROMPT, seeds, limit)]))
         return self.groups, count
 
     def collect(self, asked):
@@ -75,8 +75,8 @@ class Running:
 
     def load(self, folder):
         self.version += 1
-        self.child.send(m.Load(self.version, folder))
-        return self.hear(m.Loaded)
+        self.child.send(m.LoadWeights(self.version, folder))
+        return self.hear(m.WeightsLoaded)
 
     def new_weights(self):
         self.model, folder = model(self.version + 1), self.folder / f"version-{self.version + 1}"

@@ -11,8 +11,8 @@ from nibble.config.settings import Cache, Sampling
 from nibble.trainer.inference.runner_choice import paged_runner, unpaged_reason
 from nibble.trainer.inference.runners import PlainRunner
 from nibble.trainer.inference.sampling import sample
-from nibble.trainer.inference.torch_engine import Engine
-from nibble.trainer.messages import Request
+from nibble.trainer.inference.torch_engine import TorchEngine
+from nibble.trainer.messages import GenerationRequest
 from nibble.trainer.models.families import slow_path_reason
 from tests.tiny import END, FAST, OTHER_END, VOCABULARY, tiny_model
 
@@ -21,12 +21,12 @@ def make_engine(model, *, blocks=400, longest=512, running=64, cache=None, stop=
     model = copy.deepcopy(model)
     runner = PlainRunner(model) if unpaged_reason(model.config) else paged_runner(model, blocks, longest)
     sampling = Sampling(**{"max_new_tokens": 70} | sampling)
-    return Engine(runner, sampling, cache or Cache(), frozenset(stop), running)
+    return TorchEngine(runner, sampling, cache or Cache(), frozenset(stop), running)
 
 
 def request(group, length, size=3):
     prompt = np.random.default_rng(group).integers(4, len(VOCABULARY), length).astype(np.int32)
-    return Request(group, prompt, tuple((group, index) for index in range(size)))
+    return GenerationRequest(group, prompt, tuple((group, index) for index in range(size)))
 
 
 def drain(engine):

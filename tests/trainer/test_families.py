@@ -7,7 +7,7 @@ import torch
 from nibble.trainer.learner import unpacked
 from nibble.trainer.learner.scoring import Item, score
 from nibble.trainer.learner.update import Learner
-from nibble.trainer.messages import Example
+from nibble.trainer.messages import TrainingGroup
 from nibble.trainer.models import attention, decoder
 from nibble.trainer.models.families import PACKED, slow_path_reason
 from nibble.trainer.placement.plan import Checkpointing
@@ -49,7 +49,7 @@ def test_the_engine_samples_what_transformers_scores_before_and_after_an_update(
         for answer in answers:
             expected = plain_logprobs(model, requests[answer.group].prompt, answer.tokens)
             np.testing.assert_allclose(answer.logprobs, expected, atol=5e-4)
-        learner.update([Example(requests[0].prompt, tuple(answers[:3]), (1.0, -1.0, 0.5))])
+        learner.update([TrainingGroup(requests[0].prompt, tuple(answers[:3]), (1.0, -1.0, 0.5))])
         engine.load(dict(learner.weights()), version)
         model.load_state_dict(learner.model.state_dict())
 
@@ -59,7 +59,7 @@ def test_in_bf16_engine_and_learner_agree(family, device):
     model, asked = tiny_model(family, initializer_range=0.1).to(device), request(0, 20, size=4)
     learner = make_learner(model, torch.bfloat16, sampling={"temperature": 1.0})
     answers = generate(make_engine(model.bfloat16(), max_new_tokens=20), [asked])
-    metrics = learner.update([Example(asked.prompt, tuple(answers), (1.0, -1.0, 0.5, 0.2))])
+    metrics = learner.update([TrainingGroup(asked.prompt, tuple(answers), (1.0, -1.0, 0.5, 0.2))])
     assert metrics["logprob_drift"] < 0.03
     assert 0 < metrics["grad_norm"] < 1e4
 
@@ -89,7 +89,7 @@ def test_a_long_answer_checkpoints_only_the_layers_that_do_not_fit(
 ):
     model, calls, real = tiny_model(family, num_hidden_layers=4), [], decoder.checkpoint
     longest = make_examples(model)[2]
-    examples = [Example(longest.prompt, longest.answers[:1], (1.0,))]  # 31 tokens
+    examples = [TrainingGroup(longest.prompt, longest.answers[:1], (1.0,))]  # 31 tokens
     expected = plain_gradient(model, examples)
     monkeypatch.setattr(decoder, "checkpoint", lambda *given, **more: calls.append(1) or real(*given, **more))
     plan = Checkpointing(held_tokens=held, longest=planned_for)

@@ -10,7 +10,7 @@ from nibble.trainer.inference.sampling import sample
 from nibble.trainer.models import decoder, flash
 from nibble.trainer.models.attention import Layer
 from nibble.trainer.models.logprobs import head_logprobs
-from nibble.trainer.models.packing import Pack, Tree
+from nibble.trainer.models.packing import Pack, PromptTree
 from tests.tiny import tiny_model
 from tests.trainer.test_engine import generate, make_engine, plain_logprobs, request
 from tests.trainer.test_learner import distance, gradient, make_examples, make_learner, plain_gradient
@@ -33,7 +33,8 @@ VOCABULARY = 151_936
 def test_fused_attention_and_its_gradients_match_fp32(lengths, window, sinks):
     torch.manual_seed(0)
     trees = [
-        Tree(np.zeros(prompt, np.int32), [np.zeros(n, np.int32) for n in branches]) for prompt, branches in lengths
+        PromptTree(np.zeros(prompt, np.int32), [np.zeros(n, np.int32) for n in branches])
+        for prompt, branches in lengths
     ]
     pack = Pack(trees, torch.device("cuda"))
     shapes = [(len(pack.tokens), heads, 128) for heads in (12, 2, 2, 12)]

@@ -11,7 +11,7 @@ from nibble.config.settings import Loss, Settings
 from nibble.trainer.learner.loss import policy_loss, token_weights
 from nibble.trainer.learner.scoring import Item, micro_batches, score
 from nibble.trainer.learner.update import Learner
-from nibble.trainer.messages import Answer, Example
+from nibble.trainer.messages import Answer, TrainingGroup
 from nibble.trainer.models import logprobs, packing
 from tests.tiny import FAST, VOCABULARY, tiny_model
 from tests.trainer.test_engine import generate, make_engine, plain_logprobs, request
@@ -45,7 +45,7 @@ def make_examples(model):
             tokens = random.integers(0, len(VOCABULARY), length).astype(np.int32)
             sampled = plain_logprobs(model, prompt, tokens, 0.8) + random.normal(0, 0.7, length).astype(np.float32)
             answers.append(Answer(group, index, tokens, sampled, np.zeros(length, np.int32), complete=True))
-        examples.append(Example(prompt, tuple(answers), tuple(random.normal(size=len(lengths)))))
+        examples.append(TrainingGroup(prompt, tuple(answers), tuple(random.normal(size=len(lengths)))))
     return examples
 
 
@@ -183,7 +183,7 @@ def test_token_level_loss_of_a_short_good_and_a_long_bad_answer(micro_tokens):
         for index, tokens in enumerate([np.int32([7] * 2), np.int32([8] * 6)])
     )
     learner = make_learner(model, loss={"normalize": "token"}, batch={"micro_tokens": micro_tokens})
-    assert learner.update([Example(prompt, answers, (1.0, -1.0))])["loss"] == pytest.approx(0.5, abs=1e-5)
+    assert learner.update([TrainingGroup(prompt, answers, (1.0, -1.0))])["loss"] == pytest.approx(0.5, abs=1e-5)
 
 
 def test_each_normalisation_weighs_tokens_as_its_paper_does():

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nibble.core.processes import Child
+from nibble.core.processes import ChildProcess
 from nibble.trainer.learner.minibatches import FILLER, deal
 from nibble.trainer.learner.ranks import Ranks
 from nibble.trainer.learner.scoring import Item
@@ -77,7 +77,7 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=two_gpus)])
 def on_two(request, tmp_path_factory):
-    children = [Child("tests.trainer.test_sharding:serve") for _ in range(2)]
+    children = [ChildProcess("tests.trainer.test_sharding:serve") for _ in range(2)]
     file = tmp_path_factory.mktemp("ranks") / "meeting"
     for rank, child in enumerate(children):
         child.send((file, rank, request.param))

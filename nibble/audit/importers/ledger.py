@@ -11,14 +11,14 @@ from typing import Any
 
 from nibble.audit.importers import formats
 from nibble.audit.importers.log import Found, Log, LogError, Unreadable
-from nibble.audit.importers.suspects import Tally, describe, suspicion
+from nibble.audit.importers.suspects import SuspectCounts, describe, suspicion
 from nibble.core.endings import RecordError
 from nibble.core.errors import ConfigError
 from nibble.core.fingerprint import config_fingerprint, env_fingerprint
 from nibble.core.ledger import disk
 from nibble.core.ledger.layout import LEDGER
-from nibble.core.open_run import Request, check_free
-from nibble.core.recorder import Recorder
+from nibble.core.open_run import OpenRequest, check_free
+from nibble.core.recorder import LedgerRecorder
 from nibble.core.terminal import one_line
 
 _SHOWN = 10  # unreadable rows
@@ -69,8 +69,8 @@ def import_logs(source: Path, out: Path, kind: str | None = None, columns: Mappi
         config = {"imported": {"format": kind, "files": files, "columns": dict(columns)}, **logs[paths[0]].about}
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".nibble-", dir=out.parent) as scratch:
-            request = Request(Path(scratch), config_fingerprint(config), env_fingerprint(), imported=True)
-            with Recorder(request) as recorder:
+            request = OpenRequest(Path(scratch), config_fingerprint(config), env_fingerprint(), imported=True)
+            with LedgerRecorder(request) as recorder:
                 _record(recorder, [(path.relative_to(base).as_posix(), log) for path, log in logs.items()], result)
             out.mkdir(exist_ok=True)
             Path(scratch, LEDGER).rename(out / LEDGER)
@@ -79,10 +79,10 @@ def import_logs(source: Path, out: Path, kind: str | None = None, columns: Mappi
     return result
 
 
-def _record(recorder: Recorder, logs: Sequence[tuple[str, Log]], result: Imported) -> None:
-    whole, notes = Tally(), list[str]()
+def _record(recorder: LedgerRecorder, logs: Sequence[tuple[str, Log]], result: Imported) -> None:
+    whole, notes = SuspectCounts(), list[str]()
     for name, log in logs:
-        tally = Tally()
+        tally = SuspectCounts()
         for row in log.rows:
             if isinstance(row, Found):
                 row = _log(recorder, row, name if len(logs) > 1 and log.about else None)
@@ -104,7 +104,7 @@ def _record(recorder: Recorder, logs: Sequence[tuple[str, Log]], result: Importe
         recorder.event("suspect", message=suspect)
 
 
-def _log(recorder: Recorder, row: Found, within: str | None) -> Found | Unreadable:
+def _log(recorder: LedgerRecorder, row: Found, within: str | None) -> Found | Unreadable:
     """`within` names the log, where the groups of several would otherwise be confused."""
     fields: dict[str, Any] = row.fields | {"source": row.place}
     if fields.get("group") is None and fields.get("prompt") is not None:

@@ -40,7 +40,7 @@ def suspicion(fields: Fields) -> str | None:
     return "the answer is empty, which may be a failure to generate" if is_empty and not fields.get("error") else None
 
 
-class Tally:
+class SuspectCounts:
     """Of one log's rows, to hold against its own summary."""
 
     def __init__(self) -> None:

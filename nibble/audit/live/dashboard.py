@@ -1,4 +1,4 @@
-"""The live panel of `watch`. Each line is cut to the screen, and a run's text is never read as markup."""
+"""The live dashboard of `watch`. Each line is cut to the screen, and a run's text is never read as markup."""
 
 import statistics
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from nibble.audit.live.follow import Follower, News
-from nibble.audit.live.progress import Progress, chance
+from nibble.audit.live.follow import Follower, RunChanges
+from nibble.audit.live.progress import RunProgress, chance
 from nibble.audit.report.summary import duration, number
 from nibble.core.terminal import one_line
 from nibble.detect import Alarm
@@ -45,7 +45,7 @@ class _Sparkline:
         yield Text.assemble(self._label, "  ", (line, "cyan"), no_wrap=True, overflow="ellipsis")
 
 
-def panel(progress: Progress, follower: Follower, alarms: Sequence[Alarm], news: News) -> Panel:
+def dashboard(progress: RunProgress, follower: Follower, alarms: Sequence[Alarm], news: RunChanges) -> Panel:
     history = follower.reader.history
     now = datetime.now(UTC) if news.writing else datetime.fromisoformat(history.entries[-1].time)
     seconds, step = max(0.0, (now - progress.started).total_seconds()), progress.last.get("step")
@@ -93,7 +93,7 @@ def _reward(rewards: Sequence[float]) -> RenderableType | None:
     return _Sparkline(label, rewards)
 
 
-def _pollution(progress: Progress, alarms: Sequence[Alarm]) -> Text:
+def _pollution(progress: RunProgress, alarms: Sequence[Alarm]) -> Text:
     if active := next((alarm for alarm in alarms if alarm.pollutes), None):
         cause = one_line(f"  in {active.scope} since step {active.since_step}: {active.cause}")
         return Text.assemble((chance(active.posterior or 1), "bold red"), cause)

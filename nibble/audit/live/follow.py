@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from nibble.audit.query.tables import TABLES, column_name
 from nibble.core.ledger.columns import Kind, split_field
 from nibble.core.ledger.readback import Read, as_logged, read_records, seal_reason
-from nibble.core.ledger.reader import Reader, Stored
+from nibble.core.ledger.reader import Reader, StoredBatch
 from nibble.core.outcomes import is_failure
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class News:
+class RunChanges:
     """Rows are shaped like those of the SQL tables, less the extra fields that a row does not have.
 
     A step that names no `reward` or `failed_rollouts` is given them from its rollouts.
@@ -49,7 +49,7 @@ class Follower:
         self._tallies: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0, 0])  # reward, scored, failed
         self._recent: tuple[int, tuple[str, float | None] | None] = (0, None)
 
-    def until_ended(self) -> Iterator[News]:
+    def until_ended(self) -> Iterator[RunChanges]:
         """Polls until the run is sealed, or nothing writes to it."""
         while True:
             writing = self._alive()  # asked first, so that the last poll sees all that a writer left
@@ -79,12 +79,12 @@ class Follower:
         self._recent = len(self.reader.batches), answer
         return answer
 
-    def poll(self) -> News:
+    def poll(self) -> RunChanges:
         """What was committed since the last poll. The first gives the run so far."""
         if self.reader.advance():
             self._reason = seal_reason(self.reader)
         seal = self.reader.history.seal
-        news = News(status=seal.status if seal else "open", reason=self._reason)
+        news = RunChanges(status=seal.status if seal else "open", reason=self._reason)
         for stored in self.reader.batches[self._read :]:
             self._tally(stored)
             for record in read_records(self.reader, stored, (Kind.STEP, Kind.EVAL, Kind.EVENT)):
@@ -97,7 +97,7 @@ class Follower:
         self._read = len(self.reader.batches)
         return news
 
-    def _tally(self, stored: Stored) -> None:
+    def _tally(self, stored: StoredBatch) -> None:
         if Kind.ROLLOUT not in stored.batch.counts.records:
             return
         facts = self.reader.facts(stored).filter(pc.field("kind") == Kind.ROLLOUT.value)
@@ -111,7 +111,7 @@ class Follower:
         total, scored, failed = self._tallies.pop(step, (0, 0, 0))
         return ({"reward": total / scored} if scored else {}) | ({"failed_rollouts": failed} if failed else {})
 
-    def _closed(self, record: Read, stored: Stored) -> list[Read] | None:
+    def _closed(self, record: Read, stored: StoredBatch) -> list[Read] | None:
         key = (stored.session, record.facts["step"])
         ends = self._closing.setdefault(key, [])
         ends.append(record)

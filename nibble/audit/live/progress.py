@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from nibble.audit.live.follow import News
+from nibble.audit.live.follow import RunChanges
 from nibble.audit.report.summary import Evaluation, duration, gpu_price, number, setting
 from nibble.core.terminal import one_line
-from nibble.detect.alarm_reader import Replay
+from nibble.detect.alarm_reader import AlarmReader
 from nibble.detect.announcements import Announcement
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def chance(probability: float) -> str:
     return "<0.1%" if probability < 0.001 else ">99.9%" if probability > 0.999 else f"{probability:.1%}"
 
 
-class Progress:
+class RunProgress:
     def __init__(self, run: "Run") -> None:
         config = run.config
         updates = setting(config, "schedule", "updates") or setting(config, "max_steps")
@@ -49,11 +49,11 @@ class Progress:
         tokens, seconds = number(self.last.get("trained_tokens")), number(self.last.get("seconds"))
         return tokens / seconds if tokens and seconds else None
 
-    def judge(self, replay: Replay) -> None:
+    def judge(self, replay: AlarmReader) -> None:
         if self._judged < replay.entries:
             self._judged, self.posteriors = replay.entries, dict(replay.posteriors())
 
-    def lines(self, news: News, alarms: list[Announcement]) -> Iterator[str]:
+    def lines(self, news: RunChanges, alarms: list[Announcement]) -> Iterator[str]:
         shown = [event for event in news.events if event["kind"] in _SHOWN_EVENTS]
         rows = [(event["step"] or 0, 0, one_line(f"{event['kind']}: {event['message']}")) for event in shown]
         rows += [(row["step"], 1, one_line(self._update(row))) for row in news.steps]

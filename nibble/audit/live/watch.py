@@ -1,4 +1,4 @@
-"""Follows a run from any process: a line an update, above a live panel where the screen allows one."""
+"""Follows a run from any process: a line an update, above a live dashboard where the screen allows one."""
 
 import contextlib
 import sys
@@ -11,25 +11,25 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from nibble.audit.live.dashboard import panel
+from nibble.audit.live.dashboard import dashboard
 from nibble.audit.live.follow import Follower
-from nibble.audit.live.progress import Progress
+from nibble.audit.live.progress import RunProgress
 from nibble.core.terminal import plain
-from nibble.detect.alarm_reader import Replay
+from nibble.detect.alarm_reader import AlarmReader
 from nibble.detect.announcements import Announcer
 
 if TYPE_CHECKING:
     from nibble.api.run import Run
 
-Screen = tuple[Callable[[str], None], Callable[[RenderableType], None] | None]  # shows a line; shows the panel
+Screen = tuple[Callable[[str], None], Callable[[RenderableType], None] | None]  # shows a line; shows the dashboard
 
 _ELSEWHERE = "To stop it, press Ctrl-C where it was started, or send that process SIGTERM."
 
 
 def watch(run: "Run", alive: Callable[[], bool], *, notices: bool = True, stopping: str = _ELSEWHERE) -> None:
     """Shows what the run has done so far and then follows it, until it has ended or Ctrl-C is pressed."""
-    follower, progress = Follower(run, alive), Progress(run)
-    replay, announcer = Replay(follower.reader, text=notices), Announcer()
+    follower, progress = Follower(run, alive), RunProgress(run)
+    replay, announcer = AlarmReader(follower.reader, text=notices), Announcer()
     try:
         print(f"watching {plain(str(run.path))}", flush=True)
         with _screen() as (say, show):
@@ -41,7 +41,7 @@ def watch(run: "Run", alive: Callable[[], bool], *, notices: bool = True, stoppi
                 for line in progress.lines(news if notices else replace(news, events=[]), told):
                     say(plain(line))
                 if show:
-                    show(panel(progress, follower, alarms, news))
+                    show(dashboard(progress, follower, alarms, news))
     except KeyboardInterrupt:
         print(f"\nYou have left the view, and the run goes on. {stopping}", flush=True)
         return

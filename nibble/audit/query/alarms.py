@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from nibble.core.ledger.reader import Reader
 from nibble.detect import Alarm
-from nibble.detect.alarm_reader import Replay
+from nibble.detect.alarm_reader import AlarmReader
 from nibble.detect.announcements import Announcer
 from nibble.detect.monitor import follow
 from nibble.detect.webhook import Webhook
@@ -33,7 +33,7 @@ def alarm_table(name: str, run: str, reader: Reader | None) -> pa.Table:
     """Computed afresh from the ledger. With no reader, just the columns."""
     rows = []
     if reader is not None:
-        replay = Replay(reader, text=name == "warnings")
+        replay = AlarmReader(reader, text=name == "warnings")
         replay.catch_up()
         for alarm in replay.alarms() if name == "alarms" else replay.warnings():
             time = datetime.fromisoformat(reader.history.entries[alarm.entry].time)
@@ -44,7 +44,7 @@ def alarm_table(name: str, run: str, reader: Reader | None) -> pa.Table:
 def monitor(run: "Run", instead: Mapping[str, float], webhook: str | None, show: Callable[[str], None]) -> list[Alarm]:
     """Shows each alarm and warning as it comes, and gives them all once the run has ended. Writes nothing."""
     run._verified("monitored")
-    replay, announcer = Replay(Reader(run._location.ledger), instead=instead), Announcer()
+    replay, announcer = AlarmReader(Reader(run._location.ledger), instead=instead), Announcer()
     hook = Webhook(webhook, run.path.name, None, show) if webhook else None
 
     def tell(found: list[Alarm]) -> None:

@@ -18,10 +18,10 @@ import pyarrow.fs
 
 from nibble.audit.query import tables
 from nibble.audit.query.alarms import DERIVED, alarm_table
-from nibble.audit.query.tables import TABLES, Source
+from nibble.audit.query.tables import TABLES, RegisteredRun
 from nibble.core.errors import NibbleError
 from nibble.core.ledger.columns import FACTS, TEXT, Kind, facts_columns
-from nibble.core.ledger.manifests import Batch
+from nibble.core.ledger.manifests import LedgerBatch
 from nibble.core.ledger.readback import read_records
 from nibble.core.ledger.reader import Reader
 from nibble.core.values import MAX_SAFE_INT, TAGGED_STRING, from_json
@@ -132,11 +132,13 @@ def _hide(db: duckdb.DuckDBPyConnection, name: str, rows: ds.Dataset | pa.Table)
     return f"files.{name}"
 
 
-def _holding(reader: Reader, kind: Kind) -> list[Batch]:
+def _holding(reader: Reader, kind: Kind) -> list[LedgerBatch]:
     return [stored.batch for stored in reader.batches if kind in stored.batch.counts.records]
 
 
-def _register(db: duckdb.DuckDBPyConnection, prefix: str, reader: Reader, kind: Kind, named_groups: bool) -> Source:
+def _register(
+    db: duckdb.DuckDBPyConnection, prefix: str, reader: Reader, kind: Kind, named_groups: bool
+) -> RegisteredRun:
     def add(label: str, names: list[str | None], columns: Mapping[str, pa.DataType]) -> str:
         paths = [str(reader.folder / name) for name in dict.fromkeys(names) if name]
         files = ds.FileSystemDataset.from_paths(
@@ -153,7 +155,7 @@ def _register(db: duckdb.DuckDBPyConnection, prefix: str, reader: Reader, kind: 
         "end_id": [*floors[1:], MAX_SAFE_INT + 1],
         "world_size": [session.opening.world_size for session in history.sessions],
     }
-    return Source(
+    return RegisteredRun(
         facts=add("facts", [batch.facts_file for batch in batches], columns),
         text=add("text", [reader.text_file(batch) for batch in batches], TEXT),
         settlements=add("settlements", [batch.facts_file for batch in settling], FACTS),

@@ -86,7 +86,7 @@ _SQL_TYPES = (
 
 
 @dataclass(frozen=True)
-class Source:
+class RegisteredRun:
     """One run, as the view of one of its tables needs to know it."""
 
     facts: str  # the names under which its files are registered
@@ -115,7 +115,7 @@ def column_name(name: str, taken: set[str]) -> str:
     return name
 
 
-def view(name: str, source: Source, fields: Iterable[str], reserved: Iterable[str] = ()) -> str:
+def view(name: str, source: RegisteredRun, fields: Iterable[str], reserved: Iterable[str] = ()) -> str:
     table = TABLES[name]
     fixed = {**table.columns, **table.also}
     if "reason" in fixed:
@@ -156,18 +156,18 @@ def view(name: str, source: Source, fields: Iterable[str], reserved: Iterable[st
         QUALIFY w.first_id = max(w.first_id) OVER (PARTITION BY f.step) ORDER BY f.step"""
 
 
-def _undone(source: Source, id: str, step: str) -> str:
+def _undone(source: RegisteredRun, id: str, step: str) -> str:
     return "(" + " OR ".join(f"({id} < {later} AND {step} > {kept})" for later, kept in source.rewinds) + ")"
 
 
-def _extra_columns(fields: Iterable[str], source: Source, taken: set[str]) -> dict[str, str]:
+def _extra_columns(fields: Iterable[str], source: RegisteredRun, taken: set[str]) -> dict[str, str]:
     types: dict[str, set[str]] = {}
     for kind, name in map(split_field, fields):
         types.setdefault(name, set()).add(kind)
     return {column_name(name, taken): _expression(name, kinds - {"null"}, source) for name, kinds in types.items()}
 
 
-def _expression(name: str, kinds: set[str], source: Source) -> str:
+def _expression(name: str, kinds: set[str], source: RegisteredRun) -> str:
     sql_type = next((sql_type for held, sql_type in _SQL_TYPES if kinds <= held), "JSON")
     columns = (source.positions.get(f"{kind}:{name}") for kind in sorted(kinds))
     facts = [f"f.{quote(column)}" for column in columns if column]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from nibble.audit.report.data import Survey
+from nibble.audit.report.data import ReportData
 from nibble.audit.report.summary import number
 
 _POINTS, _ENVS = 300, 12
@@ -18,7 +18,7 @@ _METRICS = {
 _ACTIVITIES = ("generate", "grade", "learn", "publish", "save", "wait")
 
 
-def curves(found: Survey) -> dict[str, Any]:
+def curves(found: ReportData) -> dict[str, Any]:
     steps = found.rows("from steps")
     [span] = found.rows("select min(step) as first, max(step) as last from facts")
     known = [step for step in (*span.values(), *(row["step"] for row in steps)) if step is not None] or [0]

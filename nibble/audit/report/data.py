@@ -11,7 +11,7 @@ import duckdb
 from nibble.audit.query.sql import database
 from nibble.audit.verify.verdict import Verdict, verdict_of
 from nibble.core.ledger.reader import Reader
-from nibble.detect.alarm_reader import Replay
+from nibble.detect.alarm_reader import AlarmReader
 
 if TYPE_CHECKING:
     from nibble.api.run import Run
@@ -24,11 +24,11 @@ _FACTS = """create temp table facts as select id, step, group_id::varchar as gro
 
 
 @dataclass(frozen=True)
-class Survey:
+class ReportData:
     run: "Run"
     reader: Reader
     verdict: Verdict
-    replay: Replay
+    replay: AlarmReader
     read_text: bool
     db: duckdb.DuckDBPyConnection  # with the table `facts`: `rollouts` without its text
 
@@ -38,14 +38,14 @@ class Survey:
 
 
 @contextlib.contextmanager
-def survey(run: "Run", *, warnings: bool = False) -> Iterator[Survey]:
+def load_report_data(run: "Run", *, warnings: bool = False) -> Iterator[ReportData]:
     found = run._inspected("reported on", deep=False)
     assert found.reader is not None
     verdict = verdict_of(found)
-    replay = Replay(found.reader, text=(read_text := warnings and verdict.rollouts <= _READS_TEXT))
+    replay = AlarmReader(found.reader, text=(read_text := warnings and verdict.rollouts <= _READS_TEXT))
     with database(found.reader, "rollouts steps evals events") as db:
         with ThreadPoolExecutor(1) as beside:  # DuckDB lets go of the interpreter's lock
             loading = beside.submit(db.execute, _FACTS)
             replay.catch_up()
             loading.result()
-        yield Survey(run, found.reader, verdict, replay, read_text, db)
+        yield ReportData(run, found.reader, verdict, replay, read_text, db)

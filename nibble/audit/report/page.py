@@ -17,7 +17,7 @@ import jinja2
 
 from nibble.audit.report.badge import caveats
 from nibble.audit.report.curves import curves
-from nibble.audit.report.data import Survey
+from nibble.audit.report.data import ReportData
 from nibble.audit.report.sample import sample
 from nibble.audit.report.summary import Report, hours_to_first_alarm, number, setting
 
@@ -32,7 +32,7 @@ def asset(name: str) -> str:
     return files("nibble.audit.report").joinpath("assets", name).read_text(encoding="utf-8")
 
 
-def describe(name: str, found: Survey, report: Report, runs: int) -> dict[str, Any]:
+def describe(name: str, found: ReportData, report: Report, runs: int) -> dict[str, Any]:
     """All that the page shows of one of its `runs`. It holds no path of this machine."""
     config = found.run.config
     return {
@@ -54,7 +54,7 @@ def describe(name: str, found: Survey, report: Report, runs: int) -> dict[str, A
     }
 
 
-def _code(found: Survey) -> dict[str, Any] | None:
+def _code(found: ReportData) -> dict[str, Any] | None:
     env = found.run.fingerprints()[-1].env
     if env is None:
         return None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nibble.audit.report.data import Survey
+from nibble.audit.report.data import ReportData
 from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.readback import as_logged
 from nibble.core.values import from_json
@@ -18,7 +18,7 @@ _NOTES = ("parts", "suspect", "source", "turns")  # extra fields that are worth 
 _SHORTEST = 100  # characters that a text is never cut below
 
 
-def sample(found: Survey, budget: int) -> dict[str, Any]:
+def sample(found: ReportData, budget: int) -> dict[str, Any]:
     """`budget` is in bytes of JSON."""
     total = found.verdict.rollouts
     if total <= _ALL:
@@ -58,7 +58,7 @@ select * exclude (key, time, error_class) from keyed join chosen using (key)
 qualify row_number() over (partition by key order by outcome = 'completed', id) <= {_GROUP_SIZE} order by id"""
 
 
-def _add_text(found: Survey, rows: dict[int, dict[str, Any]]) -> None:
+def _add_text(found: ReportData, rows: dict[int, dict[str, Any]]) -> None:
     reader, ids = found.reader, sorted(rows)
     for stored in reader.batches:
         batch = stored.batch

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nibble.audit.report.badge import caveats, make_badge
-from nibble.audit.report.data import survey
+from nibble.audit.report.data import load_report_data
 from nibble.audit.report.page import TEMPLATES, asset, describe, render
 from nibble.audit.report.summary import Assumptions, Report, build_report
 from nibble.core.errors import NibbleError
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def report_page(runs: Mapping[str, "Run"], assumptions: Assumptions) -> tuple[str, list[Report]]:
     described, reports = [], []
     for name, run in runs.items():
-        with survey(run, warnings=True) as found:
+        with load_report_data(run, warnings=True) as found:
             reports.append(build_report(found, assumptions))
             described.append(describe(name, found, reports[-1], len(runs)))
     return render(described), reports
@@ -41,7 +41,7 @@ def write_beside(run: "Run", given: Path | None, name: str, text: str) -> Path:
 
 def add_pages(copy: "Run", name: str) -> None:
     """Made from the copy itself, so that they cannot show what it withholds."""
-    with survey(copy, warnings=True) as found:
+    with load_report_data(copy, warnings=True) as found:
         report = build_report(found, Assumptions())
         pages = {"report.html": render([describe(name, found, report, 1)])}
         verdict, listed = found.verdict, found.reader.listed()

@@ -10,13 +10,13 @@ from datetime import datetime
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from nibble.core.ledger.manifests import Entry, Opening
+from nibble.core.ledger.manifests import Entry, SessionStart
 from nibble.core.ledger.readback import seal_reason
 from nibble.core.terminal import one_line, plain
 from nibble.detect import Alarm, savings
 
 if TYPE_CHECKING:
-    from nibble.audit.report.data import Survey
+    from nibble.audit.report.data import ReportData
 
 _GPU_HOUR = 2.50  # dollars, for a run whose settings give no price
 
@@ -125,7 +125,7 @@ class Assumptions:
     recovery_hours: float = 0.5
 
 
-def build_report(found: "Survey", assumed: Assumptions) -> Report:
+def build_report(found: "ReportData", assumed: Assumptions) -> Report:
     run, config, imported = found.run, found.run.config, found.verdict.imported
     hours = None if imported else _hours(found.reader.history.entries)
     gpus = number(setting(config, "gpus"))
@@ -165,12 +165,12 @@ def _hours(entries: Sequence[Entry]) -> float:
     gaps = (
         datetime.fromisoformat(later.time) - datetime.fromisoformat(earlier.time)
         for earlier, later in pairwise(entries)
-        if not isinstance(later, Opening)
+        if not isinstance(later, SessionStart)
     )
     return sum(gap.total_seconds() for gap in gaps) / 3600
 
 
-def hours_to_first_alarm(found: "Survey") -> float | None:
+def hours_to_first_alarm(found: "ReportData") -> float | None:
     alarm = next((alarm for alarm in found.replay.alarms() if alarm.posterior is not None), None)
     if alarm is None or found.verdict.imported:
         return None

@@ -12,7 +12,7 @@ from nibble.backends.trl.rewards import Watched
 from nibble.core.endings import ending_of
 from nibble.core.errors import ConfigError, ModelCrashError, ModelTimeoutError
 from nibble.core.outcomes import Fault, Outcome, is_failure
-from nibble.core.recorder import Recorder
+from nibble.core.recorder import LedgerRecorder
 from nibble.env.accuracy import summarize
 from nibble.env.grades import Grade
 
@@ -69,7 +69,7 @@ class Recording:
     def __init__(
         self,
         trainer: Any,
-        recorder: Recorder,
+        recorder: LedgerRecorder,
         *,
         leave_out_failures: bool,
         threshold: float,

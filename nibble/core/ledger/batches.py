@@ -13,7 +13,7 @@ import pyarrow as pa
 from nibble.core.ledger import disk, parquet
 from nibble.core.ledger.columns import COMMITTED, REPEATING, SALT_BYTES, Kind, commitments, facts_columns
 from nibble.core.ledger.layout import MAX_ROWS, MIB
-from nibble.core.ledger.manifests import Batch, Counts
+from nibble.core.ledger.manifests import Counts, LedgerBatch
 
 # A record's values by column. Three other keys: "fields" lists its extra fields as `type:name`, "size" is
 # about how many characters it holds, and "has_text" says whether it has a column of text.
@@ -23,8 +23,8 @@ BATCH_SIZE = 8 * MIB  # in characters, so at most four times as many bytes
 
 
 @dataclass(frozen=True)
-class Staged:
-    batch: Batch
+class StagedBatch:
+    batch: LedgerBatch
     folder: Path  # holds the batch's files under their own names
 
     def path(self, name: str) -> Path:
@@ -43,7 +43,7 @@ def split(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
         yield records[start:]
 
 
-def stage(records: Sequence[Record], rank: int, folder: Path) -> Staged:
+def stage(records: Sequence[Record], rank: int, folder: Path) -> StagedBatch:
     names: set[str] = set().union(*records)
     fields: dict[str, dict[str, None]] = {}
     if "fields" in names:
@@ -61,7 +61,7 @@ def stage(records: Sequence[Record], rank: int, folder: Path) -> Staged:
         )
     rollouts = [record for record in records if record["kind"] == Kind.ROLLOUT]
     steps = [record for record in records if record["kind"] == Kind.STEP]
-    batch = Batch(
+    batch = LedgerBatch(
         rank=rank,
         first_id=records[0]["id"],
         last_id=records[-1]["id"],
@@ -72,7 +72,7 @@ def stage(records: Sequence[Record], rank: int, folder: Path) -> Staged:
         facts=_write(pa.table(facts), folder),
         text=None if text is None else _write(text, folder),
     )
-    return Staged(batch, folder)
+    return StagedBatch(batch, folder)
 
 
 def _text_table(records: Sequence[Record], names: set[str]) -> pa.Table | None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from nibble.core.ledger import disk, layout, merkle, trust
-from nibble.core.ledger.batches import Staged
+from nibble.core.ledger.batches import StagedBatch
 from nibble.core.ledger.manifests import (
     Counts,
     Entry,
@@ -41,7 +41,7 @@ class Fingerprinted(Protocol):
 
 
 @dataclass(frozen=True)
-class Terms:
+class SessionTerms:
     """What a session runs under."""
 
     world_size: int
@@ -62,14 +62,14 @@ class Committer:
         shutil.rmtree(self.staging, ignore_errors=True)  # nothing in it was ever committed
         disk.make_folder(self.staging)
 
-    def start(self, terms: Terms) -> None:
+    def start(self, terms: SessionTerms) -> None:
         """The ledger appears with its first entry already signed, or not at all."""
         final, self._ledger = self._ledger, self.staging / layout.LEDGER
         self._open(Start, terms, type="start", format=layout.FORMAT, imported=terms.imported, key=str(self._key.public))
         self._ledger = self._ledger.rename(final)
         disk.sync_folder(self._out)
 
-    def resume(self, terms: Terms, leftovers: list[str]) -> None:
+    def resume(self, terms: SessionTerms, leftovers: list[str]) -> None:
         # Entries go last, the newest first: one of them may be what shows that a sealed run was reopened.
         aside = self._out / disk.UNCOMMITTED / secrets.token_hex(4)
         for name in sorted(leftovers, key=lambda name: (not name.startswith("entries/"), name), reverse=True):
@@ -79,18 +79,18 @@ class Committer:
             disk.sync_folder(source.parent)
         self._open(Resumed, terms, type="resumed")
 
-    def commit(self, batches: Sequence[Staged]) -> None:
+    def commit(self, batches: Sequence[StagedBatch]) -> None:
         """One entry for each batch, under one signature."""
         if batches:
             manifests = [self._append(Records, type="records", batch=staged.batch) for staged in batches]
             self._sign(manifests, {name: staged.path(name) for staged in batches for name in staged.batch.files})
 
-    def seal(self, status: Status, last: Staged) -> None:
+    def seal(self, status: Status, last: StagedBatch) -> None:
         totals = Counts.total([self.history.totals, last.batch.counts])
         manifest = self._append(Seal, type="seal", batch=last.batch, status=status, totals=totals)
         self._sign([manifest], {name: last.path(name) for name in last.batch.files})
 
-    def _open(self, kind: type[Start | Resumed], terms: Terms, **rest: Any) -> None:
+    def _open(self, kind: type[Start | Resumed], terms: SessionTerms, **rest: Any) -> None:
         for name in _FOLDERS:
             disk.make_folder(self._ledger / name)
         files = {}

@@ -12,7 +12,7 @@ from pathlib import Path
 from nibble.core.ledger import layout, parquet, trust
 from nibble.core.ledger.columns import TEXT
 from nibble.core.ledger.layout import DamageError
-from nibble.core.ledger.reader import Reader, Stamp, Stored, list_files
+from nibble.core.ledger.reader import Reader, Stamp, StoredBatch, list_files
 
 OnBatch = Callable[[int, int], None]  # batches done, batches in all
 
@@ -70,7 +70,7 @@ def _check_listing(found: Inspection, reader: Reader) -> None:
         found.problems.append(damage)
 
 
-def _check_batch(reader: Reader, stored: Stored, deep: bool) -> None:
+def _check_batch(reader: Reader, stored: StoredBatch, deep: bool) -> None:
     facts, name = reader.facts(stored), reader.text_file(stored.batch)
     if deep or name != stored.batch.text_file:
         reader.text(stored.batch, facts)

@@ -62,7 +62,7 @@ class Counts(Document):
         return cls.model_construct(records=dict(records), outcomes=dict(outcomes))
 
 
-class Batch(Document):
+class LedgerBatch(Document):
     """Consecutive records of one rank: a file of facts, and a file of text if any of them has text."""
 
     rank: Whole
@@ -126,7 +126,7 @@ class _Entry(Document):
     previous: Digest | None  # the leaf hash of the entry before, which lets a verifier name a changed one
 
 
-class Opening(_Entry):
+class SessionStart(_Entry):
     """Begins a session: the entries from here to the next opening."""
 
     writer: Annotated[str, Field(pattern=r"^[ -~]{1,100}$")]
@@ -140,19 +140,19 @@ class Opening(_Entry):
         return list(dict.fromkeys([self.config.file, self.env.file]))
 
 
-class Start(Opening):
+class Start(SessionStart):
     type: Literal["start"]
     format: int
     imported: bool = False  # from another tool's log, and so not recorded as it happened
     key: Annotated[str, AfterValidator(_real_key)]
 
 
-class Resumed(Opening):
+class Resumed(SessionStart):
     type: Literal["resumed"]
 
 
 class WithBatch(_Entry):
-    batch: Batch
+    batch: LedgerBatch
 
     @property
     def files(self) -> list[str]:

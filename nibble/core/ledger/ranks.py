@@ -16,9 +16,9 @@ from typing import get_args
 
 from nibble.core.errors import LedgerError
 from nibble.core.ledger import disk
-from nibble.core.ledger.batches import Staged
+from nibble.core.ledger.batches import StagedBatch
 from nibble.core.ledger.committer import Committer
-from nibble.core.ledger.manifests import Batch, Document, Status
+from nibble.core.ledger.manifests import Document, LedgerBatch, Status
 
 POLL_SECONDS = 0.02
 GRACE_SECONDS = 5.0  # how long a rank that is failing waits for the others, which may be stuck on it
@@ -40,7 +40,7 @@ class Leaving(Document):
 
 
 class _Note(Document):
-    batch: Batch | None = None
+    batch: LedgerBatch | None = None
     leaving: Leaving | None = None
 
 
@@ -64,7 +64,7 @@ class Leader:
                 shutil.rmtree(self._folder / name, ignore_errors=True)
                 self._seen.add(name)
 
-    def deliver(self, own: Sequence[Staged]) -> int:
+    def deliver(self, own: Sequence[StagedBatch]) -> int:
         """Gives the highest of this rank's ids that is signed."""
         if own:
             self._committer.commit(own)
@@ -73,7 +73,7 @@ class Leader:
             self._collect()
         return self._signed
 
-    def finish(self, own: Leaving, waited: float, last_words: Callable[[str | None], Staged]) -> bool:
+    def finish(self, own: Leaving, waited: float, last_words: Callable[[str | None], StagedBatch]) -> bool:
         """Seals the run, unless another rank is still to be waited for."""
         dead = [rank for rank, box in self._open.items() if not disk.is_held(box / _ALIVE)]
         self.deliver([])  # what a rank posted before it died is kept
@@ -95,7 +95,7 @@ class Leader:
         return sorted(path.name for path in self._folder.glob("rank-*"))
 
     def _collect(self) -> None:
-        batches: list[Staged] = []
+        batches: list[StagedBatch] = []
         receipts: list[Path] = []
         for rank, box in list(self._open.items()):
             for path in sorted(box.glob("*.note")):
@@ -107,7 +107,7 @@ class Leader:
                     break
                 receipts.append(path)
                 if note.batch:
-                    batches.append(Staged(note.batch, box))
+                    batches.append(StagedBatch(note.batch, box))
                 if note.leaving:
                     self._left[rank] = note.leaving
                     del self._open[rank]
@@ -169,7 +169,7 @@ class Member:
         self._alive = disk.Lock.acquire(draft / _ALIVE)
         self.staging = draft.rename(draft.with_name(f"rank-{hello.rank}-{time.time_ns()}-{os.getpid()}"))
 
-    def deliver(self, own: Sequence[Staged]) -> int:
+    def deliver(self, own: Sequence[StagedBatch]) -> int:
         for staged in own:
             self._post(_Note(batch=staged.batch), staged.batch.last_id)
         if self._met_leader and not self._posted:
@@ -191,7 +191,7 @@ class Member:
                 )
         return self._signed
 
-    def finish(self, own: Leaving, waited: float, last_words: Callable[[str | None], Staged]) -> bool:
+    def finish(self, own: Leaving, waited: float, last_words: Callable[[str | None], StagedBatch]) -> bool:
         if not self._leaving:
             self._leaving = True
             self._post(_Note(leaving=own), -1)

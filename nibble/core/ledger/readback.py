@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from nibble.core.ledger.columns import FACT_TYPES, Kind, split_field
 from nibble.core.ledger.layout import DamageError
-from nibble.core.ledger.reader import Reader, Stored
+from nibble.core.ledger.reader import Reader, StoredBatch
 from nibble.core.values import from_json
 
 
@@ -22,7 +22,7 @@ class Read:
     fields: dict[str, Any]  # the extra ones, less those that are null or withheld
 
 
-def read_records(reader: Reader, stored: Stored, kinds: Collection[str]) -> Iterator[Read]:
+def read_records(reader: Reader, stored: StoredBatch, kinds: Collection[str]) -> Iterator[Read]:
     """Opens a batch's text only if those kinds have fields in it."""
     batch = stored.batch
     if not any(kind in batch.counts.records for kind in kinds):

@@ -12,7 +12,7 @@ import pyarrow as pa
 from nibble.core.ledger import layout, parquet, rows, trust
 from nibble.core.ledger.columns import TEXT, facts_columns
 from nibble.core.ledger.layout import DamageError
-from nibble.core.ledger.manifests import Batch, Disclosure, Entry, Opening
+from nibble.core.ledger.manifests import Disclosure, Entry, LedgerBatch, SessionStart
 
 _LINK = "is a symbolic link, which a ledger may not hold"
 
@@ -21,10 +21,10 @@ Stamp = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredBatch:
     """A batch, with what it takes to check it."""
 
-    batch: Batch
+    batch: LedgerBatch
     index: int  # of its entry
     world_size: int
     session: int  # counted from 0; a resume begins the next
@@ -34,7 +34,7 @@ class Reader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.history = trust.History()
-        self.batches: list[Stored] = []
+        self.batches: list[StoredBatch] = []
         self.signed = b""  # the checkpoint that `history` rests on
         self.disclosure: Disclosure | None = None
         self.withheld: frozenset[str] = frozenset()
@@ -52,10 +52,10 @@ class Reader:
         self.signed = signed
         added = self.history.entries[known:]
         for entry in added:
-            if isinstance(entry, Opening):
+            if isinstance(entry, SessionStart):
                 self._world_size, self._session = entry.world_size, self._session + 1
             else:
-                self.batches.append(Stored(entry.batch, entry.index, self._world_size, self._session))
+                self.batches.append(StoredBatch(entry.batch, entry.index, self._world_size, self._session))
         return added
 
     def _read_disclosure(self) -> None:
@@ -70,7 +70,7 @@ class Reader:
     def manifest(self, index: int) -> bytes:
         return self.read(layout.entry_file(index), layout.MAX_MANIFEST_BYTES)
 
-    def facts(self, stored: Stored) -> pa.Table:
+    def facts(self, stored: StoredBatch) -> pa.Table:
         batch, data = stored.batch, self.data(stored.batch.facts_file)
         if stored.index in self._sound:  # the digest has just shown that it is the same file
             return parquet.decode_again(data)
@@ -80,14 +80,14 @@ class Reader:
         self._sound.add(stored.index)
         return facts
 
-    def text_file(self, batch: Batch) -> str | None:
+    def text_file(self, batch: LedgerBatch) -> str | None:
         """The file that has as much of a batch's text as this copy shows."""
         if self.disclosure is None or batch.text_file not in self.withheld:
             return batch.text_file
         excerpt = self.disclosure.excerpts.get(batch.text or "")
         return excerpt and layout.excerpt_file(excerpt)
 
-    def text(self, batch: Batch, facts: pa.Table) -> pa.Table | None:
+    def text(self, batch: LedgerBatch, facts: pa.Table) -> pa.Table | None:
         name = self.text_file(batch)
         if name is None:
             return None

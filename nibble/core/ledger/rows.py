@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nibble.core.ledger.columns import Kind, codes, column, commitments, present, raw
 from nibble.core.ledger.layout import DamageError
-from nibble.core.ledger.manifests import Batch
+from nibble.core.ledger.manifests import LedgerBatch
 from nibble.core.outcomes import FAULTS, has_reward
 
 _REWARDED: dict[tuple[str | None, str | None], bool] = {
@@ -19,7 +19,7 @@ _NEED_STEP = (*_NEED_OUTCOME, Kind.SETTLEMENT, Kind.STEP, Kind.EVAL, Kind.CHECKP
 _TRAINING = (Kind.ROLLOUT, Kind.STEP)
 
 
-def check_facts(facts: pa.Table, batch: Batch, world_size: int) -> None:
+def check_facts(facts: pa.Table, batch: LedgerBatch, world_size: int) -> None:
     name = batch.facts_file
     ids, ranks = (raw(_required(name, facts, label), np.int64) for label in ("id", "rank"))
     _required(name, facts, "time")

@@ -19,13 +19,13 @@ from hashlib import sha256
 from nibble.core.ledger import layout, merkle
 from nibble.core.ledger.layout import CHECKPOINT, DISCLOSURE, DamageError, entry_file
 from nibble.core.ledger.manifests import (
-    Batch,
     Counts,
     Disclosure,
     Entry,
-    Opening,
+    LedgerBatch,
     Resumed,
     Seal,
+    SessionStart,
     Start,
     WithBatch,
     parse_disclosure,
@@ -44,15 +44,15 @@ def disclosure_text(run: str, disclosure: bytes) -> str:
 
 
 @dataclass
-class Session:
+class LedgerSession:
     """The entries from one start or resume to the next."""
 
-    opening: Opening
+    opening: SessionStart
     floor: int  # every id in it is at least this, and every earlier id is lower
     last_ids: dict[int, int] = field(default_factory=dict)  # by rank
     first_step: int | None = None
 
-    def admits(self, batch: Batch) -> bool:
+    def admits(self, batch: LedgerBatch) -> bool:
         lowest = self.last_ids.get(batch.rank, self.floor - 1) + 1
         return batch.rank < self.opening.world_size and lowest <= batch.first_id <= batch.last_id
 
@@ -64,7 +64,7 @@ class History:
         self.entries: list[Entry] = []
         self.leaves: list[bytes] = []
         self.tree = merkle.Tree()
-        self.sessions: list[Session] = []
+        self.sessions: list[LedgerSession] = []
         self.totals = Counts.total([])
         self.next_id = 0
 
@@ -111,14 +111,14 @@ class History:
         if isinstance(entry, WithBatch):
             self._count(name, entry.batch)
         else:
-            self.sessions.append(Session(entry, self.next_id))
+            self.sessions.append(LedgerSession(entry, self.next_id))
         if isinstance(entry, Seal) and entry.totals != self.totals:
             raise DamageError(name, "has totals that differ from the count of the run's records")
         self.entries.append(entry)
         self.leaves.append(leaf)
         self.tree = self.tree.extended([leaf])
 
-    def _count(self, name: str, batch: Batch) -> None:
+    def _count(self, name: str, batch: LedgerBatch) -> None:
         session = self.sessions[-1]
         if not session.admits(batch):
             raise DamageError(name, "has a rank or ids that are out of range or used already")

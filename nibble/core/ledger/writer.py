@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nibble.core.errors import LedgerError
 from nibble.core.ledger import batches
-from nibble.core.ledger.batches import Record, Staged
+from nibble.core.ledger.batches import Record, StagedBatch
 from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.disk import Lock
 from nibble.core.ledger.layout import MIB
@@ -154,10 +154,10 @@ class Writer:
             self._changed.notify_all()
             return records, self._leaving
 
-    def _stage(self, records: Sequence[Record]) -> Staged:
+    def _stage(self, records: Sequence[Record]) -> StagedBatch:
         return batches.stage(records, self._rank, self._destination.staging)
 
-    def _last_words(self, reason: str | None) -> Staged:
+    def _last_words(self, reason: str | None) -> StagedBatch:
         """The seal's own batch. A reason may quote an error, so it is text that can be withheld."""
         record: Record = {"kind": Kind.REASON, "size": 0, "has_text": reason is not None, "error": reason}
         self._stamp(record)

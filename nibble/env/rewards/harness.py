@@ -97,7 +97,7 @@ class Unsendable(BaseException):
     """A test passed something that cannot cross to the answer's process."""
 
 
-class Answer:
+class AnswerProcess:
     """The tests' end of the pipes."""
 
     def __init__(self, requests: IO[str], replies: IO[str]) -> None:
@@ -135,7 +135,7 @@ _ERRORS = {
 class Handle:
     """An object of the answer's. It equals no plain value, whatever the object says."""
 
-    def __init__(self, answer: Answer, number: int) -> None:
+    def __init__(self, answer: AnswerProcess, number: int) -> None:
         vars(self).update(_answer=answer, _number=number)
 
     def __eq__(self, other: object) -> bool:
@@ -172,7 +172,7 @@ def _number_of(value: Any) -> int:
     return int(value._number)
 
 
-def run_tests(answer: Answer, request: dict[str, Any]) -> dict[str, Any]:
+def run_tests(answer: AnswerProcess, request: dict[str, Any]) -> dict[str, Any]:
     try:
         values, modules = answer.ask("load", request["program"])
         names = {
@@ -239,7 +239,7 @@ def main() -> None:
     del sys.path[0]  # the working folder, where the answer could leave a module for a test to import
     request = json.load(sys.stdin)
     print(f"{request['mark']}null", flush=True)
-    verdict = run_tests(Answer(os.fdopen(requests, "w"), os.fdopen(replies)), request)
+    verdict = run_tests(AnswerProcess(os.fdopen(requests, "w"), os.fdopen(replies)), request)
     print(f"\n{request['mark']}{json.dumps(verdict)}", flush=True)
     os.kill(child, 9)
     os._exit(0)

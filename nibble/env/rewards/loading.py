@@ -25,7 +25,7 @@ class RewardError(NibbleError):
 
 
 @dataclass(frozen=True)
-class Wants:
+class NamedParameters:
     """The parameters of a function that are filled by name from a row."""
 
     required: tuple[str, ...] = ()
@@ -34,7 +34,7 @@ class Wants:
     taken: frozenset[str] = frozenset()  # the answer's own parameter, and what functools.partial has fixed
 
     @classmethod
-    def of(cls, parameters: Sequence[inspect.Parameter], taken: Sequence[str]) -> "Wants":
+    def of(cls, parameters: Sequence[inspect.Parameter], taken: Sequence[str]) -> "NamedParameters":
         for parameter in parameters:
             if parameter.kind is _Kind.POSITIONAL_ONLY and parameter.default is _Kind.empty:
                 raise RewardError(f"parameter {parameter.name!r} is filled by name; move it after the '/'")
@@ -79,7 +79,7 @@ class Wants:
 @dataclass(frozen=True)
 class Reward:
     function: Callable[..., Any]
-    wants: Wants
+    wants: NamedParameters
     grouped: bool = False  # it takes all the answers to a prompt, and scores each
 
     def __call__(self, answer: Any, row: Row, messages: Messages | list[Messages] | None = None) -> Any:
@@ -134,7 +134,7 @@ def load_reward(source: object) -> Reward:
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # some built-ins have no signature
-        return Reward(function, Wants())
+        return Reward(function, NamedParameters())
     if not parameters or parameters[0].kind in (_Kind.KEYWORD_ONLY, _Kind.VAR_KEYWORD):
         raise RewardError("has no parameter for the answer; its first parameter gets the model's answer as text")
     first, *rest = parameters
@@ -144,7 +144,7 @@ def load_reward(source: object) -> Reward:
             "write f(answer), or f(answers) for a list of one prompt's answers"
         )
     grouped = first.name == "answers" or getattr(function, "_grouped", False) is True
-    return Reward(function, Wants.of(rest, [first.name, *getattr(function, "keywords", {})]), grouped)
+    return Reward(function, NamedParameters.of(rest, [first.name, *getattr(function, "keywords", {})]), grouped)
 
 
 def load_named(name: str) -> object:

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from nibble.core.outcomes import Fault, Outcome
 from nibble.env.grades import Grade, Lost, attribute, unattributed
 from nibble.env.rewards.loading import RewardError
-from nibble.env.workers.pickling import Parcel
+from nibble.env.workers.pickling import PickledEnvironments
 from nibble.env.workers.pool import Pool, Reply, Workers
-from nibble.env.workers.tasks import Close, Grading, Observation, Reset, Step, Task, ToolCall, ToolReply
+from nibble.env.workers.tasks import GameClose, GameReset, GameStep, GradingTask, Observation, Task, ToolCall, ToolReply
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ _THINNING = 4  # tasks that were lost together run again in crowds this many tim
 
 
 @dataclass(frozen=True)
-class Allowance:
+class GraderLimits:
     """What the user's code may take."""
 
     workers: int
@@ -31,7 +31,7 @@ class Allowance:
     gigabytes: float = 4.0
     concurrency: int = 256
 
-    def pool(self, parcel: Parcel, log: Path) -> Pool:
+    def pool(self, parcel: PickledEnvironments, log: Path) -> Pool:
         return Pool(parcel, workers=self.workers, gigabytes=self.gigabytes, concurrency=self.concurrency, log=log)
 
 
@@ -39,7 +39,11 @@ class Graders:
     """Its coroutines run on a thread of its own, to which `submit` hands them."""
 
     def __init__(
-        self, parcel: Parcel, allowance: Allowance, log: Path, pools: Callable[[], Sequence[Workers]] | None = None
+        self,
+        parcel: PickledEnvironments,
+        allowance: GraderLimits,
+        log: Path,
+        pools: Callable[[], Sequence[Workers]] | None = None,
     ) -> None:
         """`pools` makes two that are somewhere other than this machine."""
         self.allowance = allowance
@@ -96,13 +100,13 @@ class Graders:
         self._thread.join()
         self._loop.close()
 
-    async def grade(self, task: Grading, *, grouped: bool = False) -> list[Grade]:
+    async def grade(self, task: GradingTask, *, grouped: bool = False) -> list[Grade]:
         attempt = partial(_attempt, self.grading, self.allowance.grading_seconds)
         reply, seconds, incident = await attempt(task)
         if isinstance(reply, Lost):
             # Until some answer has been graded, the row's own reference is the likeliest to work.
             reference = "" if task.row.reference is None else str(task.row.reference)
-            control = self.known_good.get(task.env) or Grading(task.env, task.row, (reference,) * len(task.answers))
+            control = self.known_good.get(task.env) or GradingTask(task.env, task.row, (reference,) * len(task.answers))
             passed = _scored((await attempt(control, reply))[0])
             incident, (reply, seconds, _) = reply.cause, await attempt(task, reply)
             if isinstance(reply, Lost):
@@ -137,7 +141,7 @@ class Graders:
             self.known_good[task.env, task.name] = task
         return reply, incident
 
-    async def play(self, task: Reset | Step) -> Observation | Grade:
+    async def play(self, task: GameReset | GameStep) -> Observation | Grade:
         """A game has state, so a lost move cannot be tried again, and nobody can tell whose fault it was."""
         reply, _ = await _run(self._turns, task, self.allowance.turn_seconds, pin=task.episode)
         if isinstance(reply, Lost):
@@ -146,7 +150,7 @@ class Graders:
         return reply
 
     async def end_game(self, episode: int) -> None:
-        await _run(self._turns, Close(episode), self.allowance.turn_seconds, pin=episode)
+        await _run(self._turns, GameClose(episode), self.allowance.turn_seconds, pin=episode)
         self._turns.unpin(episode)
 
 

@@ -15,7 +15,7 @@ from nibble.env.rewards.loading import RewardError
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PickledEnvironments:
     pickled: bytes
     expected: bytes | None  # the env manifest, when the grader has to import the user's files for itself
 
@@ -40,12 +40,12 @@ def by_value(function: object) -> bytes:
     return pickled
 
 
-def pack(environments: Environments) -> Parcel:
+def pack(environments: Environments) -> PickledEnvironments:
     """By value where that works: an import in the grader would pick up later edits to the user's files."""
     with contextlib.suppress(Exception), _user_modules_by_value():  # pickling runs the user's code
-        return Parcel(cloudpickle.dumps(environments), None)
+        return PickledEnvironments(cloudpickle.dumps(environments), None)
     try:
-        return Parcel(cloudpickle.dumps(environments), env_fingerprint(**roots(environments)).manifest)
+        return PickledEnvironments(cloudpickle.dumps(environments), env_fingerprint(**roots(environments)).manifest)
     except Exception as error:
         raise RewardError(
             f"cannot be sent to a grader process ({error}); create locks, files and clients inside the "

@@ -16,11 +16,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from nibble.core.processes import Child
+from nibble.core.processes import ChildProcess
 from nibble.env.grades import Lost
 from nibble.env.rewards.loading import RewardError
 from nibble.env.sandbox.usage import resident_bytes
-from nibble.env.workers.pickling import Parcel
+from nibble.env.workers.pickling import PickledEnvironments
 from nibble.env.workers.tasks import Task
 from nibble.env.workers.worker import WAITING
 
@@ -58,7 +58,7 @@ class _Job:
 
 @dataclass(eq=False)
 class _Worker:
-    child: Child
+    child: ChildProcess
     started: float = field(default_factory=time.monotonic)
     loaded: bool = False
     used: bool = False
@@ -72,7 +72,9 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, parcel: Parcel, *, workers: int, gigabytes: float, concurrency: int, log: Path) -> None:
+    def __init__(
+        self, parcel: PickledEnvironments, *, workers: int, gigabytes: float, concurrency: int, log: Path
+    ) -> None:
         """On the loop's own thread, whose end is also the workers' end."""
         self.concurrency = concurrency
         self.warm_up = 0.0  # seconds more for a new worker's first task, which may have imports to make
@@ -119,7 +121,7 @@ class Pool:
         return sum(not worker.tainted for worker in self._workers)
 
     def _start(self) -> None:
-        child = Child("nibble.env.workers.worker:main", log=self._log, env=_ENV, fds=self._lifeline[:1])
+        child = ChildProcess("nibble.env.workers.worker:main", log=self._log, env=_ENV, fds=self._lifeline[:1])
         self._workers.append(worker := _Worker(child))
         self._loop.add_reader(child.connection.fileno(), self._hear, worker)
         self._loop.run_in_executor(None, child.send, (self._parcel, self._lifeline[0]))

@@ -8,7 +8,7 @@ from nibble.env.datasets.rows import Row
 from nibble.env.grades import Grade, Lost
 from nibble.env.rewards.loading import RewardError
 from nibble.env.workers.graders import Graders
-from nibble.env.workers.tasks import Checked, CheckServices, Grading, Reset
+from nibble.env.workers.tasks import CheckServices, GameReset, GradingTask, ServiceCheck
 
 _JUNK = "xq zzv blorp"
 _ROWS = 3
@@ -29,7 +29,7 @@ async def check_services(graders: Graders) -> Findings:
         reply, _ = await graders.grading.run(CheckServices(), _SERVICE_SECONDS)
     except RewardError as error:
         return Findings([str(error)])
-    if not isinstance(reply, Checked):
+    if not isinstance(reply, ServiceCheck):
         return Findings([reply.cause if isinstance(reply, Lost) else last_line(reply.error)])
     graders.grading.concurrency = min(graders.grading.concurrency, reply.concurrency or graders.grading.concurrency)
     if reply.seconds >= graders.allowance.grading_seconds:
@@ -41,7 +41,7 @@ async def check_services(graders: Graders) -> Findings:
 
 
 async def try_game(graders: Graders, env: str | None, row: Row) -> Findings:
-    reply = await graders.play(Reset(env, -1, row))
+    reply = await graders.play(GameReset(env, -1, row))
     await graders.end_game(-1)
     if not isinstance(reply, Grade):
         return Findings()
@@ -51,13 +51,13 @@ async def try_game(graders: Graders, env: str | None, row: Row) -> Findings:
 
 async def try_reward(graders: Graders, env: str | None, rows: Sequence[Row], grouped: bool) -> Findings:
     seconds = min(max(graders.allowance.grading_seconds, _FIRST_SECONDS[0]), _FIRST_SECONDS[1])
-    times: list[tuple[float, Grading]] = []
+    times: list[tuple[float, GradingTask]] = []
     tried: list[dict[str, Grade]] = []
     for row in rows[:_ROWS]:
         answers = ({} if row.reference is None else {"reference": str(row.reference)}) | {"junk": _JUNK, "empty": ""}
         tried.append({})
         for names in [tuple(answers)] if grouped else [(name,) for name in answers]:
-            task = Grading(env, row, tuple(answers[name] for name in names))
+            task = GradingTask(env, row, tuple(answers[name] for name in names))
             try:
                 reply, taken = await graders.grading.run(task, seconds)
             except RewardError as error:

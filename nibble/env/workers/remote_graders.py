@@ -16,8 +16,8 @@ from typing import Any
 from nibble.core.processes import Exited, Worker, die_with_parent, name_this_process
 from nibble.env.grades import Lost
 from nibble.env.rewards.loading import RewardError
-from nibble.env.workers.graders import Allowance
-from nibble.env.workers.pickling import Parcel
+from nibble.env.workers.graders import GraderLimits
+from nibble.env.workers.pickling import PickledEnvironments
 from nibble.env.workers.pool import Pool, Reply
 from nibble.env.workers.tasks import Task
 
@@ -52,11 +52,11 @@ class _Station:
     waiting: "dict[int, asyncio.Future[Reply | RewardError | None]]" = field(default_factory=dict)
 
 
-class Stations:
+class RemoteGraders:
     def __init__(
         self,
-        parcel: Parcel,
-        allowance: Allowance,
+        parcel: PickledEnvironments,
+        allowance: GraderLimits,
         logs: Path,
         start: Callable[[int], Worker],
         tell: Callable[[str], None],
@@ -141,7 +141,7 @@ class Stations:
 class _View:
     """The pools with one number, on all stations."""
 
-    def __init__(self, stations: Stations, pool: int, concurrency: int) -> None:
+    def __init__(self, stations: RemoteGraders, pool: int, concurrency: int) -> None:
         self.concurrency, self.warm_up = concurrency, 0.0
         self._stations, self._pool = stations, pool
         self._slots: asyncio.Semaphore | None = None
@@ -169,7 +169,7 @@ def main(connection: Connection) -> None:
     asyncio.run(_serve(connection, *connection.recv()))
 
 
-async def _serve(connection: Connection, parcel: Parcel, allowance: Allowance, log: Path) -> None:
+async def _serve(connection: Connection, parcel: PickledEnvironments, allowance: GraderLimits, log: Path) -> None:
     async def answer(pool: Pool, order: _Order) -> None:
         pool.warm_up = order.warm_up
         try:

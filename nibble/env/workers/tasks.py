@@ -23,7 +23,7 @@ from nibble.env import services
 from nibble.env.datasets.rows import Messages, Row, as_messages, read_prompt
 from nibble.env.environments import Environments
 from nibble.env.grades import Grade
-from nibble.env.rewards.loading import Wants, each_score
+from nibble.env.rewards.loading import NamedParameters, each_score
 from nibble.env.tools import arguments_model, check_arguments
 
 # What a tool raises when its input is wrong, as opposed to when it is down.
@@ -32,7 +32,7 @@ _arguments_model = functools.cache(arguments_model)
 
 
 @dataclass
-class Held:
+class WorkerState:
     """What a worker process keeps."""
 
     environments: Environments
@@ -40,14 +40,14 @@ class Held:
 
 
 class Task(Protocol):
-    def start(self, held: Held) -> Any: ...
+    def start(self, held: WorkerState) -> Any: ...
 
-    def finish(self, held: Held, result: Any) -> object:
+    def finish(self, held: WorkerState, result: Any) -> object:
         """`result` is the exception, if there was one."""
 
 
 @dataclass(frozen=True)
-class Grading:
+class GradingTask:
     """One answer, or all of a group's for a grouped reward. The reply is a `Grade` for each."""
 
     env: str | None
@@ -55,14 +55,14 @@ class Grading:
     answers: tuple[str, ...]
     messages: tuple[Messages, ...] | None = None
 
-    def start(self, held: Held) -> Any:
+    def start(self, held: WorkerState) -> Any:
         reward = held.environments[self.env].reward
         assert reward is not None
         if reward.grouped:
             return reward(list(self.answers), self.row, list(self.messages) if self.messages else None)
         return reward(self.answers[0], self.row, self.messages[0] if self.messages else None)
 
-    def finish(self, held: Held, result: Any) -> list[Grade]:
+    def finish(self, held: WorkerState, result: Any) -> list[Grade]:
         reward = held.environments[self.env].reward
         assert reward is not None
         if reward.grouped and not isinstance(result, BaseException):
@@ -88,14 +88,14 @@ class ToolCall:
     name: str
     arguments: Mapping[str, Any]
 
-    def start(self, held: Held) -> Any:
+    def start(self, held: WorkerState) -> Any:
         function = next(tool.function for tool in held.environments[self.env].tools if tool.name == self.name)
         checked = check_arguments(_arguments_model(function), self.arguments)
         if isinstance(checked, str):
             return ToolReply(f"Error: wrong arguments for {self.name}: {checked}", malformed=True)
         return Threaded(functools.partial(function, **checked))
 
-    def finish(self, held: Held, result: Any) -> ToolReply | Grade:
+    def finish(self, held: WorkerState, result: Any) -> ToolReply | Grade:
         if isinstance(result, _BAD_INPUT) and not isinstance(result, OSError | SandboxError):
             return ToolReply(f"Error: {type(result).__name__}: {result}", refused=True)
         if isinstance(result, BaseException):
@@ -113,38 +113,38 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Reset:
+class GameReset:
     """The reply is an `Observation`, or a `Grade` that ends the rollout."""
 
     env: str | None
     episode: int
     row: Row
 
-    def start(self, held: Held) -> Any:
+    def start(self, held: WorkerState) -> Any:
         def reset() -> Any:
             game = held.environments[self.env].game
             assert game is not None
             instance = held.games[self.episode] = game.make()
-            wants = Wants.of(list(inspect.signature(instance.reset).parameters.values()), [])
+            wants = NamedParameters.of(list(inspect.signature(instance.reset).parameters.values()), [])
             return instance.reset(**wants.fill(self.row, self.row.messages))
 
         return Threaded(reset)
 
-    def finish(self, held: Held, result: Any) -> Observation | Grade:
+    def finish(self, held: WorkerState, result: Any) -> Observation | Grade:
         if isinstance(result, BaseException):
             return _failure(result, Outcome.SANDBOX_ERROR)
         return Observation(None if result is None else _messages(result, "what reset returned"))
 
 
 @dataclass(frozen=True)
-class Step:
+class GameStep:
     episode: int
     answer: str
 
-    def start(self, held: Held) -> Any:
+    def start(self, held: WorkerState) -> Any:
         return Threaded(functools.partial(held.games[self.episode].step, self.answer))
 
-    def finish(self, held: Held, result: Any) -> Observation | Grade:
+    def finish(self, held: WorkerState, result: Any) -> Observation | Grade:
         if isinstance(result, BaseException):
             return _failure(result, Outcome.SANDBOX_ERROR)
         if not isinstance(result, tuple | list) or len(result) != 3:
@@ -156,20 +156,20 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Close:
+class GameClose:
     episode: int
 
-    def start(self, held: Held) -> Any:
+    def start(self, held: WorkerState) -> Any:
         close = getattr(held.games.pop(self.episode, None), "close", None)
         return close and Threaded(close)
 
-    def finish(self, held: Held, result: Any) -> None:
+    def finish(self, held: WorkerState, result: Any) -> None:
         if isinstance(result, BaseException):
             traceback.print_exception(result)  # into the log; the rollout has its ending already
 
 
 @dataclass(frozen=True)
-class Checked:
+class ServiceCheck:
     warnings: list[str]
     concurrency: int | None
     seconds: float  # the longest that one of them may take for an answer
@@ -177,20 +177,20 @@ class Checked:
 
 @dataclass(frozen=True)
 class CheckServices:
-    """Tries every sandbox and judge that came with the code. The reply is `Checked`, or a `Grade` that says why not."""
+    """Tries every sandbox and judge that came with the code. The reply is `ServiceCheck`, or a `Grade` that says why not."""
 
-    def start(self, held: Held) -> Any:
+    def start(self, held: WorkerState) -> Any:
         return [warning for service in services.shipped for warning in service.check()]
 
-    def finish(self, held: Held, result: Any) -> Checked | Grade:
+    def finish(self, held: WorkerState, result: Any) -> ServiceCheck | Grade:
         if isinstance(result, BaseException):
             return _failure(result, Outcome.SANDBOX_ERROR)
         bounds = [service.concurrency for service in services.shipped if service.concurrency]
         seconds = max((service.seconds for service in services.shipped), default=0.0)
-        return Checked(list(dict.fromkeys(result)), min(bounds, default=None), seconds)
+        return ServiceCheck(list(dict.fromkeys(result)), min(bounds, default=None), seconds)
 
 
-def reply_to(task: Task, held: Held, result: Any) -> object:
+def reply_to(task: Task, held: WorkerState, result: Any) -> object:
     try:
         return task.finish(held, result)
     except Exception as error:  # noqa: BLE001 - reading a result runs the user's code too

@@ -15,7 +15,7 @@ from typing import Any
 from nibble.core.errors import NibbleError
 from nibble.core.processes import die_with_parent, name_this_process
 from nibble.env.grades import Lost
-from nibble.env.workers.tasks import Held, Task, Threaded, reply_to
+from nibble.env.workers.tasks import Task, Threaded, WorkerState, reply_to
 
 WAITING = "waiting"  # in place of a reply: the task has let go of the main thread
 
@@ -28,7 +28,7 @@ def main(connection: Connection) -> None:
     # When the run's end of the lifeline closes, however that happens, this ends all that the user's code started.
     guard = subprocess.Popen(["/bin/sh", "-c", "read line; kill -KILL 0"], stdin=lifeline)  # noqa: F841
     try:
-        held = Held(parcel.unpack())
+        held = WorkerState(parcel.unpack())
         if maths := sys.modules.get("nibble.env.rewards.maths"):
             maths.warm_up()
     except BaseException as error:  # noqa: BLE001 - unpickling runs the user's code
@@ -39,7 +39,7 @@ def main(connection: Connection) -> None:
 
 
 class _Server:
-    def __init__(self, connection: Connection, held: Held) -> None:
+    def __init__(self, connection: Connection, held: WorkerState) -> None:
         self._connection, self._held = connection, held
         self._loop = asyncio.new_event_loop()
         self._waiting: set[asyncio.Task[None]] = set()

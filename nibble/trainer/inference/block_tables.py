@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nibble.trainer.inference.cache import BLOCK, blocks_for
-from nibble.trainer.models.packing import Tree
+from nibble.trainer.models.packing import PromptTree
 
 Longs = NDArray[np.int64]
 
@@ -36,7 +36,7 @@ class BlockTables:
         """The blocks that will be free once every running sequence has taken its next token."""
         return len(self._free_blocks) - int(np.count_nonzero((self._prompts > 0) & (self._answers % BLOCK == 0)))
 
-    def start(self, trees: Sequence[Tree]) -> tuple[list[int], Longs]:
+    def start(self, trees: Sequence[PromptTree]) -> tuple[list[int], Longs]:
         """Seats each branch. Returns the seats, and the slots of the trees' tokens in the order of a `Pack`."""
         seats, slots = [], []
         for tree in trees:

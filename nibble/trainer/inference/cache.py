@@ -85,7 +85,7 @@ class PagedCache:
         self._pool[0, layer][blocks, :, offsets] = keys.float()
         self._pool[1, layer][blocks, :, offsets] = values.float()
 
-    def reader(self, sequences: Sequence[tuple[Span, Span]]) -> "Reader":
+    def reader(self, sequences: Sequence[tuple[Span, Span]]) -> "CacheReader":
         """For one decoding step of these (prompt, answer) pairs, which are all that the cache holds."""
         rows: dict[Span, list[int]] = {}
         for row, spans in enumerate(sequences):
@@ -105,7 +105,7 @@ class PagedCache:
             bias = np.where(np.arange(BLOCK) < filled[:, None], 0, -np.inf).astype(np.float32)
             tensors = map(torch.from_numpy, (readers, bias[:, None, None], positions[readers] - firsts[:, None]))
             sides.append(_Side(self._pool[:, :, start:stop], *tensors))
-        return Reader(sides)
+        return CacheReader(sides)
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class _Side:
         return by_reader(attended), by_reader(total.log_().add_(peak))
 
 
-class Reader:
+class CacheReader:
     def __init__(self, sides: list[_Side]) -> None:
         self._sides = sides
         self._rows = torch.cat([side.readers.flatten() for side in sides])

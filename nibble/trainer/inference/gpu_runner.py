@@ -23,7 +23,7 @@ from nibble.trainer.messages import Ints
 from nibble.trainer.models.attention import Layer
 from nibble.trainer.models.decoder import hidden_states, prepare
 from nibble.trainer.models.hardware import to_device
-from nibble.trainer.models.packing import Tree
+from nibble.trainer.models.packing import PromptTree
 
 # A graph has a fixed number of rows, so a batch is padded to the next of these. Padding reads no cache.
 _GRAPH_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 896)
@@ -53,10 +53,10 @@ class GpuRunner:
                 hidden = self._decode(step)
             self._graphs[rows] = graph, step, hidden
 
-    def fits(self, trees: Sequence[Tree]) -> bool:
+    def fits(self, trees: Sequence[PromptTree]) -> bool:
         return blocks_to_start(trees) <= self._blocks.spare
 
-    def start(self, trees: Sequence[Tree], keys: Sequence[Key]) -> Tensor:
+    def start(self, trees: Sequence[PromptTree], keys: Sequence[Key]) -> Tensor:
         seats, places = self._blocks.start(trees)
         self._seats.update(zip(keys, seats, strict=True))
         self._tables[seats] = to_device(self._blocks.tables[seats], self._device)

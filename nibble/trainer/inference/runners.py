@@ -17,16 +17,16 @@ from nibble.trainer.models.attention import Layer, attention_dtype
 from nibble.trainer.models.decoder import hidden_states, prepare
 from nibble.trainer.models.families import body_of
 from nibble.trainer.models.hardware import to_device
-from nibble.trainer.models.packing import Pack, Tree
+from nibble.trainer.models.packing import Pack, PromptTree
 
 Key = tuple[int, int]  # a sequence: its group, and its index there
 
 
 class Runner(Protocol):
-    def fits(self, trees: Sequence[Tree]) -> bool:
+    def fits(self, trees: Sequence[PromptTree]) -> bool:
         """Whether the running sequences can take their next step, and these can start too."""
 
-    def start(self, trees: Sequence[Tree], keys: Sequence[Key]) -> Tensor:
+    def start(self, trees: Sequence[PromptTree], keys: Sequence[Key]) -> Tensor:
         """Caches the trees. Returns the logits after each branch, [keys, vocabulary]."""
 
     def extend(self, keys: Sequence[Key], tokens: Sequence[int]) -> Tensor:
@@ -55,7 +55,7 @@ def cache_shape(model: Any) -> tuple[int, int, int]:
     return len(body.layers), body.config.num_key_value_heads, body.layers[0].self_attn.head_dim
 
 
-def blocks_to_start(trees: Sequence[Tree]) -> int:
+def blocks_to_start(trees: Sequence[PromptTree]) -> int:
     """Counts each branch with its next token, or it could be preempted before it has made one."""
     return sum(blocks_for(len(t.prompt)) + sum(blocks_for(len(b) + 1) for b in t.branches) for t in trees)
 
@@ -66,7 +66,7 @@ def copy_parameters(model: Any, weights: Mapping[str, Tensor]) -> None:
         parameter.copy_(weights[name])
 
 
-def prefill(model: Any, trees: Sequence[Tree], store: Callable[[int, Tensor, Tensor], None]) -> Tensor:
+def prefill(model: Any, trees: Sequence[PromptTree], store: Callable[[int, Tensor, Tensor], None]) -> Tensor:
     """Returns the logits after each branch. `store` is given each layer's number, keys and values."""
     pack = Pack(trees, model.device)
 
@@ -82,7 +82,7 @@ def prefill(model: Any, trees: Sequence[Tree], store: Callable[[int, Tensor, Ten
 
 def score_packed(model: Any, tokens: Ints) -> Tensor:
     """Returns a prepared model's logits after each token of one sequence."""
-    pack = Pack([Tree(tokens, [])], model.device)
+    pack = Pack([PromptTree(tokens, [])], model.device)
     logits: Tensor = model.lm_head(hidden_states(model, pack.tokens, pack.positions, pack.attend))
     return logits
 
@@ -98,11 +98,11 @@ class PagedRunner:
         self._spans: dict[Key, tuple[Span, Span]] = {}
         self._sharers: dict[Span, int] = {}
 
-    def fits(self, trees: Sequence[Tree]) -> bool:
+    def fits(self, trees: Sequence[PromptTree]) -> bool:
         growing = sum(answer.length % BLOCK == 0 for _, answer in self._spans.values())
         return growing + blocks_to_start(trees) <= self._cache.free
 
-    def start(self, trees: Sequence[Tree], keys: Sequence[Key]) -> Tensor:
+    def start(self, trees: Sequence[PromptTree], keys: Sequence[Key]) -> Tensor:
         slots, unassigned = [], iter(keys)
         for tree in trees:
             prompt = Span(shared=True)
@@ -168,10 +168,10 @@ class PlainRunner:
         taken = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in taken), "past_key_values")
 
-    def fits(self, trees: Sequence[Tree]) -> bool:
+    def fits(self, trees: Sequence[PromptTree]) -> bool:
         return True
 
-    def start(self, trees: Sequence[Tree], keys: Sequence[Key]) -> Tensor:
+    def start(self, trees: Sequence[PromptTree], keys: Sequence[Key]) -> Tensor:
         sequences = (np.concatenate([tree.prompt, branch]).tolist() for tree in trees for branch in tree.branches)
         by_length: defaultdict[int, dict[Key, list[int]]] = defaultdict(dict)
         for key, tokens in zip(keys, sequences, strict=True):

@@ -13,9 +13,9 @@ from torch import Tensor
 from nibble.config.settings import Cache, Sampling
 from nibble.trainer.inference.runners import Key, Runner
 from nibble.trainer.inference.sampling import Draw, sample
-from nibble.trainer.messages import Answer, Floats, Ints, Request
+from nibble.trainer.messages import Answer, Floats, GenerationRequest, Ints
 from nibble.trainer.models.logprobs import chosen_logprobs
-from nibble.trainer.models.packing import Tree
+from nibble.trainer.models.packing import PromptTree
 
 _PREFILL_TOKENS = 2048  # started in one step, which bounds its memory and how long running answers wait
 
@@ -41,7 +41,7 @@ class _Sequence:
         return Answer(*self.key, self.tokens(), logprobs, versions, complete, tuple(self.kept) or None, error)
 
 
-class Engine:
+class TorchEngine:
     def __init__(
         self, runner: Runner, sampling: Sampling, cache: Cache, stop_tokens: frozenset[int], max_running: int
     ) -> None:
@@ -57,7 +57,7 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._running or self._waiting)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: GenerationRequest) -> None:
         limit = request.limit or self._sampling.max_new_tokens
         heat = request.heat or (self._sampling.temperature, self._sampling.top_p)
         new = [
@@ -151,7 +151,7 @@ class Engine:
     def _admit(self) -> list[list[_Sequence]]:
         """Takes waiting sequences in order. Those that share a prompt wait until they can start together."""
         groups: list[list[_Sequence]] = []
-        trees: list[Tree] = []
+        trees: list[PromptTree] = []
         room = self._max_running - len(self._running)
         while self._waiting and sum(tree.size for tree in trees) < _PREFILL_TOKENS:
             group = self._next_group()
@@ -192,5 +192,5 @@ def _draw(logits: Tensor, uniforms: Floats, heats: Sequence[tuple[float, float]]
     return [draws[row] for row in range(len(heats))]
 
 
-def _tree(group: Sequence[_Sequence]) -> Tree:
-    return Tree(group[0].prompt, [sequence.tokens() for sequence in group])
+def _tree(group: Sequence[_Sequence]) -> PromptTree:
+    return PromptTree(group[0].prompt, [sequence.tokens() for sequence in group])

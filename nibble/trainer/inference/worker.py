@@ -9,8 +9,8 @@ from nibble.trainer import messages as m
 from nibble.trainer.inference.cache import blocks_for
 from nibble.trainer.inference.runner_choice import paged_runner, unpaged_reason
 from nibble.trainer.inference.runners import PlainRunner, Runner, block_bytes
-from nibble.trainer.inference.torch_engine import Engine
-from nibble.trainer.models.devices import computing
+from nibble.trainer.inference.torch_engine import TorchEngine
+from nibble.trainer.models.devices import torch_worker_process
 from nibble.trainer.models.hardware import free_memory, is_out_of_memory, return_freed_memory
 from nibble.trainer.models.weights import SharedWeights, load_model, read_files
 from nibble.trainer.placement.memory import MOST_RUNNING
@@ -18,14 +18,14 @@ from nibble.trainer.worker_process import Heartbeat
 
 
 def main(connection: Connection) -> None:
-    with computing(connection) as (setup, device, dtype, cores):
+    with torch_worker_process(connection) as (setup, device, dtype, cores):
         settings = setup.settings
         model = load_model(setup.model, dtype).to(device)
         shared = {} if setup.weights_fd is None else SharedWeights(setup.weights_fd, model, dtype).tensors
         most = MOST_RUNNING[bool(setup.gpus)]
-        engine = Engine(_runner(model, setup), settings.sampling, settings.cache, setup.stop_tokens, most)
+        engine = TorchEngine(_runner(model, setup), settings.sampling, settings.cache, setup.stop_tokens, most)
         return_freed_memory()
-        connection.send(m.Loaded(m.UNKNOWN, engine.probe(setup.probe)))
+        connection.send(m.WeightsLoaded(m.UNKNOWN, engine.probe(setup.probe)))
         progress = Heartbeat(connection.send, setup)
         while True:
             if not engine.busy:
@@ -40,10 +40,10 @@ def main(connection: Connection) -> None:
                 case m.Generate(requests):
                     for request in requests:
                         engine.add(request)
-                case m.Load(version, weights):
+                case m.LoadWeights(version, weights):
                     cores.work()
                     engine.load(read_files(weights) if isinstance(weights, Path) else shared, version)
-                    connection.send(m.Loaded(version, engine.probe(setup.probe)))
+                    connection.send(m.WeightsLoaded(version, engine.probe(setup.probe)))
                     if count := engine.preemptions:
                         engine.preemptions = 0
                         told = f"the KV cache was full, and {count} answers were recomputed; raise cache.gigabytes"
@@ -52,7 +52,7 @@ def main(connection: Connection) -> None:
                     connection.send(m.Aborted(engine.abort()))
 
 
-def _step(engine: Engine, connection: Connection) -> list[m.Answer]:
+def _step(engine: TorchEngine, connection: Connection) -> list[m.Answer]:
     try:
         return engine.step()
     except (RuntimeError, MemoryError) as error:
@@ -63,7 +63,7 @@ def _step(engine: Engine, connection: Connection) -> list[m.Answer]:
     return []
 
 
-def _runner(model: Any, setup: m.Setup) -> Runner:
+def _runner(model: Any, setup: m.WorkerSetup) -> Runner:
     if reason := unpaged_reason(model.config):
         if setup.settings.cache.gigabytes is not None:
             raise NibbleError(f"cache.gigabytes: only nibble's own KV cache has a budget, and {reason}; remove it")

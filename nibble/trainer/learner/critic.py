@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nibble.config.settings import Critic as CriticSettings
+from nibble.config.settings import ValueModel as CriticSettings
 from nibble.trainer.learner.advantages import gae
 from nibble.trainer.learner.scoring import Item, hidden_for
 
 
-class Critic(nn.Module):
+class ValueModel(nn.Module):
     """It predicts the gap from an item's `baseline`. Starting at 0, it is a fair baseline from the first step."""
 
     def __init__(self, model: Any) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from nibble.config.settings import Settings
 from nibble.trainer.learner.loss import token_weights
 from nibble.trainer.learner.scoring import Item, micro_batches
-from nibble.trainer.messages import Answer, Example
+from nibble.trainer.messages import Answer, TrainingGroup
 
 _ONE = np.zeros(1, np.int32)
 # Every rank must make as many passes as the others. One with nothing to do makes its pass on this.
@@ -18,7 +18,7 @@ FILLER = Item(_ONE, Answer(0, 0, _ONE, np.zeros(1, np.float32), _ONE, complete=T
 
 
 @dataclass(frozen=True)
-class Step:
+class GradientStep:
     examples: range  # the update's, on all ranks
     batches: list[list[Item]]  # this rank's; a lone learner gets one, and cuts it to what fits
 
@@ -27,12 +27,12 @@ class Step:
 class Share:
     """One rank's part in an update."""
 
-    steps: list[Step]
+    steps: list[GradientStep]
     tokens: int  # that go through a backward pass, on all ranks
     mean_logprob: float
 
 
-def shares(examples: Sequence[Example], settings: Settings, ranks: int, budget: int) -> list[Share]:
+def shares(examples: Sequence[TrainingGroup], settings: Settings, ranks: int, budget: int) -> list[Share]:
     count, answers = (settings.batch.minibatches, [answer for example in examples for answer in example.answers])
     chosen = (range(first, len(examples), count) for first in range(count))
     steps = {numbers: items for numbers in chosen if (items := _items(examples, numbers, settings))}
@@ -44,7 +44,10 @@ def shares(examples: Sequence[Example], settings: Settings, ranks: int, budget: 
         sum(item.answer.length for items in steps.values() for item in items),
         sum(float(answer.logprobs.sum()) for answer in answers) / sum(answer.length for answer in answers),
     )
-    return [Share([Step(numbers, hands[rank]) for numbers, hands in dealt.items()], *common) for rank in range(ranks)]
+    return [
+        Share([GradientStep(numbers, hands[rank]) for numbers, hands in dealt.items()], *common)
+        for rank in range(ranks)
+    ]
 
 
 def largest_share(settings: Settings, prompt_tokens: int, answer_tokens: int, budget: int) -> Share:
@@ -63,10 +66,10 @@ def largest_share(settings: Settings, prompt_tokens: int, answer_tokens: int, bu
     batches = [[replace(answers(1, 2)[0], prompt=_ONE)], next(micro_batches(answers(most, length), budget, sharing))]
     if length < answer_tokens:
         batches.append(answers(1, answer_tokens))
-    return Share([Step(range(0), [batch]) for batch in batches], 0, 0.0)
+    return Share([GradientStep(range(0), [batch]) for batch in batches], 0, 0.0)
 
 
-def _items(examples: Sequence[Example], numbers: range, settings: Settings) -> list[Item]:
+def _items(examples: Sequence[TrainingGroup], numbers: range, settings: Settings) -> list[Item]:
     """The answers of one gradient step that need a backward pass. The others count in its denominators."""
     rows = [
         (example.openings[index] if example.openings else example.prompt, answer, advantage, (number, index))

@@ -15,7 +15,7 @@ from nibble.trainer.models.decoder import hidden_states, recomputing
 from nibble.trainer.models.families import slow_path_reason
 from nibble.trainer.models.hardware import to_device
 from nibble.trainer.models.logprobs import head_logprobs
-from nibble.trainer.models.packing import Pack, Tree
+from nibble.trainer.models.packing import Pack, PromptTree
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +93,6 @@ def hidden_for(model: Any, items: Sequence[Item], *, share_prompts: bool = True,
         return hidden_states(model, pack.tokens, pack.positions, pack.attend, pack.each_sequence).index_select(0, rows)
 
 
-def _trees(items: Sequence[Item], share_prompts: bool) -> list[Tree]:
+def _trees(items: Sequence[Item], share_prompts: bool) -> list[PromptTree]:
     """An answer's last token predicts nothing, so it is not fed."""
-    return [Tree(g[0].prompt, [item.answer.tokens[:-1] for item in g]) for g in _by_prompt(items, share_prompts)]
+    return [PromptTree(g[0].prompt, [item.answer.tokens[:-1] for item in g]) for g in _by_prompt(items, share_prompts)]

@@ -19,13 +19,13 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
 from nibble.config.settings import Settings
 from nibble.trainer.learner.adapters import Adapter
-from nibble.trainer.learner.critic import Critic, targets
+from nibble.trainer.learner.critic import ValueModel, targets
 from nibble.trainer.learner.loss import policy_loss
-from nibble.trainer.learner.minibatches import Step, largest_share, shares
+from nibble.trainer.learner.minibatches import GradientStep, largest_share, shares
 from nibble.trainer.learner.ranks import Ranks
 from nibble.trainer.learner.scoring import Item, batch_tokens, micro_batches, score
 from nibble.trainer.learner.trainable import ShardedTrainable, Trainable, lr_share
-from nibble.trainer.messages import Answer, Example, Floats, Ints, Notice
+from nibble.trainer.messages import Answer, Floats, Ints, Notice, TrainingGroup
 from nibble.trainer.models.decoder import compile_layers, prepare
 from nibble.trainer.models.families import freeze_other_towers, slow_path_reason
 from nibble.trainer.models.hardware import free_memory, is_out_of_memory, to_device
@@ -81,7 +81,7 @@ class Learner:
             freeze_other_towers(body)
             if settings.lora.rank:
                 Adapter(body, settings.lora, settings.seed + 1)
-            self._critic = Critic(body)
+            self._critic = ValueModel(body)
             ranks.place(self._critic, dtype)
         if settings.loss.kl and not settings.lora.rank:
             self._reference = again().requires_grad_(False)
@@ -120,7 +120,7 @@ class Learner:
 
     def update(
         self,
-        examples: Sequence[Example],
+        examples: Sequence[TrainingGroup],
         number: int = 1,
         steps: int | None = None,
         report: Callable[[dict[str, float]], None] = lambda _: None,
@@ -204,7 +204,7 @@ class Learner:
         whole = self._adapter is None
         return {name: part.state(weights=name != "policy" or not whole) for name, part in self._parts.items()}
 
-    def _surviving(self, work: Callable[..., T], step: Step, *more: Any) -> T:
+    def _surviving(self, work: Callable[..., T], step: GradientStep, *more: Any) -> T:
         """Does the work again in smaller micro-batches until it fits. Their size does not change the gradient."""
         if self._ranks.size > 1:  # the others are waiting inside this pass, so all must start anew
             return work(step.batches, *more)

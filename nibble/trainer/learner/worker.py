@@ -16,16 +16,16 @@ from nibble.trainer import messages as m
 from nibble.trainer.checkpoints import POSITION, STATE
 from nibble.trainer.learner.ranks import Ranks
 from nibble.trainer.learner.update import Learner
-from nibble.trainer.models.devices import computing
+from nibble.trainer.models.devices import torch_worker_process
 from nibble.trainer.models.families import slow_path_reason
 from nibble.trainer.models.hardware import Cores, free_memory
 from nibble.trainer.models.weights import load_model
-from nibble.trainer.weight_sync.sender import Sender
+from nibble.trainer.weight_sync.sender import WeightSender
 from nibble.trainer.worker_process import Heartbeat
 
 
 def main(connection: Connection) -> None:
-    with computing(connection) as (setup, device, dtype, cores):
+    with torch_worker_process(connection) as (setup, device, dtype, cores):
         ranks = _join(setup, device)
 
         def send(message: object) -> None:
@@ -36,7 +36,7 @@ def main(connection: Connection) -> None:
         model = load(setup.model)
         if reason := slow_path_reason(model.config):
             send(m.Notice("warning", f"training takes the slow path: {reason}"))
-        sender = Sender(setup, model, dtype, send)
+        sender = WeightSender(setup, model, dtype, send)
         again = partial(load, setup.model)
         learner = Learner(model, setup.settings, dtype, send, ranks, again, setup.plan.checkpointing)
         sender.attach(learner)
@@ -69,9 +69,9 @@ def main(connection: Connection) -> None:
                     found = learner.advantages
                     advantages = [[found[e, a] for a in range(len(x.answers))] for e, x in enumerate(examples) if found]
                     reply = m.Updated(metrics, advantages or None, frozenset(learner.skipped))
-                case m.Publish():
+                case m.PublishWeights():
                     weights = sender.send(learner, message)
-                    reply = m.Published(learner.probe(setup.probe), weights)
+                    reply = m.WeightsPublished(learner.probe(setup.probe), weights)
                 case m.Save(folder):
                     _save(learner, ranks, setup, message)
                     reply = m.Saved(folder)
@@ -91,7 +91,7 @@ def main(connection: Connection) -> None:
                 torch.cuda.empty_cache()
 
 
-def _join(setup: m.Setup, device: torch.device) -> Ranks:
+def _join(setup: m.WorkerSetup, device: torch.device) -> Ranks:
     if setup.plan.learners == 1:
         return Ranks(device)
     from nibble.trainer.learner.sharding import Sharded, meet
@@ -119,7 +119,7 @@ def _writing(folder: Path, ranks: Ranks) -> contextlib.AbstractContextManager[Pa
     return checkpoints.writing(folder) if ranks.leader else contextlib.nullcontext(checkpoints.draft(folder))
 
 
-def _save(learner: Learner, ranks: Ranks, setup: m.Setup, order: m.Save) -> None:
+def _save(learner: Learner, ranks: Ranks, setup: m.WorkerSetup, order: m.Save) -> None:
     with _writing(order.folder, ranks) as unfinished:
         learner.save(unfinished, last=order.last)  # no rank gets past this before the first has begun it
         learner.save_state(unfinished / STATE)

@@ -8,16 +8,16 @@ import torch
 import transformers
 
 from nibble.core.errors import NibbleError
-from nibble.trainer.messages import Failed, Setup
+from nibble.trainer.messages import Failed, WorkerSetup
 from nibble.trainer.models.hardware import Cores, is_out_of_memory, keep_freed_memory
-from nibble.trainer.worker_process import plain_failure, working
+from nibble.trainer.worker_process import plain_failure, worker_process
 
 
 @contextlib.contextmanager
-def computing(connection: Connection) -> Iterator[tuple[Setup, torch.device, torch.dtype, Cores]]:
+def torch_worker_process(connection: Connection) -> Iterator[tuple[WorkerSetup, torch.device, torch.dtype, Cores]]:
     keep_freed_memory()
     transformers.logging.disable_progress_bar()
-    with working(connection, _explain) as setup:
+    with worker_process(connection, _explain) as setup:
         device = torch.device(f"cuda:{setup.gpus[0]}" if setup.gpus else "cpu")
         if setup.gpus:
             torch.cuda.set_device(device)
@@ -28,7 +28,7 @@ def computing(connection: Connection) -> Iterator[tuple[Setup, torch.device, tor
         yield setup, device, torch.bfloat16 if setup.plan.bf16 else torch.float32, cores
 
 
-def _explain(error: Exception, setup: Setup) -> Failed:
+def _explain(error: Exception, setup: WorkerSetup) -> Failed:
     # One rank cannot leave a collective and try again, and its death reaches the others as any kind of error.
     again = setup.role.startswith("learner") and setup.plan.learners > 1 and not isinstance(error, NibbleError)
     if "Failed to find C compiler" in str(error) or "Python.h" in str(error):

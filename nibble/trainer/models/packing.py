@@ -20,7 +20,7 @@ _LARGEST_MASK = 1 << 20
 
 
 @dataclass(frozen=True)
-class Tree:
+class PromptTree:
     """A prompt and the token sequences that continue it. A branch may be empty."""
 
     prompt: Ints
@@ -32,7 +32,7 @@ class Tree:
 
 
 class Pack:
-    def __init__(self, trees: Sequence[Tree], device: torch.device) -> None:
+    def __init__(self, trees: Sequence[PromptTree], device: torch.device) -> None:
         tokens, positions = [], []
         self._prompt_rows: list[range] = []
         self._branch_rows: list[list[range]] = []

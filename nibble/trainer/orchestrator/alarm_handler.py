@@ -11,13 +11,13 @@ from nibble.core.ledger.layout import CHECKPOINT, LEDGER
 from nibble.core.ledger.notes import Checkpoint, Note
 from nibble.core.outcomes import Outcome, is_failure
 from nibble.detect import Alarm
-from nibble.detect.canary_set import Canary, Panel
+from nibble.detect.canary_set import Canary, CanarySet
 from nibble.detect.session_monitor import PROBE
-from nibble.detect.state_file import Board, Posted
+from nibble.detect.state_file import MonitorState, StateFile
 from nibble.env.grades import Grade
 from nibble.env.workers.graders import Graders
-from nibble.env.workers.tasks import Grading
-from nibble.trainer.orchestrator.groups import Rollout
+from nibble.env.workers.tasks import GradingTask
+from nibble.trainer.orchestrator.groups import RolloutState
 from nibble.trainer.orchestrator.rollout_logger import Journal
 from nibble.trainer.orchestrator.rollouts import grading
 from nibble.trainer.orchestrator.turns import Later
@@ -30,22 +30,22 @@ class Guard:
     def __init__(self, job: Job, graders: Graders, journal: Journal, later: Later) -> None:
         self.paused = False
         self._sources, self._graders, self._journal, self._later = job.sources, graders, journal, later
-        self._out, self._board = job.out, Board(job.out) if job.monitored else None
-        self._panel: Panel[Grading] = Panel(job.settings.monitor.canaries if job.monitored else 0)
+        self._out, self._board = job.out, StateFile(job.out) if job.monitored else None
+        self._panel: CanarySet[GradingTask] = CanarySet(job.settings.monitor.canaries if job.monitored else 0)
         self._rounds = 0  # of canaries, under way
         self._probing = self._resting = self._went_wrong = False
         self._rest = _PROBE_SECONDS[0]
 
     @property
-    def posted(self) -> Posted | None:
+    def posted(self) -> MonitorState | None:
         return self._board.read() if self._board else None
 
     @property
     def alarms(self) -> list[Alarm]:
         """Those that last, and say that training on would learn from a broken environment."""
-        return [alarm for alarm in (self.posted or Posted()).alarms if alarm.pollutes]
+        return [alarm for alarm in (self.posted or MonitorState()).alarms if alarm.pollutes]
 
-    def graded(self, rollout: Rollout) -> None:
+    def graded(self, rollout: RolloutState) -> None:
         grade, env = rollout.grade, rollout.group.prompt.env
         assert grade is not None
         self._went_wrong |= is_failure(grade.fault)
@@ -96,7 +96,7 @@ class Guard:
     def _rested(self, _: None) -> None:
         self._resting = False
 
-    def _log_canaries(self, step: int, canaries: Sequence[Canary[Grading]], grades: list[list[Grade]]) -> None:
+    def _log_canaries(self, step: int, canaries: Sequence[Canary[GradingTask]], grades: list[list[Grade]]) -> None:
         self._rounds -= 1
         rows = []
         for canary, [grade] in zip(canaries, grades, strict=True):

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from nibble.config.settings import Settings
 from nibble.core.errors import RunError
 from nibble.trainer.learner.advantages import group_advantages, is_tie, overlong_penalty
-from nibble.trainer.messages import Example, Update
+from nibble.trainer.messages import TrainingGroup, Update
 from nibble.trainer.orchestrator.groups import Group
 
 
 @dataclass(frozen=True)
-class Batch:
+class TrainingBatch:
     groups: list[Group]
     advantages: list[list[float | None]]  # None for a rollout that is left out; under PPO, the rewards
     teaches: bool  # whether any reward differs from those that it is compared with
 
     @classmethod
-    def of(cls, groups: list[Group], settings: Settings) -> "Batch":
+    def of(cls, groups: list[Group], settings: Settings) -> "TrainingBatch":
         rewards = [_shaped(group, settings) for group in groups]
         if settings.algorithm == "ppo":
             return cls(groups, rewards, not is_tie([reward for group in rewards for reward in group]))
@@ -31,7 +31,7 @@ class Batch:
             rollouts, answers, openings, kept = zip(*valid, strict=True)
             if (oldest := max(rollout.staleness(number) for rollout in rollouts)) > max_staleness:
                 raise RunError(f"group {group.id} is {oldest} updates stale, which is a bug in nibble's scheduler")
-            examples.append(Example(group.prompt.tokens, answers, kept, openings))
+            examples.append(TrainingGroup(group.prompt.tokens, answers, kept, openings))
         return Update(examples, number)
 
     def final_advantages(self, from_critic: Sequence[Sequence[float]] | None) -> list[list[float | None]]:

@@ -10,14 +10,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from nibble.api.prepare import Job
-from nibble.core.recorder import Recorder
-from nibble.detect.state_file import Posted
+from nibble.core.recorder import LedgerRecorder
+from nibble.detect.state_file import MonitorState
 from nibble.trainer import checkpoints
 
 
 class Saving:
     def __init__(
-        self, job: Job, recorder: Recorder, saved: int, posted: Callable[[], Posted | None], wake: Callable[[], None]
+        self,
+        job: Job,
+        recorder: LedgerRecorder,
+        saved: int,
+        posted: Callable[[], MonitorState | None],
+        wake: Callable[[], None],
     ) -> None:
         """`saved` is the update of the newest checkpoint. Another thread calls `wake` when `busy` turns False."""
         self.saved = saved

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nibble.env.chat.tokenizer import Tokenizer
-from nibble.trainer.messages import Answer, Generate, Request
-from nibble.trainer.orchestrator.groups import Rollout
+from nibble.trainer.messages import Answer, Generate, GenerationRequest
+from nibble.trainer.orchestrator.groups import RolloutState
 from nibble.trainer.orchestrator.worker_group import Crew
 
 
@@ -16,7 +16,7 @@ class _Ticket:
 
     engine: int
     limit: int | None
-    rollouts: dict[int, Rollout]  # those that are unfinished, by their place in the request
+    rollouts: dict[int, RolloutState]  # those that are unfinished, by their place in the request
 
 
 class Generation:
@@ -25,8 +25,8 @@ class Generation:
         self._tickets: dict[int, _Ticket] = {}
         self._issued = 0
         self._loads: dict[int, int] = {}  # unfinished answers on each engine that serves
-        self._unsent: defaultdict[int, list[Request]] = defaultdict(list)
-        self._parked: list[tuple[Sequence[Rollout], int | None]] = []  # while no engine serves
+        self._unsent: defaultdict[int, list[GenerationRequest]] = defaultdict(list)
+        self._parked: list[tuple[Sequence[RolloutState], int | None]] = []  # while no engine serves
 
     @property
     def busy(self) -> bool:
@@ -37,7 +37,7 @@ class Generation:
         """The engines that have unfinished answers."""
         return [engine for engine, load in self._loads.items() if load]
 
-    def ask(self, rollouts: Sequence[Rollout], limit: int | None = None) -> None:
+    def ask(self, rollouts: Sequence[RolloutState], limit: int | None = None) -> None:
         """They go together to the least busy engine, so that their context is computed once.
 
         A later turn goes where the last one did, since that engine may still hold the conversation.
@@ -55,7 +55,7 @@ class Generation:
         self._tickets[number] = _Ticket(engine, limit, dict(enumerate(rollouts)))
         # New weights wait for an evaluation, so it must not wait behind the next updates' rollouts.
         seeds, urgent = tuple(map(self._seeds, rollouts)), rollouts[0].group.eval_step is not None
-        self._unsent[engine].append(Request(number, rollouts[0].context, seeds, limit, urgent=urgent))
+        self._unsent[engine].append(GenerationRequest(number, rollouts[0].context, seeds, limit, urgent=urgent))
 
     def join(self, engine: int) -> None:
         self._loads[engine] = 0
@@ -79,7 +79,7 @@ class Generation:
             engine, requests = self._unsent.popitem()
             self._crew.engines[engine].send(Generate(requests))
 
-    def take(self, answer: Answer) -> Rollout:
+    def take(self, answer: Answer) -> RolloutState:
         """Adds the turn to its rollout."""
         ticket = self._tickets[answer.group]
         rollout = ticket.rollouts.pop(answer.index)
@@ -93,7 +93,7 @@ class Generation:
         rollout.messages.append({"role": "assistant", "content": text})
         return rollout
 
-    def _seeds(self, rollout: Rollout) -> tuple[int, ...]:
+    def _seeds(self, rollout: RolloutState) -> tuple[int, ...]:
         # Every evaluation draws the same numbers, so that two of them differ by the weights alone.
         stream = 1 if rollout.group.eval_step is None else 2
         return self._seed, stream, rollout.group.id, rollout.index, rollout.turns

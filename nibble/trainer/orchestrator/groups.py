@@ -14,7 +14,7 @@ from nibble.trainer.messages import NOT_SAMPLED, Answer, Ints
 
 
 @dataclass(eq=False)
-class Rollout:
+class RolloutState:
     group: "Group"
     index: int
     prompt: str | Messages  # the group's, unless a game's `reset` wrote another
@@ -82,7 +82,7 @@ class Group:
     prompt: Prompt
     size: int
     eval_step: int | None = None  # None for training
-    rollouts: list[Rollout] = field(init=False)
+    rollouts: list[RolloutState] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.rollouts = [Rollout(self, n, self.prompt.row.prompt, self.prompt.tokens) for n in range(self.size)]
+        self.rollouts = [RolloutState(self, n, self.prompt.row.prompt, self.prompt.tokens) for n in range(self.size)]

@@ -7,10 +7,10 @@ from dataclasses import replace
 from nibble.api.prepare import Job
 from nibble.backends.protocol import Ended, Session
 from nibble.core.ledger.layout import LEDGER
-from nibble.detect.state_file import Board
+from nibble.detect.state_file import StateFile
 from nibble.trainer import checkpoints
 from nibble.trainer.inference.vllm.checks import supported_version
-from nibble.trainer.orchestrator.resume import Outset, find_outset
+from nibble.trainer.orchestrator.resume import ResumePoint, find_resume_point
 from nibble.trainer.orchestrator.rollout_logger import Journal
 from nibble.trainer.orchestrator.update_loop import Inbox, LearnerLostError, Loop
 from nibble.trainer.orchestrator.worker_group import LEARNER, Crew, preload
@@ -32,7 +32,7 @@ class Driver:
         self._vllm = supported_version(job.settings, job.plan, job.model) if on_vllm else None
         self._crew.reserve()
         resuming = job.resume and (job.out / LEDGER).exists()
-        self._outset = find_outset(job.out, bool(self._inputs.held_out)) if resuming else Outset()
+        self._outset = find_resume_point(job.out, bool(self._inputs.held_out)) if resuming else ResumePoint()
         return [*job.plan.warnings, *self._inputs.warnings]
 
     def train(self, session: Session) -> Ended:
@@ -57,7 +57,7 @@ class Driver:
             if session._stop:
                 return Ended("stopped", f"{session._stop.reason}, after {lost}")
             journal.recorder.flush()
-            outset = find_outset(job.out, bool(self._inputs.held_out))
+            outset = find_resume_point(job.out, bool(self._inputs.held_out))
             if deaths[outset.position.updates] > _RESTARTS:
                 raise lost
             told = f"{lost}; a new one goes on after update {outset.position.updates}"
@@ -73,10 +73,10 @@ class Driver:
         job = self._job
         self._crew.close()
         if self._trained and job.monitored:
-            checkpoints.clean_up(job.out, job.settings.schedule.keep_checkpoints, Board(job.out).read(), live=False)
+            checkpoints.clean_up(job.out, job.settings.schedule.keep_checkpoints, StateFile(job.out).read(), live=False)
 
 
-def _go_back(journal: Journal, outset: Outset) -> None:
+def _go_back(journal: Journal, outset: ResumePoint) -> None:
     journal.group_offset = outset.group_offset
     if outset.again:
         journal.recorder.rewind(outset.position.updates)

@@ -13,7 +13,7 @@ from nibble.trainer.orchestrator.scheduler import Position
 
 
 @dataclass(frozen=True)
-class Outset:
+class ResumePoint:
     """What a loop starts from."""
 
     position: Position = field(default_factory=Position)
@@ -31,7 +31,7 @@ class Outset:
         return checkpoints.snapshot(out, self.earlier) if self.earlier else None
 
 
-def find_outset(out: Path, evaluates: bool = False) -> Outset:
+def find_resume_point(out: Path, evaluates: bool = False) -> ResumePoint:
     """The newest checkpoint, checked against the ledger. With none, the start.
 
     `evaluates` says whether the run has held-out prompts.
@@ -57,7 +57,7 @@ def find_outset(out: Path, evaluates: bool = False) -> Outset:
     )
     offset = next_group - min(position.pending, default=position.admitted)
     earlier = _cut_off_evaluation(run, out, range(evaluated + 1, step)) if evaluates else None
-    return Outset(position, folder, recorded, evaluated, max(0, offset), again=True, earlier=earlier)
+    return ResumePoint(position, folder, recorded, evaluated, max(0, offset), again=True, earlier=earlier)
 
 
 def _cut_off_evaluation(run: Run, out: Path, unevaluated: range) -> int | None:

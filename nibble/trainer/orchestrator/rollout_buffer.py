@@ -7,7 +7,7 @@ from nibble.api.prepare import Job
 from nibble.core.endings import last_line
 from nibble.env.chat.tokenizer import Prompt
 from nibble.trainer.learner.advantages import is_tie
-from nibble.trainer.orchestrator.batches import Batch
+from nibble.trainer.orchestrator.batches import TrainingBatch
 from nibble.trainer.orchestrator.groups import Group
 from nibble.trainer.orchestrator.prompt_sampler import Draws, interleaved
 from nibble.trainer.orchestrator.rollout_logger import Journal
@@ -80,10 +80,10 @@ class Intake:
             self.ready[group.id] = group
             self.scheduler.finish(group.id)
 
-    def take(self) -> Batch | None:
+    def take(self) -> TrainingBatch | None:
         if not (taken := self.scheduler.take()):
             return None
-        batch = Batch.of([self.ready.pop(group) for group in taken], self._settings)
+        batch = TrainingBatch.of([self.ready.pop(group) for group in taken], self._settings)
         self._tied_updates = 0 if batch.teaches else self._tied_updates + 1
         return batch
 

@@ -5,23 +5,23 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
-from nibble.config.environments import Sources
+from nibble.config.environments import EnvironmentSpecs
 from nibble.core.endings import last_line
 from nibble.core.outcomes import Outcome
-from nibble.core.recorder import Recorder
+from nibble.core.recorder import LedgerRecorder
 from nibble.env.accuracy import summarize
 from nibble.trainer.learner.advantages import is_tie
-from nibble.trainer.orchestrator.groups import Group, Rollout
+from nibble.trainer.orchestrator.groups import Group, RolloutState
 
 
 class Journal:
-    def __init__(self, recorder: Recorder, sources: Sources, say: Callable[[str], None]) -> None:
+    def __init__(self, recorder: LedgerRecorder, sources: EnvironmentSpecs, say: Callable[[str], None]) -> None:
         self.recorder = recorder
         self.group_offset = 0
         self._sources, self._say = sources, say
         self._errors_shown: set[tuple[str | None, Outcome]] = set()
 
-    def rollout(self, step: int, rollout: Rollout) -> None:
+    def rollout(self, step: int, rollout: RolloutState) -> None:
         """How a rollout ended, as soon as that is known. `step` is the next update due."""
         grade, answer, group, env = rollout.grade, rollout.answer, rollout.group, rollout.group.prompt.env
         assert grade is not None

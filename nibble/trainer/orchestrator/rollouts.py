@@ -9,10 +9,10 @@ from nibble.api.prepare import Job
 from nibble.core.outcomes import Fault, Outcome, floor
 from nibble.env.chat.tokenizer import Tokenizer
 from nibble.env.grades import Grade
-from nibble.env.workers.tasks import Grading
+from nibble.env.workers.tasks import GradingTask
 from nibble.trainer.messages import Answer
 from nibble.trainer.orchestrator.engine_pool import Generation
-from nibble.trainer.orchestrator.groups import Group, Rollout
+from nibble.trainer.orchestrator.groups import Group, RolloutState
 from nibble.trainer.orchestrator.turns import Later, Turns
 from nibble.trainer.orchestrator.worker_group import Crew
 
@@ -24,7 +24,7 @@ class Pipeline:
         crew: Crew,
         tokenizer: Tokenizer,
         later: Later,
-        record: Callable[[Rollout], None],
+        record: Callable[[RolloutState], None],
         done: Callable[[Group], None],
     ) -> None:
         """`record` is called once for every rollout, and `done` for every group that was not abandoned."""
@@ -69,7 +69,7 @@ class Pipeline:
                     self._record(rollout)
             yield self._close(group)
 
-    def _spoken(self, rollout: Rollout, failure: Grade | None) -> None:
+    def _spoken(self, rollout: RolloutState, failure: Grade | None) -> None:
         group, source = rollout.group, self._sources[rollout.group.prompt.env]
         rollout.spoken = True
         if failure or not source.has_reward:
@@ -80,11 +80,11 @@ class Pipeline:
             self.grading += 1
             self._later(work, partial(self._came_back, waiting))
 
-    def _came_back(self, rollouts: Sequence[Rollout], grades: Sequence[Grade]) -> None:
+    def _came_back(self, rollouts: Sequence[RolloutState], grades: Sequence[Grade]) -> None:
         self.grading -= 1
         self._graded(rollouts, grades)
 
-    def _graded(self, rollouts: Sequence[Rollout], grades: Sequence[Grade]) -> None:
+    def _graded(self, rollouts: Sequence[RolloutState], grades: Sequence[Grade]) -> None:
         for rollout, grade in zip(rollouts, grades, strict=True):
             if grade.reward is not None:
                 grade = replace(grade, reward=grade.reward + rollout.earned, parts=rollout.parts | dict(grade.parts))
@@ -109,12 +109,12 @@ class Pipeline:
         return group
 
 
-def grading(rollouts: Sequence[Rollout]) -> Grading:
+def grading(rollouts: Sequence[RolloutState]) -> GradingTask:
     prompt = rollouts[0].group.prompt
     plain = all(len(rollout.messages) == 1 and rollout.prompt is prompt.row.prompt for rollout in rollouts)
     conversations = None if plain else tuple(rollout.conversation for rollout in rollouts)
-    return Grading(prompt.env, prompt.row, tuple(rollout.text or "" for rollout in rollouts), conversations)
+    return GradingTask(prompt.env, prompt.row, tuple(rollout.text or "" for rollout in rollouts), conversations)
 
 
-def _awaits_floor(rollout: Rollout) -> bool:
+def _awaits_floor(rollout: RolloutState) -> bool:
     return rollout.grade is not None and rollout.grade.fault is Fault.MODEL and rollout.grade.reward is None

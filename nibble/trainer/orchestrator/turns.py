@@ -13,9 +13,9 @@ from nibble.env.datasets.rows import Messages
 from nibble.env.grades import Grade
 from nibble.env.tools import Call, read_calls
 from nibble.env.workers.graders import Graders
-from nibble.env.workers.tasks import Observation, Reset, Step, ToolCall, ToolReply
+from nibble.env.workers.tasks import GameReset, GameStep, Observation, ToolCall, ToolReply
 from nibble.trainer.orchestrator.engine_pool import Generation
-from nibble.trainer.orchestrator.groups import Group, Rollout
+from nibble.trainer.orchestrator.groups import Group, RolloutState
 
 Later = Callable[[Coroutine[Any, Any, Any], Callable[[Any], None]], None]  # runs work, then a call with its result
 
@@ -30,7 +30,7 @@ class Turns:
         generation: Generation,
         graders: Graders,
         later: Later,
-        end: Callable[[Rollout, Grade | None], None],
+        end: Callable[[RolloutState, Grade | None], None],
     ) -> None:
         """`end` is given each rollout once, with the failure that ended it, if one did."""
         self._sources, self._settings, self._tokenizer = job.sources, job.settings, tokenizer
@@ -43,32 +43,32 @@ class Turns:
             return
         for rollout in group.rollouts:
             rollout.episode = next(self._episodes)
-            reset = Reset(group.prompt.env, rollout.episode, group.prompt.row)
+            reset = GameReset(group.prompt.env, rollout.episode, group.prompt.row)
             self._later(self._graders.play(reset), partial(self._was_reset, rollout))
 
-    def answered(self, rollout: Rollout) -> None:
+    def answered(self, rollout: RolloutState) -> None:
         env, text = rollout.group.prompt.env, rollout.text or ""
         names = [schema["function"]["name"] for schema in self._sources[env].tools]
         calls = read_calls(text, names) if names and not rollout.truncated else []
         if calls and rollout.turns < self._settings.turns.limit:
             self._later(self._call_all(env, calls), partial(self._called, rollout))
         elif rollout.episode is not None and not calls:
-            self._later(self._graders.play(Step(rollout.episode, text)), partial(self._stepped, rollout))
+            self._later(self._graders.play(GameStep(rollout.episode, text)), partial(self._stepped, rollout))
         else:
             rollout.truncated |= bool(calls)
             self.end(rollout)
 
-    def end(self, rollout: Rollout, failure: Grade | None = None) -> None:
+    def end(self, rollout: RolloutState, failure: Grade | None = None) -> None:
         if rollout.episode is not None:
             self._later(self._graders.end_game(rollout.episode), lambda _: None)
             rollout.episode = None
         self._finish(rollout, failure)
 
-    def _ask(self, rollouts: Sequence[Rollout]) -> None:
+    def _ask(self, rollouts: Sequence[RolloutState]) -> None:
         room = self._settings.turns.max_tokens - len(rollouts[0].context)
         self._generation.ask(rollouts, min(room, self._settings.sampling.max_new_tokens))
 
-    def _was_reset(self, rollout: Rollout, reply: Observation | Grade) -> None:
+    def _was_reset(self, rollout: RolloutState, reply: Observation | Grade) -> None:
         if isinstance(reply, Grade):  # whatever it raised, the model has had no turn
             self.end(rollout, reply if reply.fault is not Fault.MODEL else _broken(f"reset failed: {reply.error}"))
             return
@@ -102,7 +102,7 @@ class Turns:
             replies.append((Call(), ToolReply(f"Error: only {_MOST_CALLS} calls run in a turn", malformed=True), None))
         return replies
 
-    def _called(self, rollout: Rollout, replies: list[tuple[Call, ToolReply | Grade, str | None]]) -> None:
+    def _called(self, rollout: RolloutState, replies: list[tuple[Call, ToolReply | Grade, str | None]]) -> None:
         told: Messages = []
         for call, reply, incident in replies:
             rollout.counts["tool_calls"] += 1
@@ -114,7 +114,7 @@ class Turns:
             told.append({"role": "tool", "name": call.name, "content": reply.text})
         self._tell(rollout, told)
 
-    def _stepped(self, rollout: Rollout, reply: Observation | Grade) -> None:
+    def _stepped(self, rollout: RolloutState, reply: Observation | Grade) -> None:
         if isinstance(reply, Grade):
             self.end(rollout, reply)
             return
@@ -127,7 +127,7 @@ class Turns:
         else:
             self._tell(rollout, reply.messages)
 
-    def _tell(self, rollout: Rollout, messages: Messages) -> None:
+    def _tell(self, rollout: RolloutState, messages: Messages) -> None:
         try:
             tokens = self._tokenizer.encode_reply(int(rollout.pieces[-1].tokens[-1]), messages)
         except Exception as error:  # noqa: BLE001 - a chat template is a program, and may raise anything

@@ -15,11 +15,11 @@ from nibble.core.processes import Exited
 from nibble.trainer import checkpoints
 from nibble.trainer import messages as m
 from nibble.trainer.orchestrator.alarm_handler import Guard
-from nibble.trainer.orchestrator.batches import Batch
+from nibble.trainer.orchestrator.batches import TrainingBatch
 from nibble.trainer.orchestrator.checkpoint_keeper import Saving
 from nibble.trainer.orchestrator.evaluations import Evaluations
-from nibble.trainer.orchestrator.groups import Group, Rollout
-from nibble.trainer.orchestrator.resume import Outset
+from nibble.trainer.orchestrator.groups import Group, RolloutState
+from nibble.trainer.orchestrator.resume import ResumePoint
 from nibble.trainer.orchestrator.rollout_buffer import Intake
 from nibble.trainer.orchestrator.rollout_logger import Journal
 from nibble.trainer.orchestrator.rollouts import Pipeline
@@ -34,7 +34,7 @@ Inbox = queue.SimpleQueue[tuple[int, Any]]  # (sender, message)
 _ABORT_SECONDS = 10.0  # how long an engine gets to hand over its unfinished answers
 _CHECKPOINT_BYTES = 24  # for each parameter, at most: the fp32 weights and AdamW's two moments, of policy and critic
 _WEIGHT_BYTES = 4  # for each parameter that an engine loads, at most
-_ACTIVITIES = {m.Update: "learn", m.Publish: "publish", m.Save: "save", m.Snapshot: "save"}
+_ACTIVITIES = {m.Update: "learn", m.PublishWeights: "publish", m.Save: "save", m.Snapshot: "save"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class LearnerLostError(RunError):
 
 
 class Loop:
-    def __init__(self, job: Job, inputs: Inputs, crew: Crew, journal: Journal, inbox: Inbox, outset: Outset) -> None:
+    def __init__(
+        self, job: Job, inputs: Inputs, crew: Crew, journal: Journal, inbox: Inbox, outset: ResumePoint
+    ) -> None:
         settings = self._settings = job.settings
         self._out, self._parameters = job.out, job.model.shape.parameters
         self._crew, self._journal, self._inbox = crew, journal, inbox
@@ -62,7 +64,7 @@ class Loop:
         self._pipeline = Pipeline(job, crew, inputs.tokenizer, self._later, self._record, self._group_graded)
         self._handover = Handover(job, crew, journal, self._pipeline.generation)
         self._guard = Guard(job, crew.graders, journal, self._later)
-        self._batch: Batch | None = None  # in the learner now
+        self._batch: TrainingBatch | None = None  # in the learner now
         self._learner_busy, self._rehearsal_due = True, job.plan.gpus == 1
         self._command: m.Command | None = None  # the last that the learner was given
         self._learned, self._update_seconds = outset.position.updates, 0.0
@@ -131,7 +133,7 @@ class Loop:
         return Ended("finished") if self._learned == self._updates and self._evaluations.complete else self._ending
 
     def _hear(self, sender: int, message: object) -> None:
-        if isinstance(message, m.Progress | m.Generated | m.Loaded):
+        if isinstance(message, m.Progress | m.Generated | m.WeightsLoaded):
             self._watchdog.heard(sender)
         match message:
             case m.Generated(answers):
@@ -150,11 +152,11 @@ class Loop:
                 self._stopwatch.switch("wait")
             case m.Broadcast():
                 self._handover.relay(message)
-            case m.Published():
+            case m.WeightsPublished():
                 self._learner_busy = False
                 self._stopwatch.switch("wait")
                 self._handover.was_published(message)
-            case m.Loaded(version, probe):
+            case m.WeightsLoaded(version, probe):
                 self._handover.was_loaded(sender, version, probe)
             case m.Saved(folder):
                 self._learner_busy = False
@@ -238,7 +240,7 @@ class Loop:
             return self._batch.update(learned + 1, self._settings.schedule.max_staleness)
         return None
 
-    def _catch_up(self, earlier: int, held: bool) -> m.Publish | m.Restore | None:
+    def _catch_up(self, earlier: int, held: bool) -> m.PublishWeights | m.Restore | None:
         """Has a resumed learner publish the weights whose evaluation was cut off, and then load its checkpoint."""
         handover = self._handover
         if handover.published != earlier or handover.owed:
@@ -252,7 +254,7 @@ class Loop:
     def _evaluation_due(self, version: int) -> bool:
         return self._evaluations.due(version, self._learned)
 
-    def _record(self, rollout: Rollout) -> None:
+    def _record(self, rollout: RolloutState) -> None:
         self._journal.rollout(self._intake.due, rollout)
         self._guard.graded(rollout)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from nibble.api.prepare import Job
-from nibble.core.processes import Child, Exited, Unblocking, Worker
+from nibble.core.processes import ChildProcess, Exited, Unblocking, Worker
 from nibble.env.workers import remote_graders as stations
 from nibble.env.workers.graders import Graders
 from nibble.trainer import messages as m
@@ -94,7 +94,7 @@ class Crew:
 
         def far_pools() -> Any:
             assert cluster is not None
-            return stations.Stations(
+            return stations.RemoteGraders(
                 job.code,
                 job.allowance,
                 logs,
@@ -163,7 +163,7 @@ class Crew:
             return self.cluster.start(
                 *(("learners", LEARNER - sender) if sender < 0 else ("engines", sender)), target, env
             )
-        return Unblocking(Child(target, env=env, fds=(self._weights.fileno(), self._busy.fileno()), fork=fork))
+        return Unblocking(ChildProcess(target, env=env, fds=(self._weights.fileno(), self._busy.fileno()), fork=fork))
 
     def _set_up(self, sender: int, worker: Worker) -> None:
         job, plan, ended = self._job, self._job.plan, threading.Event()
@@ -179,7 +179,7 @@ class Crew:
         steady = job.settings.schedule.max_staleness == 0 or plan.learners > 1
         number, peers = (LEARNER - sender, plan.learners) if sender < 0 else (sender, plan.engines)
         worker.listen(deliver)
-        setup = m.Setup(
+        setup = m.WorkerSetup(
             settings=job.settings,
             model=job.model,
             plan=plan,

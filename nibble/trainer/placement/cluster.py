@@ -24,7 +24,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 import nibble
 from nibble.config.machine import Machine, this_machine
 from nibble.core.errors import ConfigError
-from nibble.core.processes import Child, Exited
+from nibble.core.processes import ChildProcess, Exited
 from nibble.env.workers.remote_graders import station_sizes
 from nibble.trainer.worker_process import ADDRESS
 
@@ -129,7 +129,7 @@ class Cluster:
 
 class _Relay:
     def __init__(self, target: str, env: dict[str, str]) -> None:
-        self._child = Child(target, env=env | {ADDRESS: ray.util.get_node_ip_address()})
+        self._child = ChildProcess(target, env=env | {ADDRESS: ray.util.get_node_ip_address()})
 
     def send(self, messages: list[bytes]) -> None:
         with contextlib.suppress(OSError):
@@ -155,7 +155,7 @@ _Actor: Any = ray.remote(_Relay)
 
 
 class _Remote:
-    """Stands for a `Child` on another machine. No call waits for that machine."""
+    """Stands for a `ChildProcess` on another machine. No call waits for that machine."""
 
     def __init__(self, actor: Any) -> None:
         self._actor = actor

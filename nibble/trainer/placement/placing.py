@@ -6,7 +6,7 @@ from nibble.config.models import Model
 from nibble.config.settings import Settings
 from nibble.core.errors import NibbleError
 from nibble.core.extras import require
-from nibble.core.processes import Child
+from nibble.core.processes import ChildProcess
 from nibble.trainer.inference.vllm.command import find_command, is_beside
 from nibble.trainer.placement.does_not_fit import refusal
 from nibble.trainer.placement.engine_choice import Software, placement_clashes
@@ -23,7 +23,7 @@ def _survey(address: str | None) -> Machine | None:
     if address is None:
         return None
     require("a cluster", "cluster", "ray")
-    child = Child("nibble.trainer.placement.cluster:survey")
+    child = ChildProcess("nibble.trainer.placement.cluster:survey")
     try:
         child.send(address)
         reply = child.connection.recv() if child.connection.poll(60) else "it did not answer in 60 s"

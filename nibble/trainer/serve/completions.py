@@ -12,11 +12,11 @@ from nibble.config.settings import Settings
 from nibble.core.errors import NibbleError
 from nibble.env.chat.tokenizer import Tokenizer
 from nibble.env.tools import read_calls
-from nibble.trainer.messages import Answer, Request
+from nibble.trainer.messages import Answer, GenerationRequest
 from nibble.trainer.serve.bodies import Completion, RefusedError
 from nibble.trainer.serve.generator import Asking, Generator
 from nibble.trainer.serve.policies import Policy
-from nibble.trainer.serve.responses import Responses, Served
+from nibble.trainer.serve.responses import Responses, ServedAnswer
 
 _COLDEST = 1e-5  # stands for a temperature of 0
 _numbers = itertools.count()
@@ -45,7 +45,7 @@ class Reply:
         self._on_policy, number = heat == (usual.temperature, usual.top_p), next(_numbers)
         stream = (settings.seed, policy.engine.version, number) if body.seed is None else (body.seed % 2**64,)
         seeds = tuple((*stream, index) for index in range(body.n))
-        self._request = Request(number, prompt, seeds, asked or min(room, usual.max_new_tokens), heat)
+        self._request = GenerationRequest(number, prompt, seeds, asked or min(room, usual.max_new_tokens), heat)
         self._tokens = 0
 
     async def answers(self, generator: Generator, responses: Responses) -> AsyncIterator[tuple[Answer, bool]]:
@@ -56,7 +56,7 @@ class Reply:
         def hear(answer: Answer, finished: bool) -> None:
             if finished:
                 name, text = f"{self._id}:{answer.index}", self._text(answer, finished)
-                served = Served(
+                served = ServedAnswer(
                     name, self._policy.name, self._messages, self._request.prompt, answer, text, time.time()
                 )
                 responses.add(served, "unfinished" if answer.error else None if self._on_policy else "off_policy")

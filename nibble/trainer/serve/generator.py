@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from nibble.env.chat.tokenizer import Tokenizer
-from nibble.trainer.messages import Answer, Request
+from nibble.trainer.messages import Answer, GenerationRequest
 from nibble.trainer.models.hardware import Cores, free_memory, is_out_of_memory
 from nibble.trainer.serve.policies import Policies, Policy
 
@@ -19,7 +19,7 @@ _CLIENT_GONE, _STOPPED = CANCELLATIONS = "the client went away", "the server sto
 @dataclass(eq=False)
 class Asking:
     policy: Policy
-    request: Request
+    request: GenerationRequest
     stops: list[str]
     follows: bool  # it hears of unfinished answers too
     hear: Callable[[Answer, bool], None]  # with whether the answer is finished; called on this thread

@@ -11,13 +11,13 @@ from nibble.core import endings
 from nibble.core.endings import Ending, Missing, RecordError
 from nibble.core.outcomes import floor
 from nibble.trainer.serve.bodies import RefusedError, Scored, Training
-from nibble.trainer.serve.responses import Responses, Served
+from nibble.trainer.serve.responses import Responses, ServedAnswer
 
 
 @dataclass(eq=False)
-class Rollout:
+class ScoredRollout:
     scored: Scored
-    turns: list[Served]
+    turns: list[ServedAnswer]
     ending: Ending
     ledger_id: int = -1
 
@@ -28,9 +28,9 @@ class Rollout:
 
 
 @dataclass(eq=False)
-class Job:
+class UpdateJob:
     policy: str | None  # None where no rollout has a response
-    groups: list[list[Rollout]]
+    groups: list[list[ScoredRollout]]
     steps: int
     id: str = field(default_factory=lambda: f"train-{uuid.uuid4().hex}")
     status: str = "queued"
@@ -48,7 +48,7 @@ class Job:
         return {"id": self.id, "status": self.status, "lines": list(self.lines)}
 
 
-def make_job(body: Training, responses: Responses, versions: Mapping[str, int], settings: Settings) -> Job:
+def make_job(body: Training, responses: Responses, versions: Mapping[str, int], settings: Settings) -> UpdateJob:
     """`versions` are those that the policies will have when this job's turn comes. Hold the responses' mutex."""
     groups = [_group(group, number, responses) for number, group in enumerate(body.groups)]
     turns = [turn for group in groups for rollout in group for turn in rollout.turns]
@@ -65,10 +65,10 @@ def make_job(body: Training, responses: Responses, versions: Mapping[str, int], 
     if body.steps and body.steps > len(groups):
         raise RefusedError(400, "invalid_value", f"steps: each needs a group, and there are {len(groups)}; lower it")
     responses.take(turns)
-    return Job(next(iter(policies), None), groups, body.steps or settings.batch.minibatches)
+    return UpdateJob(next(iter(policies), None), groups, body.steps or settings.batch.minibatches)
 
 
-def _group(group: list[Scored], number: int, responses: Responses) -> list[Rollout]:
+def _group(group: list[Scored], number: int, responses: Responses) -> list[ScoredRollout]:
     turns = [list(map(responses.find, scored.responses)) for scored in group]
 
     def ending(place: int, lowest: float) -> Ending:
@@ -88,4 +88,4 @@ def _group(group: list[Scored], number: int, responses: Responses) -> list[Rollo
         return found
 
     lowest = floor([ending(place, 0.0).reward for place in range(len(group))])
-    return [Rollout(scored, turns[place], ending(place, lowest)) for place, scored in enumerate(group)]
+    return [ScoredRollout(scored, turns[place], ending(place, lowest)) for place, scored in enumerate(group)]

@@ -17,7 +17,7 @@ from nibble.env.chat.tokenizer import Tokenizer
 from nibble.recording import Recorder
 from nibble.trainer.messages import Notice
 from nibble.trainer.models.hardware import Cores, keep_freed_memory
-from nibble.trainer.orchestrator.resume import Outset, find_outset
+from nibble.trainer.orchestrator.resume import ResumePoint, find_resume_point
 from nibble.trainer.serve.generator import Generator
 from nibble.trainer.serve.policies import Policies
 from nibble.trainer.serve.routes import make_app
@@ -33,7 +33,7 @@ def serve(setup: Setup, listener: socket.socket, token: str | None) -> None:
     tokenizer, out, failures = Tokenizer(setup.model), setup.request.out, list[BaseException]()
     if tokenizer.chat is None:
         raise ConfigError("model: it has no chat template, and clients send messages; use a chat model")
-    outset = find_outset(out) if setup.request.resume and (out / LEDGER).exists() else Outset()
+    outset = find_resume_point(out) if setup.request.resume and (out / LEDGER).exists() else ResumePoint()
 
     def notify(notice: Notice) -> None:
         recorder.event(notice.kind, message=notice.message)

@@ -13,7 +13,7 @@ from nibble.api.serve import Setup
 from nibble.trainer.inference.cache import BLOCK
 from nibble.trainer.inference.runner_choice import paged_runner, unpaged_reason
 from nibble.trainer.inference.runners import PlainRunner, Runner, block_bytes
-from nibble.trainer.inference.torch_engine import Engine
+from nibble.trainer.inference.torch_engine import TorchEngine
 from nibble.trainer.learner.ranks import Ranks
 from nibble.trainer.learner.update import Learner
 from nibble.trainer.messages import Notice
@@ -26,7 +26,7 @@ Factors = dict[str, tuple[Tensor, Tensor]]
 @dataclass(eq=False)
 class Policy:
     name: str
-    engine: Engine
+    engine: TorchEngine
     learner: Learner
     most_tokens: int  # of a prompt with its answer
     factors: Factors | None = None  # the adapter that its engine uses
@@ -51,7 +51,7 @@ class Policies(dict[str, Policy]):
                 blocks = int(plan.kv_bytes / len(setup.names) // block_bytes(self._model))
                 room = min((blocks - 2) * BLOCK, setup.model.context or 2**31)
                 runner = paged_runner(self._model, blocks, room, graphs=not s.lora.rank, compiled=False)
-            engine = Engine(runner, s.sampling, s.cache, stop_tokens, MOST_RUNNING[bool(s.gpus)])
+            engine = TorchEngine(runner, s.sampling, s.cache, stop_tokens, MOST_RUNNING[bool(s.gpus)])
             own = again() if s.lora.rank else base
             learner = Learner(own, s, self._dtype, notify, Ranks(device), again, plan.checkpointing)
             self[name] = Policy(name, engine, learner, min(room, setup.model.context or room))

@@ -18,7 +18,7 @@ _REMEMBERED = 1_000_000  # ids that are gone, so that their refusal can say why
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedAnswer:
     id: str
     policy: str
     messages: Messages
@@ -32,7 +32,7 @@ class Served:
         return int(self.answer.versions[0])
 
 
-def ledger_fields(turns: Sequence[Served]) -> dict[str, Any]:
+def ledger_fields(turns: Sequence[ServedAnswer]) -> dict[str, Any]:
     """Of a rollout with these turns. The tokens are the model's own, without what it was told between them."""
     if not turns:
         return {}
@@ -51,15 +51,15 @@ def ledger_fields(turns: Sequence[Served]) -> dict[str, Any]:
 
 
 class Responses:
-    def __init__(self, unscored: Callable[[Served, str], None]) -> None:
+    def __init__(self, unscored: Callable[[ServedAnswer, str], None]) -> None:
         """`unscored` gets each answer that is given up, with the reason."""
         self.mutex = threading.RLock()
         self._unscored = unscored
-        self._kept: OrderedDict[str, Served] = OrderedDict()
+        self._kept: OrderedDict[str, ServedAnswer] = OrderedDict()
         self._gone: OrderedDict[str, str] = OrderedDict()
         self._tokens = 0
 
-    def add(self, served: Served, unusable: str | None) -> None:
+    def add(self, served: ServedAnswer, unusable: str | None) -> None:
         with self.mutex:
             self._kept[served.id] = served
             self._tokens += len(served.prompt) + len(served.answer.tokens)
@@ -70,7 +70,7 @@ class Responses:
             ):
                 self.give_up([next(iter(self._kept.values()))], "expired")
 
-    def find(self, name: str) -> Served:
+    def find(self, name: str) -> ServedAnswer:
         key = name if ":" in name else f"{name}:0"
         if served := self._kept.get(key):
             return served
@@ -81,7 +81,7 @@ class Responses:
         status, told = _GONE[self._gone[key]]
         raise RefusedError(status, f"response_{self._gone[key]}", f"the response {name} {told}")
 
-    def take(self, turns: Iterable[Served], why: str = "used") -> None:
+    def take(self, turns: Iterable[ServedAnswer], why: str = "used") -> None:
         for served in turns:
             del self._kept[served.id]
             self._tokens -= len(served.prompt) + len(served.answer.tokens)
@@ -89,12 +89,12 @@ class Responses:
         while len(self._gone) > _REMEMBERED:
             self._gone.popitem(last=False)
 
-    def give_up(self, turns: Sequence[Served], why: str) -> None:
+    def give_up(self, turns: Sequence[ServedAnswer], why: str) -> None:
         self.take(turns, why)
         for served in turns:
             self._unscored(served, why)
 
-    def give_up_all(self, why: str, chosen: Callable[[Served], bool] = lambda _: True) -> None:
+    def give_up_all(self, why: str, chosen: Callable[[ServedAnswer], bool] = lambda _: True) -> None:
         with self.mutex:
             self.give_up([served for served in self._kept.values() if chosen(served)], why)
 

@@ -17,7 +17,7 @@ from nibble.env.chat.tokenizer import Tokenizer
 from nibble.trainer.serve.bodies import Completion, RefusedError, Training, parse
 from nibble.trainer.serve.completions import Reply
 from nibble.trainer.serve.generator import Generator
-from nibble.trainer.serve.jobs import Job
+from nibble.trainer.serve.jobs import UpdateJob
 from nibble.trainer.serve.policies import Policies
 from nibble.trainer.serve.trainer import Trainer
 
@@ -117,7 +117,7 @@ async def _body(request: Request) -> bytes:
     return bytes(data)
 
 
-async def _lines(job: Job) -> AsyncIterator[str]:
+async def _lines(job: UpdateJob) -> AsyncIterator[str]:
     sent = 0
     while not sent or "status" not in job.lines[sent - 1]:
         if sent < len(job.lines):

@@ -15,20 +15,20 @@ import torch
 
 from nibble.api.serve import Setup
 from nibble.core.outcomes import is_failure
-from nibble.core.recorder import Recorder
+from nibble.core.recorder import LedgerRecorder
 from nibble.env.chat.tokenizer import Tokenizer
 from nibble.trainer import checkpoints
 from nibble.trainer.checkpoints import POSITION, STATE
 from nibble.trainer.learner.advantages import group_advantages
-from nibble.trainer.messages import Example
+from nibble.trainer.messages import TrainingGroup
 from nibble.trainer.models.hardware import Cores
 from nibble.trainer.models.weights import load_model
-from nibble.trainer.orchestrator.resume import Outset
+from nibble.trainer.orchestrator.resume import ResumePoint
 from nibble.trainer.serve.bodies import RefusedError, Training
 from nibble.trainer.serve.generator import CANCELLATIONS, Generator
-from nibble.trainer.serve.jobs import Job, Rollout, make_job
+from nibble.trainer.serve.jobs import ScoredRollout, UpdateJob, make_job
 from nibble.trainer.serve.policies import Policies
-from nibble.trainer.serve.responses import Responses, Served, ledger_fields
+from nibble.trainer.serve.responses import Responses, ServedAnswer, ledger_fields
 
 _JOBS_KEPT = 10_000
 
@@ -40,15 +40,15 @@ class Trainer:
         policies: Policies,
         generator: Generator,
         tokenizer: Tokenizer,
-        recorder: Recorder,
-        outset: Outset,
+        recorder: LedgerRecorder,
+        outset: ResumePoint,
         cores: Cores,
         fail: Callable[[BaseException], None],
     ) -> None:
         self._setup, self._settings, self._policies, self._generator = setup, setup.settings, policies, generator
         self._tokenizer, self._recorder, self._cores, self._fail = tokenizer, recorder, cores, fail
         self.responses = Responses(self._unscored)
-        self.jobs: OrderedDict[str, Job] = OrderedDict()
+        self.jobs: OrderedDict[str, UpdateJob] = OrderedDict()
         self._step = self._saved = outset.position.updates  # updates made, over all policies
         self._groups = outset.group_offset
         self._versions: Counter[str] = Counter()
@@ -57,12 +57,12 @@ class Trainer:
         if outset.checkpoint:
             self._restore(outset.checkpoint)
         self._promised, self._steps_promised = self._versions.copy(), self._step  # once the queue is done
-        self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[UpdateJob | None] = queue.SimpleQueue()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="nibble-learner", daemon=True)
         self._thread.start()
 
-    def submit(self, body: Training) -> Job:
+    def submit(self, body: Training) -> UpdateJob:
         with self.responses.mutex:
             if self._closed:
                 raise RefusedError(503, "stopping", "the server is stopping")
@@ -87,7 +87,7 @@ class Trainer:
             self._queue.put(None)
         self._thread.join()
 
-    def _log(self, job: Job, rollout: Rollout) -> None:
+    def _log(self, job: UpdateJob, rollout: ScoredRollout) -> None:
         ending, scored = rollout.ending, rollout.scored
         rollout.ledger_id = self._recorder.log(
             step=self._steps_promised + 1,
@@ -102,7 +102,7 @@ class Trainer:
             **{"env": job.policy} | ledger_fields(rollout.turns),
         )
 
-    def _unscored(self, served: Served, why: str) -> None:
+    def _unscored(self, served: ServedAnswer, why: str) -> None:
         error = served.answer.error
         outcome = "ungraded" if not error else "cancelled" if error in CANCELLATIONS else "engine_error"
         fields: dict[str, Any] = ledger_fields([served]) | {
@@ -134,7 +134,7 @@ class Trainer:
         except Exception as error:  # noqa: BLE001 - the run is sealed with it
             self._fail(error)
 
-    def _train(self, job: Job) -> dict[str, Any]:
+    def _train(self, job: UpdateJob) -> dict[str, Any]:
         for rollout in (rollout for group in job.groups for rollout in group if rollout.reward is None):
             reason = "failed" if is_failure(rollout.ending.fault) else "unscored"
             self._recorder.settle(rollout.ledger_id, step=self._step + 1, trained=False, reason=reason)
@@ -183,7 +183,7 @@ class Trainer:
             self._save(last=False)
         return {"status": "done", "step": self._step} | figures
 
-    def _advantages(self, group: list[Rollout]) -> list[float]:
+    def _advantages(self, group: list[ScoredRollout]) -> list[float]:
         rewards = [rollout.reward for rollout in group]
         found = (
             rewards if self._settings.algorithm == "ppo" else group_advantages(rewards, self._settings.loss.advantage)
@@ -217,8 +217,8 @@ class Trainer:
                 self._generator.hand_over(policy, self._versions[name])
 
 
-def _example(group: list[Rollout], advantages: list[float]) -> Example:
+def _example(group: list[ScoredRollout], advantages: list[float]) -> TrainingGroup:
     """Each turn is trained in the context that it was sampled in, with its rollout's advantage."""
     turns = [(turn, advantage) for rollout, advantage in zip(group, advantages, strict=True) for turn in rollout.turns]
     prompts, answers = tuple(turn.prompt for turn, _ in turns), tuple(turn.answer for turn, _ in turns)
-    return Example(prompts[0], answers, tuple(advantage for _, advantage in turns), prompts)
+    return TrainingGroup(prompts[0], answers, tuple(advantage for _, advantage in turns), prompts)

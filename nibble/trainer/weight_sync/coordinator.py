@@ -28,7 +28,7 @@ class Handover:
         self.serving: set[int] = set()
         self._crew, self._journal, self._generation = crew, journal, generation
         self._width = job.plan.tensor_parallel
-        self._newest: m.Published | None = None
+        self._newest: m.WeightsPublished | None = None
         self._coming: int | None = None  # the version that the learner is publishing
         self._holds: dict[int, int] = {}  # by the engines that are up
         self._holders: defaultdict[int, set[int]] = defaultdict(set)  # the reverse, for those that serve
@@ -68,21 +68,21 @@ class Handover:
         """Whether the learner would wait for it for ever."""
         return self._collective and self._coming is not None and engine in self._loading
 
-    def publish(self, version: int) -> m.Publish:
+    def publish(self, version: int) -> m.PublishWeights:
         self._coming = version
         if not self.pushes:
-            return m.Publish(version)
+            return m.PublishWeights(version)
         same, self._group = self._group == sorted(self._holds), sorted(self._holds)
         self._loading = set(self._group)
-        return m.Publish(version, new_group=0 if same else len(self._group))
+        return m.PublishWeights(version, new_group=0 if same else len(self._group))
 
     def relay(self, broadcast: m.Broadcast) -> None:
         assert self._coming is not None
         for place, engine in enumerate(self._group if self._collective else sorted(self._loading)):
             own = broadcast.rendezvous and replace(broadcast.rendezvous, rank_offset=1 + place * self._width)
-            self._crew.engines[engine].send(m.Load(self._coming, replace(broadcast, rendezvous=own)))
+            self._crew.engines[engine].send(m.LoadWeights(self._coming, replace(broadcast, rendezvous=own)))
 
-    def was_published(self, newest: m.Published) -> None:
+    def was_published(self, newest: m.WeightsPublished) -> None:
         assert self._coming is not None
         self.published, self._newest, self._coming = self._coming, newest, None
         for engine in self._holds:
@@ -118,7 +118,7 @@ class Handover:
         if self._holds[engine] != self.published:
             if not self.pushes:
                 self._loading.add(engine)
-                self._crew.engines[engine].send(m.Load(self.published, self._newest.weights))
+                self._crew.engines[engine].send(m.LoadWeights(self.published, self._newest.weights))
             return
         if engine not in self.serving:
             self.serving.add(engine)

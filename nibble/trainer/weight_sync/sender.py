@@ -20,8 +20,8 @@ from nibble.trainer.models.weights import SharedWeights, write_files
 from nibble.trainer.worker_process import ADDRESS
 
 
-class Sender:
-    def __init__(self, setup: m.Setup, model: Any, dtype: torch.dtype, tell: Callable[[object], None]) -> None:
+class WeightSender:
+    def __init__(self, setup: m.WorkerSetup, model: Any, dtype: torch.dtype, tell: Callable[[object], None]) -> None:
         """`model` is the plain one, before it is adapted or sharded."""
         self._setup, self._dtype, self._tell, self._leader = setup, dtype, tell, setup.number == 0
         self._model, self._in_place = model, setup.plan.learns_in_place(setup.settings.lora.rank)
@@ -42,7 +42,7 @@ class Sender:
             self._shared.write(learner.weights())  # frozen ones too
             learner.move_into(self._shared.tensors)
 
-    def send(self, learner: Learner, order: m.Publish) -> m.Weights:
+    def send(self, learner: Learner, order: m.PublishWeights) -> m.Weights:
         kind = self._setup.plan.transfer
         if kind == "adapters":
             # An answer keeps the adapter that it began with, and vLLM may read that again.

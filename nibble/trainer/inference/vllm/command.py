@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from nibble.config.models import Model
-from nibble.trainer.messages import Setup
+from nibble.trainer.messages import WorkerSetup
 from nibble.trainer.placement.memory import MOST_RUNNING, total
 from nibble.trainer.worker_process import ADDRESS
 
@@ -42,11 +42,11 @@ def lost_in_reload(model: Model, on_cpu: bool) -> str | None:
     return "a tied head on the CPU" if on_cpu and model.shape.tied else None
 
 
-def needs_plugin(setup: Setup) -> bool:
+def needs_plugin(setup: WorkerSetup) -> bool:
     return not setup.settings.placement.servers and lost_in_reload(setup.model, not setup.gpus) is not None
 
 
-def serve_arguments(setup: Setup, socket: Path) -> list[str]:
+def serve_arguments(setup: WorkerSetup, socket: Path) -> list[str]:
     s, plan, model = setup.settings, setup.plan, setup.model
     longest = max(setup.longest_prompt, len(setup.probe)) + s.sampling.max_new_tokens
     options: dict[str, object] = {
@@ -83,7 +83,7 @@ def serve_arguments(setup: Setup, socket: Path) -> list[str]:
     return ["serve", model.source, *given, *flags, *(s.placement.vllm_args or ())]
 
 
-def serve_environment(setup: Setup) -> dict[str, str]:
+def serve_environment(setup: WorkerSetup) -> dict[str, str]:
     env = {**os.environ, **QUIET, "VLLM_SERVER_DEV_MODE": "1", "PYTHONFAULTHANDLER": "1"}
     if ADDRESS not in env:
         env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | env

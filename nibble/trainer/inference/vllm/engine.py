@@ -13,7 +13,7 @@ import numpy as np
 
 from nibble.trainer import messages as m
 from nibble.trainer.inference.vllm.command import needs_plugin
-from nibble.trainer.inference.vllm.server import Server
+from nibble.trainer.inference.vllm.server import VllmServer
 from nibble.trainer.placement.memory import MOST_RUNNING
 
 _GENERATE = "/inference/v1/generate"  # /v1/completions does not say which weights drew each token
@@ -21,8 +21,8 @@ _TOKEN_COUNTERS = re.compile(r"^vllm:(?:(?:prompt|generation)_tokens_total|kv_ca
 _NOT_A_NUMBER = -9999.0  # as vLLM writes a log-probability that is not finite
 
 
-class Engine:
-    def __init__(self, server: Server, setup: m.Setup) -> None:
+class VllmEngine:
+    def __init__(self, server: VllmServer, setup: m.WorkerSetup) -> None:
         self._server, self._setup = server, setup
         self.version = m.UNKNOWN  # until the learner's first weights arrive
         self._name = uuid.uuid4().hex[:12]  # in salts and adapters' names, since another run may use the server
@@ -37,7 +37,7 @@ class Engine:
             await self._server.order("/resume")
         await self._server.order("/update_weight_version", {"new_version": str(self.version)})
 
-    async def answer(self, request: m.Request, index: int) -> m.Answer:
+    async def answer(self, request: m.GenerationRequest, index: int) -> m.Answer:
         """Each answer is a request of its own, with its own seed. vLLM's prefix cache shares their prompt."""
         sampling, stops = self._setup.settings.sampling, self._setup.stop_tokens
         # Every value is sent, or the server's defaults would fill it in.

@@ -16,7 +16,7 @@ import psutil
 
 from nibble.core.errors import NibbleError
 from nibble.trainer.inference.vllm.command import find_command, serve_arguments, serve_environment
-from nibble.trainer.messages import Setup
+from nibble.trainer.messages import WorkerSetup
 
 _START_SECONDS = {True: 3600.0, False: 120.0}  # for its own server, which may download and compile, and for another
 _HEALTH_SECONDS = 300.0  # of silence, after which a server counts as dead
@@ -28,8 +28,8 @@ class ServerLostError(Exception):
     """It died, hung or was left half loaded. Only a new one will do."""
 
 
-class Server:
-    def __init__(self, setup: Setup) -> None:
+class VllmServer:
+    def __init__(self, setup: WorkerSetup) -> None:
         addresses = setup.settings.placement.servers
         self.own, self._log = not addresses, setup.out / "logs" / f"{setup.role}.log"
         self._process: subprocess.Popen[bytes] | None = None
@@ -43,7 +43,7 @@ class Server:
             trust_env=False,
         )
 
-    def _start(self, setup: Setup) -> str:
+    def _start(self, setup: WorkerSetup) -> str:
         command = find_command(setup.settings.placement.vllm)
         if command is None:
             raise NibbleError("this machine has no `vllm` command; install it on every node")

@@ -9,15 +9,15 @@ from multiprocessing.connection import Connection
 
 from nibble.core.processes import STACK_SIGNAL
 from nibble.trainer import messages as m
-from nibble.trainer.inference.vllm.engine import Engine
-from nibble.trainer.inference.vllm.server import Server, ServerLostError
-from nibble.trainer.worker_process import working
+from nibble.trainer.inference.vllm.engine import VllmEngine
+from nibble.trainer.inference.vllm.server import ServerLostError, VllmServer
+from nibble.trainer.worker_process import worker_process
 
 _PROGRESS_SECONDS = 10.0
 
 
 def main(connection: Connection) -> None:
-    with working(connection) as setup:
+    with worker_process(connection) as setup:
         with contextlib.suppress(ValueError):  # each answer under way holds a socket
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         try:
@@ -29,16 +29,16 @@ def main(connection: Connection) -> None:
             raise group.exceptions[0] from None
 
 
-async def _run(connection: Connection, setup: m.Setup) -> None:
-    server = Server(setup)
+async def _run(connection: Connection, setup: m.WorkerSetup) -> None:
+    server = VllmServer(setup)
     faulthandler.unregister(STACK_SIGNAL)  # the server's stacks say more than this process's
     asyncio.get_running_loop().add_signal_handler(STACK_SIGNAL, server.abort_with_stacks)
     await server.wait_until_up()
-    engine, readable = Engine(server, setup), asyncio.Event()
+    engine, readable = VllmEngine(server, setup), asyncio.Event()
     answering: set[asyncio.Task[None]] = set()
     aborted: list[m.Answer] | None = None
 
-    async def answer(request: m.Request, index: int) -> None:
+    async def answer(request: m.GenerationRequest, index: int) -> None:
         found = await engine.answer(request, index)
         connection.send(m.Generated([found])) if aborted is None else aborted.append(found)
 
@@ -51,7 +51,7 @@ async def _run(connection: Connection, setup: m.Setup) -> None:
                 connection.send(m.Progress())
 
     await engine.begin()
-    connection.send(m.Loaded(engine.version, await engine.probe()))
+    connection.send(m.WeightsLoaded(engine.version, await engine.probe()))
     loop = asyncio.get_running_loop()
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(server.watch())
@@ -67,9 +67,9 @@ async def _run(connection: Connection, setup: m.Setup) -> None:
                         for index in range(len(request.seeds)):
                             answering.add(task := tasks.create_task(answer(request, index)))
                             task.add_done_callback(answering.discard)
-                case m.Load(version, weights):
+                case m.LoadWeights(version, weights):
                     await engine.load(version, weights)
-                    connection.send(m.Loaded(version, await engine.probe()))
+                    connection.send(m.WeightsLoaded(version, await engine.probe()))
                 case m.Abort():
                     aborted = []
                     while answering:  # a request may reach the server just after the order
