@@ -7,18 +7,16 @@ import http.client
 import json
 import queue
 import threading
-import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
+from nibble.core.retries import RequestError, retrying
 from nibble.core.secrets import redact
 from nibble.detect.announcements import Announcement
 
-_WAITS = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 60, 60)  # seconds between attempts
-_TIMEOUT = 10.0
-_WORTH_RETRYING = (408, 425, 429)  # and every 5xx
+_TIMEOUT = 10.0  # seconds for one attempt
 
 
 class Webhook:
@@ -49,24 +47,21 @@ class Webhook:
     def _work(self) -> None:
         while item := self._queue.get():
             key, body = item
-            if problem := self._deliver(body):
-                self._say(f"an alarm did not reach the webhook ({problem}); check monitor.webhook")
-            elif self._sent:
+            try:
+                self._deliver(body)
+            except RequestError as error:
+                self._say(f"an alarm did not reach the webhook ({error}); check monitor.webhook")
+                continue
+            if self._sent:
                 with contextlib.suppress(OSError), self._sent.open("a") as file:
                     print(key, file=file)
 
-    def _deliver(self, body: bytes) -> str | None:
-        for wait in (0, *_WAITS):
-            time.sleep(wait)
-            try:
-                request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
-                urllib.request.urlopen(request, timeout=_TIMEOUT).close()
-            except urllib.error.HTTPError as error:
-                problem = f"HTTP {error.code}"
-                if error.code < 500 and error.code not in _WORTH_RETRYING:
-                    break
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                problem = type(getattr(error, "reason", error)).__name__
-            else:
-                return None
-        return problem
+    @retrying(attempts=13, seconds=180)
+    def _deliver(self, body: bytes) -> None:
+        try:  # with urllib, because httpx would log the secret address
+            request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
+            urllib.request.urlopen(request, timeout=_TIMEOUT).close()
+        except urllib.error.HTTPError as error:
+            raise RequestError(f"HTTP {error.code}", error.code, error.headers["retry-after"]) from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise RequestError(type(getattr(error, "reason", error)).__name__) from None

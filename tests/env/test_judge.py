@@ -8,9 +8,9 @@ import time
 import pytest
 
 import nibble
+from nibble.core import retries
 from nibble.core.fingerprint import env_fingerprint
 from nibble.env import Judge
-from nibble.env.rewards import judge
 from nibble.env.workers.preflight import check_services
 from tests.env.grading import all_of, endings, grade_all, graders_for, task
 from tests.servers import completion, in_turn, serving
@@ -25,7 +25,7 @@ def judge_at(server, **options):
 
 @pytest.fixture
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(judge, "pause", lambda *_: 0)
+    monkeypatch.setattr(retries, "_FIRST_WAIT", 0)
 
 
 def test_a_rate_limit_is_waited_out_and_the_reasoning_is_recorded_but_not_the_key(tmp_path):

@@ -2,17 +2,16 @@
 
 import base64
 import functools
-import time
 from typing import Any
 
 import httpx
 
 from nibble.core.errors import SandboxError
-from nibble.env.retries import is_passing, pause
+from nibble.core.retries import RequestError, retrying
 from nibble.env.sandbox.programs import Execution, Limit, Limits, Program, finished
 
 _MARGIN = 10.0  # seconds beyond the program's own, for the service's queue and the network
-_RETRIES = 2
+_ATTEMPTS = 3
 
 
 def run_remote(url: str, program: Program, limits: Limits) -> Execution:
@@ -24,7 +23,11 @@ def run_remote(url: str, program: Program, limits: Limits) -> Execution:
         "run_timeout": limits.seconds,
         "memory_limit_MB": limits.memory_bytes // 2**20,
     }
-    reply = _post(url.rstrip("/").removesuffix("/run_code") + "/run_code", request, limits.seconds + _MARGIN)
+    url, seconds = url.rstrip("/").removesuffix("/run_code") + "/run_code", limits.seconds + _MARGIN
+    try:
+        reply = retrying(_ATTEMPTS, seconds)(_post)(url, request, seconds)
+    except RequestError as error:
+        raise SandboxError(f"the remote sandbox {error}; check Sandbox(url=...) and the service") from None
     try:
         return _read(reply.json(), limits)
     except (ValueError, TypeError, KeyError, AttributeError):
@@ -37,23 +40,16 @@ def _client() -> httpx.Client:
 
 
 def _post(url: str, request: dict[str, Any], seconds: float) -> httpx.Response:
-    for attempt in range(_RETRIES + 1):
-        reply = None
-        try:
-            reply = _client().post(url, json=request, timeout=seconds)
-        except httpx.TimeoutException:
-            raise SandboxError(f"the remote sandbox did not reply within {seconds:g} s") from None
-        except httpx.HTTPError as error:
-            problem = f"cannot be reached ({type(error).__name__}: {error})"
-        else:
-            if reply.is_success:
-                return reply
-            problem = f"replied with HTTP {reply.status_code}"
-        wait = pause(attempt, reply)
-        if attempt == _RETRIES or wait > _MARGIN or not is_passing(reply):
-            break
-        time.sleep(wait)
-    raise SandboxError(f"the remote sandbox {problem}; check Sandbox(url=...) and the service")
+    try:
+        reply = _client().post(url, json=request, timeout=seconds)
+    except httpx.TimeoutException:
+        raise SandboxError(f"the remote sandbox did not reply within {seconds:g} s") from None
+    except httpx.HTTPError as error:
+        raise RequestError(f"cannot be reached ({type(error).__name__}: {error})") from None
+    if not reply.is_success:
+        status = reply.status_code
+        raise RequestError(f"replied with HTTP {status}", status, reply.headers.get("retry-after"))
+    return reply
 
 
 def _read(reply: dict[str, Any], limits: Limits) -> Execution:
