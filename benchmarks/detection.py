@@ -16,7 +16,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from benchmarks.plots import CanarySet as Plot
+from benchmarks.plots import Panel as Plot
 from benchmarks.plots import write_svg
 from nibble.detect import Detector
 from nibble.detect.canaries import GraderWatch, Regrade

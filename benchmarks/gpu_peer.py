@@ -16,8 +16,9 @@ from typing import Any
 from nibble.config.models import SHORT_NAMES
 from nibble.env import math_reward
 from nibble.env.datasets.loading import load_dataset
-from nibble.trainer.inference.vllm.command import QUIET, find_command
+from nibble.trainer.inference.vllm.command import QUIET
 from nibble.trainer.placement.dry_run import plan_only
+from nibble.trainer.placement.vllm_command import find_command
 
 MODEL, LIMIT, UPDATES, PROMPTS, ANSWERS = SHORT_NAMES["r1-distill-qwen-1.5b"], 32_768, 15, 64, 8
 _CONTEXT = LIMIT + 2048

@@ -18,8 +18,8 @@ from nibble.core.errors import ConfigError, NibbleError
 from nibble.core.fingerprint import config_fingerprint, env_fingerprint
 from nibble.core.keys import KeyFile
 from nibble.core.ledger.manifests import Status
+from nibble.core.logs import log
 from nibble.core.open_run import JOIN_TIMEOUT, OpenRequest
-from nibble.core.terminal import say
 from nibble.detect import Alarm
 from nibble.detect.canary_set import Canary, CanarySet
 from nibble.detect.state_file import StateFile
@@ -36,7 +36,7 @@ class Recorder(recorder.LedgerRecorder):
         self._board = StateFile(self.path) if monitor else None
         self._canaries = canaries if request.rank == 0 else None
         self._on_graded = self._canaries.offer if self._canaries else None
-        self._supervisor = MonitorSupervisor(self.path, monitor.webhook, say) if monitor and request.rank == 0 else None
+        self._supervisor = MonitorSupervisor(self.path, monitor.webhook) if monitor and request.rank == 0 else None
         self._owner = os.getpid()
 
     @property
@@ -85,7 +85,7 @@ class _Canaries:
                 self._panel.add(number, env, reward, (kept["completion"], row))
             elif not self._told:
                 self._told = True
-                say(f"cannot use a rollout as a canary: {unmet.partition(';')[0]}; pass that field to `log`")
+                log.warning(f"cannot use a rollout as a canary: {unmet.partition(';')[0]}; pass that field to `log`")
 
     def grade(self) -> list[tuple[int, dict[str, Any]]]:
         with self._mutex:

@@ -47,7 +47,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vllm():
     """The command: NIBBLE_TEST_VLLM, or the one on PATH."""
-    from nibble.trainer.inference.vllm.command import find_command
+    from nibble.trainer.placement.vllm_command import find_command
 
     if command := find_command(os.environ.get("NIBBLE_TEST_VLLM")):
         return command

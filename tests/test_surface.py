@@ -13,7 +13,6 @@ import typer
 
 import nibble
 from nibble.api import regrade
-from nibble.api.prepare import Job
 from nibble.api.run import Fingerprints
 from nibble.audit.importers.ledger import Imported
 from nibble.audit.publish import Published
@@ -29,6 +28,7 @@ from nibble.core.outcomes import Fault, Outcome
 from nibble.core.rollout import Rollout
 from nibble.env.datasets.rows import Row
 from nibble.env.grades import Grade
+from nibble.trainer.job import Job
 from nibble.trainer.placement.plan import Plan
 from nibble.trainer.serve import bodies
 from nibble.trainer.serve.routes import make_app
@@ -129,7 +129,7 @@ def commands():
 
 
 def routes():
-    for route in make_app(*[Mock()] * 5, None).routes:
+    for route in make_app(Mock(), 1, None).routes:
         yield from (f"{method} {route.path}" for method in route.methods)
     for body in (bodies.Completion, bodies.Training, bodies.Scored):
         yield from (f"body {body.__name__}.{name}" for name in body.model_fields)

@@ -77,7 +77,7 @@ def decoding(task: Task, folder: Path) -> dict[str, float]:
         prompts = np.random.default_rng(0).integers(shape.vocabulary, size=(task.sequences, context), dtype=np.int32)
         for number, prompt in enumerate(prompts):
             engine.add(GenerationRequest(number, prompt, ((number,),)))
-        while len(engine.so_far(range(task.sequences))) < task.sequences:
+        while engine.running < task.sequences:
             engine.step()
         seconds = statistics.median(task.timed(engine.step) for _ in range(_DECODING_STEPS))
         engine.abort()

@@ -3,71 +3,34 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nibble.backends.bundled import Bundled
 from nibble.backends.registry import find_backend, ignored, in_force
 from nibble.config.algorithms import PickledFunction
 from nibble.config.defaults import clashes, with_defaults
-from nibble.config.environments import EnvironmentSpec, EnvironmentSpecs, Problems, load_environments
+from nibble.config.environments import EnvironmentSpecs, Problems, load_environments
+from nibble.config.machine import this_machine
 from nibble.config.models import Model, find_model
 from nibble.config.settings import Settings
 from nibble.config.upgrades import with_earlier_defaults, without_new_defaults
 from nibble.config.validation import read_settings
 from nibble.core.errors import ConfigError, NibbleError
 from nibble.core.extras import require
-from nibble.core.fingerprint import Fingerprint, config_fingerprint, env_fingerprint
+from nibble.core.fingerprint import config_fingerprint, env_fingerprint
 from nibble.core.ledger.layout import LEDGER
 from nibble.core.open_run import check_free
-from nibble.env.datasets.rows import Row
 from nibble.env.environments import roots
 from nibble.env.rewards.loading import load_named
 from nibble.trainer import checkpoints
-
-if TYPE_CHECKING:
-    from nibble.env.workers.graders import GraderLimits
-    from nibble.env.workers.pickling import PickledEnvironments
-    from nibble.trainer.placement.plan import Plan
+from nibble.trainer.job import Job
+from nibble.trainer.placement import placing
 
 _FLAGS = ("resume", "allow_changes")
-
-
-@dataclass(frozen=True)
-class Job:
-    settings: Settings  # with every default filled in
-    placed: "Plan | None"  # only the bundled trainer follows a plan
-    model: Model
-    sources: EnvironmentSpecs
-    code: "PickledEnvironments"
-    monitored: bool
-    resume: bool
-    allow_changes: bool
-    out: Path
-    cores: int
-    config: Fingerprint
-    env: Fingerprint
-
-    @property
-    def plan(self) -> "Plan":
-        assert self.placed is not None
-        return self.placed
-
-    @property
-    def rows(self) -> Sequence[Row]:
-        return self.sources[None].dataset.rows
-
-    @property
-    def allowance(self) -> "GraderLimits":
-        from nibble.env.workers.graders import GraderLimits
-
-        grading = self.settings.grading
-        return GraderLimits(
-            grading.workers, grading.timeout, self.settings.turns.timeout, grading.gigabytes, grading.concurrency
-        )
 
 
 def require_training_stack() -> None:
@@ -75,73 +38,100 @@ def require_training_stack() -> None:
 
 
 def prepare(arguments: Mapping[str, Any]) -> Job:
-    """Raises `ConfigError` with every problem. Loads no weights and creates nothing."""
-    require_training_stack()
-    from nibble.env.workers.pickling import by_value, pack
+    """Returns the job that these arguments describe, or raises `ConfigError` with every problem in them.
 
+    It loads no weights and creates nothing.
+    """
+    require_training_stack()
+    from nibble.env.workers.pickling import pack
+
+    # Read each argument by itself.
     given, mistakes = read_settings(arguments)
     problems = Problems(mistakes)
     resume, allow_changes = read_flags(arguments, problems)
-    own = {
-        name: problems.load(f"loss.{name}", _own_function, value)
-        for name, value in (("advantage", given.loss.advantage), ("objective", given.loss.objective))
-        if callable(value) or ".py:" in value
-    }
-    shipped = {name: PickledFunction(problems.load(f"loss.{name}", by_value, own[name]) or b"") for name in own}
-    given = given.model_copy(update={"loss": given.loss.model_copy(update=shipped)})
+    given, loss_functions = _with_loss_functions(given, problems)
     model = problems.load("model", find_model, arguments.get("model"), "'smollm2-135m'")
     before = len(problems)
-    sources, environments = load_environments(arguments, given.eval.dataset, problems)
-    whole = len(problems) == before
+    specs, environments = load_environments(arguments, given.eval.dataset, problems)
+    unused = list(_unused_settings(given, specs)) if len(problems) == before else []
     code = problems.load("envs" if arguments.get("envs") else "reward", pack, environments)
     out = problems.load("out", partial(run_folder, resume=resume), arguments.get("out"))
-
-    backend = problems.load("backend", find_backend, given.backend) or find_backend("bundled")
+    backend = problems.load("backend", find_backend, given.backend) or Bundled()
     problems |= dict(ignored(backend, f"the backend {given.backend}", given, arguments))
-    machine = backend._hardware(given, problems)
+
+    # Fill in the defaults, and check the settings against each other.
+    machine = placing.find_hardware(given, problems) if isinstance(backend, Bundled) else this_machine()
     given = with_earlier_defaults(given, out, allow_changes) if resume and out else given
-    settings = with_defaults(given, model, sum(len(source.dataset.rows) for source in sources.values()), machine)
+    settings = with_defaults(given, model, sum(len(spec.dataset.rows) for spec in specs.values()), machine)
     problems |= dict(backend.problems(settings))
     settings = settings.changed(backend.fixed)
     mistyped = [f" {name}" for name in problems if "." in name]
-    for field, problem in [*clashes(settings, model, machine), *(_idle(given, sources) if whole else ())]:
-        if not any(name in problem for name in mistyped):  # else it clashes with a stand-in
+    for field, problem in [*clashes(settings, model, machine), *unused]:
+        if not any(name in problem for name in mistyped):  # a mistyped setting has its default, which may clash
             problems.setdefault(field, problem)
-    turns = any(source.has_turns for source in sources.values())
-    settings, plan = backend._placed(settings, model, machine, turns, problems)
+
+    # Place the learner and the engines on the hardware.
+    plan = None
+    if isinstance(backend, Bundled):
+        has_turns = any(spec.has_turns for spec in specs.values())
+        settings, plan = placing.place(settings, model, machine, placing.find_software(settings), has_turns, problems)
     if resume and out and (made := max(checkpoints.saved(out), default=0)) > settings.schedule.updates:
-        problems.setdefault("schedule.updates", f"the run has made {made} already; raise it")
+        problems.setdefault("schedule.updates", f"the run has made {made} updates already; raise it")
     if problems or not (model and code):
         raise ConfigError(f"{field}: {problem}" for field, problem in problems.items())
 
     settings = settings.changed({"eval.dataset": None})
     monitored = arguments.get("monitor") is not False
-    config: dict[str, Any] = settings.model_dump(exclude={"loss": set(own)}) | ({} if monitored else {"monitor": False})
-    config["loss"] |= dict.fromkeys(own, "own")
-    config["model"] = model.identity()
-    if None in sources:
-        config["dataset"], config["eval"]["dataset"] = (sources[None].identity()[key] for key in ("dataset", "eval"))
-    else:
-        config["envs"] = {name: source.identity() for name, source in sources.items()}
+    config = _signed_config(settings, model, specs, loss_functions) | ({} if monitored else {"monitor": False})
     return Job(
         settings=settings,
-        placed=plan,
         model=model,
-        sources=sources,
+        environments=specs,
         code=code,
-        monitored=monitored,
+        placement=plan,
+        out=out or new_folder(model),
         resume=resume,
         allow_changes=allow_changes,
-        out=out or new_folder(model),
+        monitored=monitored,
         cores=machine.cores,
-        config=config_fingerprint(without_new_defaults(in_force(backend, config))),
-        env=env_fingerprint(**roots(environments), **own),
+        config_fingerprint=config_fingerprint(without_new_defaults(in_force(backend, config))),
+        env_fingerprint=env_fingerprint(**roots(environments), **loss_functions),
     )
 
 
-def _idle(given: Settings, sources: Mapping[str | None, EnvironmentSpec]) -> Iterator[tuple[str, str]]:
-    """Settings that these environments would leave unused."""
-    every, default = sources.values(), Settings()
+def _with_loss_functions(given: Settings, problems: Problems) -> tuple[Settings, dict[str, Any]]:
+    """Loads the user's own advantage and objective. Returns settings that hold them pickled, and the functions."""
+    from nibble.env.workers.pickling import by_value
+
+    functions = {
+        name: problems.load(f"loss.{name}", load_named, value) if isinstance(value, str) else value
+        for name, value in (("advantage", given.loss.advantage), ("objective", given.loss.objective))
+        if callable(value) or ".py:" in value
+    }
+    pickled = {
+        f"loss.{name}": PickledFunction(problems.load(f"loss.{name}", by_value, function) or b"")
+        for name, function in functions.items()
+    }
+    return given.changed(pickled), functions
+
+
+def _signed_config(
+    settings: Settings, model: Model, specs: EnvironmentSpecs, loss_functions: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the settings as the ledger holds them, with digests in place of the model and the datasets."""
+    config: dict[str, Any] = settings.model_dump(exclude={"loss": set(loss_functions)})
+    config["loss"] |= dict.fromkeys(loss_functions, "own")
+    config["model"] = model.identity()
+    if None in specs:
+        config["dataset"], config["eval"]["dataset"] = (specs[None].identity()[key] for key in ("dataset", "eval"))
+    else:
+        config["envs"] = {name: spec.identity() for name, spec in specs.items()}
+    return config
+
+
+def _unused_settings(given: Settings, specs: EnvironmentSpecs) -> Iterator[tuple[str, str]]:
+    """Yields each setting that the user changed and these environments would not use, with the reason."""
+    every, default = specs.values(), Settings()
     unused = [
         (
             "eval",
@@ -169,6 +159,7 @@ def _idle(given: Settings, sources: Mapping[str | None, EnvironmentSpec]) -> Ite
 
 
 def read_flags(arguments: Mapping[str, Any], problems: Problems) -> tuple[bool, bool]:
+    """Returns the values of `resume` and `allow_changes`."""
     resume, allow_changes = (problems.load(name, _flag, arguments.get(name)) or False for name in _FLAGS)
     if resume and arguments.get("out") is None:
         problems["resume"] = "there is no run to go on with; give its folder as out"
@@ -183,11 +174,8 @@ def _flag(value: object) -> bool:
     return value
 
 
-def _own_function(value: object) -> object:
-    return load_named(value) if isinstance(value, str) else value
-
-
 def run_folder(out: object, resume: bool) -> Path:
+    """Returns `out` as an absolute path. Raises `NibbleError` if a run cannot be written there."""
     if not isinstance(out, str | os.PathLike) or not str(out).strip():
         raise NibbleError(f"got {out!r:.60}; it must be a folder's path")
     path = Path(out).expanduser().absolute()
@@ -197,6 +185,7 @@ def run_folder(out: object, resume: bool) -> Path:
 
 
 def new_folder(model: Model) -> Path:
+    """Returns an unused path under runs/, named for the model and the time."""
     name = re.sub(r"[^\w.-]+", "-", Path(model.source).name.lower())
     stem = Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}").absolute()
     candidates = (stem if n == 1 else stem.with_name(f"{stem.name}-{n}") for n in itertools.count(1))

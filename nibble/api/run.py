@@ -1,30 +1,19 @@
-"""A run, as a reader has it: finished or live, one's own or a stranger's."""
+"""The public `Run`, which adds publishing, reports and live views to a stored run."""
 
-import itertools
-import json
 import os
 import subprocess
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from nibble.audit.location import Location
-from nibble.audit.verify.verdict import Verdict, periods, verify
+from nibble.audit.stored_run import RunPath, StoredRun, open_all
+from nibble.audit.verify.fingerprints import Fingerprints
 from nibble.core import keys
 from nibble.core.errors import LedgerError
-from nibble.core.fingerprint import Fingerprint
-from nibble.core.ledger import disk, layout
-from nibble.core.ledger.inspection import Inspection, OnBatch, inspect
-from nibble.core.ledger.layout import DamageError
-from nibble.core.ledger.readback import seal_reason
-from nibble.core.ledger.reader import Reader
 from nibble.core.records import whole_number
-from nibble.core.terminal import one_line
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,120 +21,11 @@ if TYPE_CHECKING:
     from nibble.audit.publish import Published
     from nibble.audit.report.summary import Report
 
-RunPath = str | os.PathLike[str]
+__all__ = ["Fingerprints", "Run", "open", "sql"]
 
 
-@dataclass(frozen=True)
-class Fingerprints:
-    """The settings and code of a stretch of a run. `first_step` is None until it has one."""
-
-    config: Fingerprint
-    env_digest: str
-    env: Fingerprint | None  # None in a copy that withholds it
-    env_partial: bool
-    first_step: int | None
-
-
-class Run:
-    """Every answer is as of the newest commit, so the same object can be asked again while a run goes on."""
-
-    def __init__(self, path: RunPath) -> None:
-        self.path = Path(path).expanduser().absolute()
-        self._location = Location(self.path)
-        self._mutex = threading.RLock()
-        self._reader: Reader | None = None
-        self._inspections: dict[bool, Inspection] = {}  # the last, by whether it was deep
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({str(self.path)!r})"
-
-    @property
-    def id(self) -> str:
-        return self._latest().history.start.run
-
-    @property
-    def status(self) -> str:
-        """`open` until the run is sealed, then `finished`, `stopped` or `failed`."""
-        seal = self._latest().history.seal
-        return seal.status if seal else "open"
-
-    @property
-    def reason(self) -> str | None:
-        """Why the run ended, if its seal says."""
-        with self._mutex:
-            return seal_reason(self._latest())
-
-    @property
-    def started(self) -> datetime:
-        return datetime.fromisoformat(self._latest().history.start.time)
-
-    @property
-    def config(self) -> dict[str, Any]:
-        """The settings that the run has now, as its config fingerprint holds them."""
-        reader = self._latest()
-        name = reader.history.sessions[-1].opening.config.file
-        try:
-            return dict(json.loads(reader.data(name))["settings"])
-        except (ValueError, TypeError, KeyError, RecursionError):
-            raise DamageError(name, "is not a manifest of settings") from None
-
-    @property
-    def checkpoint(self) -> Path | None:
-        """The folder of the newest checkpoint that nibble saved, which `from_pretrained` loads. A copy has none."""
-        folder = self._location.run_folder
-        return folder and max((folder / "checkpoints").glob("step-*"), default=None)
-
-    def fingerprints(self) -> list[Fingerprints]:
-        """One item, and one more for each resume that changed the settings or the code."""
-        reader = self._latest()
-        refs = {
-            ref.digest: ref
-            for session in reader.history.sessions
-            for ref in (session.opening.config, session.opening.env)
-        }
-
-        def load(digest: str) -> Fingerprint:
-            return Fingerprint(reader.data(refs[digest].file), refs[digest].partial)
-
-        return [
-            Fingerprints(
-                config=load(period.config),
-                env_digest=period.env,
-                env=None if layout.fingerprint_file(period.env) in reader.withheld else load(period.env),
-                env_partial=refs[period.env].partial,
-                first_step=period.first_step,
-            )
-            for period in periods(reader.history)
-        ]
-
-    def verify(
-        self,
-        key: keys.KeyFile | None = None,
-        *,
-        since: "RunPath | Run | None" = None,
-        deep: bool = False,
-        checkpoints: bool = False,
-        progress: OnBatch | None = None,
-    ) -> Verdict:
-        """Checks every file. A damaged run gives a verdict with problems, not an exception.
-
-        Args:
-            key: The public key that must have signed, or a file that holds it.
-            since: An earlier copy, or its `checkpoint` file, that this run must extend.
-            deep: Also decode all text, and check it against the signer's commitments.
-            checkpoints: Also check the saved weights against their recorded digests.
-            progress: Called with the batches done and the batches in all.
-        """
-        expected = None if key is None else keys.public_key(key)
-        earlier = since.path if isinstance(since, Run) else None if since is None else Path(since).expanduser()
-        return verify(self._location, expected, earlier, deep=deep, checkpoints=checkpoints, progress=progress)
-
-    def sql(self, query: str) -> "pd.DataFrame":
-        """Verifies what is new or was touched, then runs the query. docs/queries.md has the tables."""
-        from nibble.audit.query.sql import execute, to_frame
-
-        with execute(self._verified("queried"), query) as result:
-            return to_frame(result)
+class Run(StoredRun):
+    """A run to verify, query, publish, report on or watch. It may be finished or still going."""
 
     def publish(
         self,
@@ -180,7 +60,7 @@ class Run:
         name = (self._location.run_folder or self.path).resolve().name
 
         def finish(copy: Path) -> None:
-            add_pages(Run(copy), name)
+            add_pages(StoredRun(copy), name)
 
         return publish(reader, target, finish, withhold_text=withhold_text, keep=chosen, key=key, warn=warn)
 
@@ -225,36 +105,6 @@ class Run:
 
         watch(self, alive=self._alive)
 
-    def _alive(self) -> bool:
-        """Whether a writer still holds the run."""
-        folder = self._location.run_folder
-        return folder is not None and disk.is_held(disk.rank_lock(folder, 0))
-
-    def _latest(self) -> Reader:
-        """The signed history. Data files are checked when they are read."""
-        with self._mutex:
-            reader, self._reader = self._reader or Reader(self._location.ledger), None
-            reader.advance()  # if it raises, the half-read history is dropped
-            self._reader = reader
-            return reader
-
-    def _verified(self, purpose: str) -> Reader:
-        reader = self._inspected(purpose, deep=True).reader
-        assert reader is not None
-        return reader
-
-    def _inspected(self, purpose: str, *, deep: bool) -> Inspection:
-        with self._mutex:
-            found = inspect(self._location.ledger, deep=deep, earlier=self._inspections.get(deep))
-            self._inspections[deep] = found
-        if found.problems or found.reader is None:
-            more = f" (and {len(found.problems) - 1:,} more)" if found.problems[1:] else ""
-            raise LedgerError(
-                f"{self.path} fails verification, so it is not {purpose}: "
-                f"{one_line(str(found.problems[0]))}{more}; get a fresh copy, or see `nibble verify --deep`"
-            )
-        return found
-
     def _rollout_ids(self, given: Iterable[int]) -> set[int]:
         ids = {whole_number("keep", number) for number in given}
         if ids:
@@ -276,14 +126,3 @@ def sql(runs: Iterable[RunPath | Run], query: str) -> "pd.DataFrame":
     opened = open_all(runs)
     with execute({name: run._verified("queried") for name, run in opened.items()}, query) as result:
         return to_frame(result)
-
-
-def open_all(runs: Iterable[RunPath | Run]) -> dict[str, Run]:
-    """By the shortest ends of their paths that tell them apart."""
-    given = [runs] if isinstance(runs, str | os.PathLike | Run) else list(runs)
-    opened = [run if isinstance(run, Run) else Run(run) for run in given]
-    paths = [(run._location.run_folder or run.path).resolve() for run in opened]
-    if not paths or len(set(paths)) < len(paths):
-        raise LedgerError("give at least one run, and each run once")
-    depth = next(n for n in itertools.count(1) if len({path.parts[-n:] for path in paths}) == len(paths))
-    return {one_line(str(Path(*path.parts[-depth:]))): run for path, run in zip(paths, opened, strict=True)}

@@ -1,10 +1,11 @@
-"""The process that owns a run: it has the backend check and train, between opening the ledger and sealing it.
+"""The process that owns a run: it has the backend check the job, opens the ledger, trains, and seals the ledger.
 
-It receives one `Job`, and answers `Refused`; or `Started`, any number of `Said`, and `Ended`. SIGTERM, or a closed
-connection, asks it to stop at a checkpoint.
+`main` receives one `Job` from the user's process. It replies with `Refused`, or with `Started` and later `Ended`,
+and sends its log records along the way. SIGTERM, or a closed connection, asks it to stop at a checkpoint.
 """
 
 import contextlib
+import logging
 import os
 import signal
 import threading
@@ -13,14 +14,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from nibble.api.prepare import Job
-from nibble.backends.protocol import Backend, Ended, Said, Session, Stop
+from nibble.backends.protocol import Backend, Session
 from nibble.backends.registry import find_backend
 from nibble.core.errors import ConfigError, NibbleError
+from nibble.core.logs import log
 from nibble.core.open_run import OpenRequest
 from nibble.core.processes import name_this_process
 from nibble.core.recorder import LedgerRecorder
 from nibble.detect.supervisor import MonitorSupervisor
+from nibble.trainer.job import Job
+from nibble.trainer.shutdown import Ended, Shutdown
 
 
 @dataclass(frozen=True)
@@ -34,70 +37,91 @@ class Refused:
 class Started:
     """The ledger is open."""
 
-    warnings: tuple[str, ...]
+
+@dataclass(frozen=True)
+class Logged:
+    """A log record, for the logger in the user's process."""
+
+    level: int
+    text: str
 
 
-def main(connection: Connection) -> None:
-    job: Job = connection.recv()
-    backend, mutex = find_backend(job.settings.backend), threading.Lock()
-
-    def send(message: object) -> None:
-        with mutex, contextlib.suppress(OSError):
-            connection.send(message)
-
-    try:
-        last = _host(connection, job, backend, send)
-    finally:
-        backend.close(job)
-    send(last)
-    os._exit(0)  # all is sealed and said, and taking torch apart would keep the user waiting
-
-
-def _host(connection: Connection, job: Job, backend: Backend, send: Callable[[object], None]) -> Refused | Ended:
-    session = Session(job, lambda line: send(Said(line)))
-
-    def from_monitor(line: str) -> None:
-        session.say(line)
-        session._tell(Said(line))
-
-    def when_closed() -> None:
-        with contextlib.suppress(EOFError, OSError):
-            connection.recv()
-        session._tell(Stop("the process that started it has gone", asked=False))
-
-    try:
-        warnings = (*(told for source in job.sources.values() for told in source.warnings), *backend.check(job))
-        name_this_process("nibble-driver")
-        # Until here SIGTERM kills this process, which has created nothing.
-        signal.signal(signal.SIGTERM, lambda *_: session._tell(Stop("asked to stop")))
-        request = OpenRequest(job.out, job.config, job.env, job.settings.monitor.rule, job.resume, job.allow_changes)
-        recorder = session.recorder = LedgerRecorder(request)
-    except NibbleError as error:
-        return Refused(error.problems if isinstance(error, ConfigError) else (f"out: {error}",))
-    threading.Thread(target=when_closed, daemon=True).start()
-    send(Started(warnings))
-    monitor = MonitorSupervisor(job.out, job.settings.monitor.webhook, from_monitor) if job.monitored else None
-    ended = _train(job, backend, session, warnings)
-    try:
-        recorder.close(ended.status, ended.reason)
-    except NibbleError as error:
-        ended = Ended("failed", str(error))
-    if monitor:
-        monitor.finish()
-    return ended
+def run_job(job: Job, backend: Backend, shutdown: Shutdown, on_started: Callable[[], None]) -> Ended:
+    """Runs a job in this process, and returns how it ended. Raises `ConfigError` if it cannot start."""
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(backend.close, job)
+        try:
+            warnings = [*(text for spec in job.environments.values() for text in spec.warnings), *backend.check(job)]
+            name_this_process("nibble-driver")
+            # Until here SIGTERM kills this process, which has created nothing.
+            signal.signal(signal.SIGTERM, lambda *_: shutdown.ask_to_stop())
+            fingerprints, rule = (job.config_fingerprint, job.env_fingerprint), job.settings.monitor.rule
+            recorder = LedgerRecorder(OpenRequest(job.out, *fingerprints, rule, job.resume, job.allow_changes))
+        except ConfigError:
+            raise
+        except NibbleError as error:
+            raise ConfigError(f"out: {error}") from None
+        for warning in warnings:
+            log.warning(f"warning: {warning}")
+        on_started()
+        if job.monitored:
+            cleanup.callback(MonitorSupervisor(job.out, job.settings.monitor.webhook).finish)
+        ended = _train(job, backend, Session(job, recorder, shutdown), warnings)
+        try:
+            recorder.close(ended.status, ended.reason)
+        except NibbleError as error:
+            return Ended("failed", str(error))
+        return ended
 
 
-def _train(job: Job, backend: Backend, session: Session, warnings: tuple[str, ...]) -> Ended:
+def _train(job: Job, backend: Backend, session: Session, warnings: list[str]) -> Ended:
+    """Returns how the training ended. An exception fails the run, even one that was already stopping."""
     try:
         (job.out / "logs").mkdir(exist_ok=True)
         for warning in warnings:
             session.recorder.event("warning", message=warning)
-        ended = backend.train(job, session)
-        return ended or (Ended("stopped", session._stop.reason) if session._stop else Ended("finished"))
+        return backend.train(job, session) or session.shutdown.ending or Ended("finished")
     except NibbleError as error:
-        return Ended("failed", str(error))
+        return session.shutdown.fail(str(error))
     except Exception as error:  # noqa: BLE001 - whatever went wrong, the ledger is sealed with it
         traceback.print_exc()
-        return Ended("failed", f"{type(error).__name__}: {error}")
+        return session.shutdown.fail(f"{type(error).__name__}: {error}")
     finally:
         session._close()
+
+
+def main(connection: Connection) -> None:
+    job: Job = connection.recv()
+    parent, shutdown = _Parent(connection), Shutdown()
+    log.handlers = [parent]
+    log.setLevel(logging.DEBUG)  # the user's process decides what to show
+
+    def stop_when_parent_goes() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            connection.recv()
+        shutdown.stop("the process that started it has gone")
+
+    def on_started() -> None:
+        threading.Thread(target=stop_when_parent_goes, daemon=True).start()
+        parent.send(Started())
+
+    try:
+        parent.send(run_job(job, find_backend(job.settings.backend), shutdown, on_started))
+    except ConfigError as error:
+        parent.send(Refused(error.problems))
+    os._exit(0)  # the ledger is sealed, and taking torch apart would keep the user waiting
+
+
+class _Parent(logging.Handler):
+    """Sends messages and log records to the user's process, from any thread. They are dropped if it has gone."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection, self._mutex = connection, threading.Lock()
+
+    def send(self, message: object) -> None:
+        with self._mutex, contextlib.suppress(OSError):
+            self._connection.send(message)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(Logged(record.levelno, record.getMessage()))

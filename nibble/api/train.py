@@ -1,24 +1,23 @@
 """`nibble.train`: starts a run in processes of its own, and gives the user a handle on it."""
 
 import atexit
-import contextlib
 import os
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from nibble.api.prepare import Job, prepare
+from nibble.api.prepare import prepare
 from nibble.api.run import Run
-from nibble.api.run_process import Refused, Started
+from nibble.api.run_process import Logged, Refused
 from nibble.audit.live.watch import watch
-from nibble.backends.protocol import Ended, Said
 from nibble.core.errors import ConfigError, NibbleError, RunError
-from nibble.core.processes import ChildProcess, Exited, is_child, openmp_defaults
-from nibble.core.terminal import plain, say
+from nibble.core.logs import log
+from nibble.core.processes import ChildProcess, Exited, is_child, trainer_environment
+from nibble.trainer.job import Job
+from nibble.trainer.shutdown import Ended
 
-_DRIVER = "nibble.api.run_process:main"
-_QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
+_RUN_PROCESS = "nibble.api.run_process:main"
 
 
 def train(
@@ -54,28 +53,25 @@ class TrainingRun(Run):
     """A `Run` that this process started, and so can wait for and stop."""
 
     def __init__(self, job: Job) -> None:
-        self._driver = ChildProcess(_DRIVER, env=_QUIET | openmp_defaults())
+        self._process = ChildProcess(_RUN_PROCESS, env=trainer_environment())
         self._owner = os.getpid()
         self._ended: Ended | None = None
         self._told = False  # whether the user has seen how the run ended
-        self._watching = False
         self._done = threading.Event()
         try:
-            self._driver.send(job)
-            reply = self._driver.connection.recv()
+            self._process.send(job)
+            while isinstance(reply := self._process.connection.recv(), Logged):
+                log.log(reply.level, reply.text)
         except (EOFError, OSError):
-            raise RunError(f"the trainer {self._driver.wait()} before it started; see its output above") from None
+            raise RunError(f"the trainer {self._process.wait()} before it started; see its output above") from None
         except BaseException:
-            self._driver.terminate()  # it seals the ledger, if it has opened it
-            self._driver.wait()
+            self._process.terminate()  # it seals the ledger, if it has opened it
+            self._process.wait()
             raise
         if isinstance(reply, Refused):
-            self._driver.wait()
+            self._process.wait()
             raise ConfigError(reply.problems)
-        assert isinstance(reply, Started)
-        for warning in reply.warnings:
-            say(f"warning: {warning}")
-        self._driver.listen(self._hear)
+        self._process.listen(self._receive)
         atexit.register(self._at_exit)
         super().__init__(job.out)
 
@@ -91,25 +87,22 @@ class TrainingRun(Run):
         if self._ended.status == "failed":
             raise RunError(f"the run in {self.path} failed: {self._ended.reason}")
         if self._ended.early:
-            say(f"stopped early: {self._ended.reason}")
+            log.warning(f"stopped early: {self._ended.reason}")
         return self
 
     def watch(self) -> None:
         """Shows progress until the run ends. Ctrl-C leaves the view, and not the run."""
-        self._watching = True
-        try:  # while the run lasts, its warnings and alarms come from the trainer itself
-            watch(self, self._alive, notices=self._done.is_set(), stopping="Ctrl-C again, or run.stop(), stops it.")
-        finally:
-            self._watching = False
+        # While the run lasts, its warnings and alarms come from the trainer itself.
+        watch(self, self._alive, notices=self._done.is_set(), stopping="Ctrl-C again, or run.stop(), stops it.")
 
     def stop(self) -> Self:
         """Ends the run after the update in hand, with a checkpoint and a sealed ledger. Blocks until then."""
-        self._driver.terminate()
+        self._process.terminate()
         while not self._done.is_set():
             try:
                 self._done.wait()
             except KeyboardInterrupt:
-                self._driver.terminate()  # a second request gives up the checkpoint
+                self._process.terminate()  # a second request gives up the checkpoint
         return self
 
     def __enter__(self) -> Self:
@@ -124,20 +117,19 @@ class TrainingRun(Run):
 
     def _interrupt(self) -> None:
         if not self._done.is_set():
-            say("stopping at a checkpoint. Ctrl-C again stops without one.")
+            log.info("stopping at a checkpoint. Ctrl-C again stops without one.")
             self.stop()
-            say(f"the run in {self.path} is {self.status}.")
+            log.info(f"the run in {self.path} is {self.status}.")
 
-    def _hear(self, message: Said | Ended | Exited) -> None:
-        if isinstance(message, Said):
-            with contextlib.suppress(OSError, ValueError):  # the stream has closed, and the end must still be heard
-                print(plain(message.line), flush=True) if self._watching else say(message.line)
+    def _receive(self, message: Logged | Ended | Exited) -> None:
+        if isinstance(message, Logged):
+            log.log(message.level, message.text)
             return
         if isinstance(message, Ended):
             self._ended = message
             return
         self._ended = self._ended or Ended("failed", f"the trainer {message.how}, and left the ledger unsealed")
-        self._driver.connection.close()
+        self._process.connection.close()
         self._done.set()
 
     def _at_exit(self) -> None:
@@ -147,15 +139,15 @@ class TrainingRun(Run):
             self._interrupt()
             return
         if not self._done.is_set():
-            say(f"waiting for the run in {self.path}. Ctrl-C stops it; `nibble watch` shows it.")
+            log.info(f"waiting for the run in {self.path}. Ctrl-C stops it; `nibble watch` shows it.")
         try:
             self.wait()
         except KeyboardInterrupt:
             pass
         except RunError as error:
-            say(str(error))
+            log.error(str(error))
 
 
 def _interactive() -> bool:
-    """There, `sys.last_value` is some earlier command's exception, not the reason for this exit."""
+    """Returns whether Python is at a prompt, where `sys.last_value` may be an earlier command's exception."""
     return hasattr(sys, "ps1")

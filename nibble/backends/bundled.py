@@ -1,44 +1,40 @@
-"""The bundled trainer as a backend. The user's process loads this, so the trainer itself is imported late."""
+"""The bundled trainer as a backend. The user's process imports this file, so the trainer itself is imported late."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import asyncio
+from collections.abc import Collection, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar
 
-from nibble.backends.protocol import Backend, Ended, Session
-from nibble.config.environments import Problems
-from nibble.config.machine import Machine
-from nibble.config.models import Model
-from nibble.config.settings import Settings
-from nibble.trainer.placement import placing
-from nibble.trainer.placement.plan import Plan
+from nibble.backends.protocol import Backend, Session
+from nibble.trainer.job import Job
+from nibble.trainer.shutdown import Ended
 
 if TYPE_CHECKING:
-    from nibble.api.prepare import Job
-    from nibble.trainer.orchestrator.main import Driver
+    from nibble.trainer.orchestrator.main import Orchestrator
 
 
 class Bundled(Backend):
-    honours = None
-    _driver: "Driver | None" = None
+    honours: ClassVar[Collection[str] | None] = None
+    _orchestrator: "Orchestrator | None" = None
 
-    def check(self, job: "Job") -> Iterable[str]:
-        from nibble.trainer.orchestrator.main import Driver
+    def check(self, job: Job) -> Iterable[str]:
+        from nibble.trainer.orchestrator.main import Orchestrator
+        from nibble.trainer.orchestrator.worker_group import WorkerGroup, preload
+        from nibble.trainer.preflight import check_inputs, try_user_code
 
-        self._driver = Driver(job)
-        return self._driver.check()
+        findings = try_user_code(job, meanwhile=partial(preload, job))
+        # The workers are forked before the tokenizer can start a thread.
+        self._orchestrator = Orchestrator(job, WorkerGroup(job, fork=True))
+        self._inputs = check_inputs(job, findings)
+        return self._orchestrator.check(self._inputs)
 
-    def train(self, job: "Job", session: Session) -> Ended:
-        assert self._driver is not None
-        return self._driver.train(session)
+    def train(self, job: Job, session: Session) -> Ended:
+        from nibble.trainer.orchestrator.dataset_source import DatasetSource
 
-    def close(self, job: "Job") -> None:
-        if self._driver:
-            self._driver.close()
+        assert self._orchestrator is not None
+        make_source = partial(DatasetSource, self._inputs)
+        return asyncio.run(self._orchestrator.run(session.recorder, session.shutdown, make_source))
 
-    def _hardware(self, given: Settings, problems: Problems) -> Machine:
-        return placing.find_hardware(given, problems)
-
-    def _placed(
-        self, settings: Settings, model: Model | None, machine: Machine, turns: bool, problems: Problems
-    ) -> tuple[Settings, Plan | None]:
-        plan = placing.place(settings, model, machine, placing.find_software(settings), turns, problems)
-        return placing.following(settings, plan) if plan else settings, plan
+    def close(self, job: Job) -> None:
+        if self._orchestrator:
+            self._orchestrator.close()

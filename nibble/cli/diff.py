@@ -22,10 +22,9 @@ def command(
 
     Example: nibble diff runs/a runs/b
     """
-    from nibble.api.run import Run
     from nibble.audit.verify.diff import diff
 
-    found = diff(Run(old), Run(new), names=(str(old), str(new)))
+    found = diff(old, new)
     typer.echo(json.dumps(found.to_dict(), indent=2) if as_json else str(found))
     if check and not found.same:
         raise typer.Exit(3)

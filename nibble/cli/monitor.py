@@ -28,7 +28,7 @@ def command(
     Example: nibble monitor runs/a --healthy 0.005
     """
     from nibble.api.run import Run
-    from nibble.audit.query.alarms import monitor
+    from nibble.audit.live.monitor import monitor
     from nibble.config.validation import read_settings
 
     instead = {name: value for name, value in (("alarm", alarm), ("healthy", healthy)) if value is not None}

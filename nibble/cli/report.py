@@ -25,9 +25,9 @@ def command(
 
     Example: nibble report runs/demo
     """
-    from nibble.api.run import open_all
     from nibble.audit.report.site import report_page, write_beside
     from nibble.audit.report.summary import Assumptions
+    from nibble.audit.stored_run import open_all
 
     opened = open_all(runs)
     page, reports = report_page(opened, Assumptions(gpu_hour, hours_without_alarm, recovery_hours))

@@ -9,7 +9,7 @@ import typer
 
 from nibble.core.errors import ConfigError
 from nibble.core.extras import require
-from nibble.core.processes import openmp_defaults
+from nibble.core.processes import trainer_environment
 
 _SHORTEST_TOKEN = 16
 
@@ -34,11 +34,12 @@ def command(
 
     Example: nibble serve model=smollm2-135m lora.rank=8 out=runs/agent
     """
-    from nibble.api.serve import prepare
+    require("serving", "serve", "torch", "transformers", "fastapi", "uvicorn")
+    os.environ.update(trainer_environment())
+    from nibble.api.serve import prepare, serve
     from nibble.config.settings_file import read_arguments
 
-    require("serving", "serve", "torch", "transformers", "fastapi", "uvicorn")
-    setup = prepare(read_arguments(words), adapter or ())
+    job = prepare(read_arguments(words), adapter or ())
     if token is not None and len(token) < _SHORTEST_TOKEN:
         raise ConfigError(f"--token: it is too short to be a secret; give {_SHORTEST_TOKEN} characters or more")
     try:
@@ -50,8 +51,6 @@ def command(
         raise ConfigError(
             f"--host, --port: cannot listen on {host}:{port} ({error.strerror}); choose another"
         ) from None
-    os.environ.update(openmp_defaults())
-    from nibble.trainer.serve.main import serve
-
+    os.register_at_fork(after_in_child=listener.close)  # a worker that held it would keep the port open
     with listener:
-        serve(setup, listener, token)
+        serve(job, listener, token)

@@ -28,9 +28,9 @@ def command(
 
     Example: nibble sql runs/a "select outcome, count(*) from rollouts group by 1"
     """
-    from nibble.api.run import open_all
     from nibble.audit.query import export
     from nibble.audit.query.sql import execute
+    from nibble.audit.stored_run import open_all
 
     *runs, query = words
     if not runs or any(word.lower().startswith(("select ", "from ", "with ")) for word in runs) or "select" in runs:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nibble.config.shape import Shape
-from nibble.core.errors import NibbleError
+from nibble.core.errors import ModelError
 from nibble.core.ledger import disk
 
 SHORT_NAMES = {
@@ -34,10 +34,6 @@ SHORT_NAMES = {
 _WEIGHTS = (".safetensors", ".bin")
 _DESCRIPTIONS = (".json", ".jinja", ".model", ".txt")  # configuration and tokenizer
 _HUB_SECONDS = 10
-
-
-class ModelError(NibbleError):
-    """A model that cannot be used. The message names the cause and the fix."""
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,11 @@ def without_new_defaults(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def with_earlier_defaults(given: Settings, out: Path, allow_changes: bool) -> Settings:
-    """For a resume of a run that another release began: fills in the defaults that it has had so far.
+def with_earlier_defaults(given: Settings, out: Path, allow_changes: bool, also: tuple[str, ...] = ()) -> Settings:
+    """Returns the settings for a resume, with the defaults that the run has had so far if another release began it.
 
-    With `allow_changes` the hardware may be different, so the planner then chooses afresh.
+    With `allow_changes` the hardware may be different, so the planner then chooses afresh. `also` names more
+    settings whose defaults depend on the hardware.
     """
     stored = _settings_of_an_earlier_release(out)
     if stored is None or stored.get("algorithm") != given.algorithm:
@@ -37,11 +38,11 @@ def with_earlier_defaults(given: Settings, out: Path, allow_changes: bool) -> Se
     kept = {"critic.baseline": _ADDED["critic.baseline"]} if given.algorithm == "ppo" else {}
     names = [*kept]
     if not allow_changes:
-        names += _REPLANNED + (_SPLIT if stored.get("gpus", 0) > 1 and not given.placement.servers else ())
+        names += also + _REPLANNED + (_SPLIT if stored.get("gpus", 0) > 1 and not given.placement.servers else ())
     for name in names:
         section, _, key = name.partition(".")
-        kept[name] = stored.get(section, {}).get(key, kept.get(name))
-    return given.changed({name: value for name, value in kept.items() if given.value(name) is None})
+        kept[name] = stored.get(section, {}).get(key, kept.get(name)) if key else stored.get(name)
+    return given.changed({name: value for name, value in kept.items() if given.value(name) in (None, "auto")})
 
 
 def _settings_of_an_earlier_release(out: Path) -> dict[str, Any] | None:

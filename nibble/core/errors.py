@@ -45,6 +45,10 @@ class ModelCrashError(Exception):
     """Raise this from a reward or tool when the model's own action killed its environment or filled its memory."""
 
 
+class ModelError(NibbleError):
+    """A model that cannot be used. The message names the cause and the fix."""
+
+
 class DatasetError(NibbleError):
     """A dataset, or another file of rows, that cannot be used. The message names the row, the cause and the fix."""
 

@@ -120,7 +120,7 @@ class ChildProcess:
 
 
 class Unblocking:
-    """A `ChildProcess` whose `send` never waits, though the child may have stopped reading. Its thread starts at `listen`."""
+    """A `ChildProcess` whose `send` never waits, even for a frozen child. It sends once `listen` is called."""
 
     def __init__(self, child: ChildProcess) -> None:
         self._child, self.log_stack = child, child.log_stack
@@ -224,6 +224,11 @@ def openmp_defaults() -> dict[str, str]:
     that have work. A thirtieth of that still spans the gap between two of a model's operations.
     """
     return {} if {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys() else {"GOMP_SPINCOUNT": "10000"}
+
+
+def trainer_environment() -> dict[str, str]:
+    """Returns the environment variables for a process that will fork a run's workers."""
+    return {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"} | openmp_defaults()
 
 
 def is_child() -> bool:

@@ -1,5 +1,6 @@
 """Records a training loop into a signed ledger. The bundled trainer writes through this too."""
 
+import contextlib
 import math
 import os
 import time
@@ -19,8 +20,9 @@ from nibble.core.ledger.manifests import Status
 from nibble.core.ledger.ranks import Hello, Leader
 from nibble.core.ledger.writer import Writer
 from nibble.core.open_run import OpenRequest, open_run
-from nibble.core.outcomes import Outcome
+from nibble.core.outcomes import Outcome, floor
 from nibble.core.rollout import Rollout, describe
+from nibble.core.scores import NotAScoreError, read_score
 
 _NUMBERS = {"completion_tokens": int, "advantage": float, "trained": bool, "staleness": int, "pending": bool}
 _LABELS = ("env", "host", "reason")
@@ -35,7 +37,7 @@ class LedgerRecorder:
         self.path = request.out
         self._shared = request.world_size > 1
         self._fields = records.Fields()
-        self._floors: dict[tuple[object, ...], float] = {}  # each group's lowest reward, if below 0
+        self._lowest: dict[tuple[object, ...], float] = {}  # the rewards that have lowered a group's floor
         opened = open_run(request)
         self._salt = opened.salt
         self._writer = Writer(
@@ -100,7 +102,7 @@ class LedgerRecorder:
         began, self._step_began = self._step_began, time.monotonic()
         if metrics.get("seconds") is None:
             metrics["seconds"] = self._step_began - began
-        self._floors = {key: low for key, low in self._floors.copy().items() if key[0] != record["step"]}
+        self._lowest = {key: low for key, low in self._lowest.copy().items() if key[0] != record["step"]}
         self._put(record, metrics, commit=True)
 
     def log_eval(self, *, step: int, **fields: Any) -> int:
@@ -225,16 +227,15 @@ class LedgerRecorder:
         self, record: Record, outcome: str, fault: str | None, reward: object, fields: dict[str, Any]
     ) -> str | None:
         group = (record["step"], record["kind"], record.get("group_id"), record.get("group_name"))
-        floor = self._floors.get(group, 0.0)
-        ending = endings.decide(outcome, fault, reward, floor)
+        group_floor = floor([self._lowest.get(group)])
+        ending = endings.decide(outcome, fault, reward, group_floor)
         record["outcome"], record["fault"] = ending.outcome.value, ending.fault.value
         record["reward"], record["reported_reward"] = ending.reward, ending.reported_reward
-        if ending.reward is not None and ending.reward < floor:
-            self._floors[group] = ending.reward
+        if ending.reward is not None and ending.reward < group_floor:
+            self._lowest[group] = ending.reward
         if ending.reward is None and ending.reported_reward is None and "reported_reward" in fields:
-            reported = endings.decide(Outcome.UNGRADED, None, fields["reported_reward"], 0.0).reported_reward
-            if reported is not None:
-                record["reported_reward"] = reported
+            with contextlib.suppress(NotAScoreError):
+                record["reported_reward"] = read_score(fields["reported_reward"]).reward
                 del fields["reported_reward"]
         if ending.parts:
             fields["parts" if fields.get("parts") is None else "reward_parts"] = ending.parts

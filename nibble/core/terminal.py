@@ -1,7 +1,6 @@
 """Makes a stranger's text safe to print: it cannot move the cursor, retitle a window or hide a line."""
 
 import re
-import sys
 
 _CONTROL = re.compile(
     r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]"  # colours and cursor movement
@@ -20,8 +19,3 @@ def plain(text: str) -> str:
 def one_line(text: str) -> str:
     """For text inside a line of nibble's own, where a newline could forge the next one."""
     return re.sub(r"[\n\t\u2028\u2029]", " ", plain(text))
-
-
-def say(message: str) -> None:
-    """For what a user must hear of without having asked."""
-    print(f"nibble: {plain(message)}", file=sys.stderr, flush=True)

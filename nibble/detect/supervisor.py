@@ -3,23 +3,23 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from nibble.core.errors import NibbleError
+from nibble.core.logs import log
 from nibble.core.processes import ChildProcess
+from nibble.core.restarts import RestartPolicy
 from nibble.detect.monitor import BEAT_SECONDS, LAST_POSTS_SECONDS, watch_own_run
 from nibble.detect.state_file import FOLDER, StateFile
 
 _HUNG_SECONDS = 60.0  # with no sign of life
-_LONGEST_PAUSE = 60.0  # between starts of a monitor that keeps dying
+_HEALTHY_SECONDS = 60.0  # a monitor that lived this long was working, whatever ended it
 _LOOK_SECONDS = 0.05
 
 
 class MonitorSupervisor:
-    def __init__(self, out: Path, webhook: str | None, say: Callable[[str], None]) -> None:
-        """`say` is called from another thread."""
-        self._out, self._webhook, self._say = out, webhook, say
+    def __init__(self, out: Path, webhook: str | None) -> None:
+        self._out, self._webhook = out, webhook
         self._ending = threading.Event()
         self._caught_up = False
         StateFile(out).rearm()
@@ -33,13 +33,13 @@ class MonitorSupervisor:
         if not self._caught_up:
             self._caught_up = True
             try:
-                watch_own_run(self._out, self._webhook, self._say)
+                watch_own_run(self._out, self._webhook, log.warning)
             except (NibbleError, OSError) as error:
-                self._say(f"the monitor could not read the end of the run: {error}")
+                log.warning(f"the monitor could not read the end of the run: {error}")
 
     def _supervise(self) -> None:
-        pause = 0.0
-        while not self._ending.wait(pause):
+        restarts, delay = RestartPolicy(limit=None), 0.0
+        while not self._ending.wait(delay):
             began = time.monotonic()
             try:
                 (self._out / FOLDER).mkdir(exist_ok=True)
@@ -48,10 +48,12 @@ class MonitorSupervisor:
                 how = f"could not start: {error.strerror}"
             if self._caught_up or self._ending.is_set():
                 return
-            if not pause:
-                self._say(f"the monitor {how} (see {FOLDER}/log); a new one takes over")
-            lasted = time.monotonic() - began > _LONGEST_PAUSE
-            pause = 0.1 if lasted or not pause else min(2 * pause, _LONGEST_PAUSE)
+            if time.monotonic() - began > _HEALTHY_SECONDS:
+                restarts.record_progress()
+            restarts.record_failure()
+            if restarts.failures() == 1:
+                log.warning(f"the monitor {how} (see {FOLDER}/log); a new one takes over")
+            delay = restarts.delay()
 
     def _run_one(self, child: ChildProcess) -> str:
         child.send((self._out, self._webhook))
@@ -60,7 +62,7 @@ class MonitorSupervisor:
             while True:
                 if child.connection.poll(BEAT_SECONDS if started else _LOOK_SECONDS):
                     if (line := child.connection.recv()) is not None:
-                        self._say(line)
+                        log.warning(line)
                     heard, started = time.monotonic(), True
                 elif time.monotonic() - heard > self._patience(started):
                     child.kill()

@@ -1,10 +1,10 @@
 """What grading one answer can come to, and whose fault it is when a grader hangs or dies."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nibble.core.outcomes import Fault, Outcome
+from nibble.core.outcomes import Fault, Outcome, floor
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,12 @@ class Lost:
     cause: str
     crowd: int = 1  # tasks that went down with the process, any of which may be to blame; 0 if it lives
     tainted: bool = False  # its process still answers, but should be replaced
+
+
+def with_floor(grades: Sequence[Grade]) -> list[Grade]:
+    """Returns one group's grades, with the group's floor as the reward of each model fault that has no reward."""
+    lowest = floor(grade.reward for grade in grades)
+    return [replace(g, reward=lowest) if g.fault is Fault.MODEL and g.reward is None else g for g in grades]
 
 
 def attribute(retry: Lost, control_passed: bool | None, otherwise: Outcome) -> Grade:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nibble.core.ledger import disk
-from nibble.detect.state_file import MonitorState
+from nibble.detect.state_file import StateFile
+from nibble.trainer.job import Job
 
-# In a checkpoint's folder, beside the model.
-STATE = "training"  # a distributed checkpoint of torch's
-POSITION = "training/position.json"  # in the data
+# These are in a checkpoint's folder, beside the model.
+STATE = "training"  # the optimiser and the critic, as a distributed checkpoint of torch's
+POSITION = "training/position.json"  # the run's position in its data
 BY_TIME = "by-time"  # an empty file, in one that was saved only because of `schedule.checkpoint_minutes`
 
 _SPARE = 5  # checkpoints that are kept, beyond the usual number, while the monitor has not cleared them
@@ -43,14 +44,14 @@ def remove_snapshots(out: Path) -> None:
 
 
 def saved(out: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Returns the folders of the run's checkpoints by step, oldest first."""
     found = ((path.name.removeprefix("step-"), path) for path in (out / "checkpoints").glob("step-*"))
     return dict(sorted((int(digits), path) for digits, path in found if digits.isdigit()))
 
 
 @contextlib.contextmanager
 def writing(final: Path) -> Iterator[Path]:
-    """A folder to save in. The checkpoint is whole or absent, even after a power cut."""
+    """Yields a folder to save in, then renames it to `final`, which is whole or absent even after a power cut."""
     unfinished = draft(final)
     shutil.rmtree(unfinished, ignore_errors=True)
     try:
@@ -64,20 +65,23 @@ def writing(final: Path) -> Iterator[Path]:
 
 
 def draft(final: Path) -> Path:
+    """Returns the folder in which a checkpoint is written before it gets its final name."""
     return final.with_name(f".{final.name}")
 
 
-def clean_up(out: Path, keep: int, monitor: MonitorState | None, *, live: bool) -> None:
-    """Keeps the newest, those that an alarm says to roll back to, and those that the next alarm might.
+def delete_old(job: Job, *, live: bool) -> None:
+    """Deletes the checkpoints that are no longer needed. Every trainer, and the server, does so through this.
 
-    A checkpoint that came by time does not count toward `keep`, and goes once there is a newer one.
+    It keeps the newest `schedule.keep_checkpoints`, and any that an alarm names. While the run is `live`, it also
+    keeps those that the monitor has not yet cleared, since the next alarm may name one. A checkpoint that came by
+    time does not count toward the number to keep, and goes once there is a newer one.
     """
+    out, monitor = job.out, StateFile(job.out).read()
     folders = saved(out)
     counted = [path for path in folders.values() if not (path / BY_TIME).exists()]
-    kept = {*counted[-keep:], *list(folders.values())[-1:]}
-    if monitor is not None:
-        kept |= {out / alarm.checkpoint for alarm in monitor.alarms if alarm.checkpoint and alarm.posterior}
-    if monitor is not None and live:
+    kept = {*counted[-job.settings.schedule.keep_checkpoints :], *list(folders.values())[-1:]}
+    kept |= {out / alarm.checkpoint for alarm in monitor.alarms if alarm.checkpoint and alarm.posterior}
+    if live and job.monitored:
         clean = max((step for step in folders if step <= monitor.clean_step), default=0)
         kept |= set([path for step, path in folders.items() if step >= clean][:_SPARE])
     unfinished = (out / "checkpoints").glob(".step-*")  # from a learner that was killed while it saved

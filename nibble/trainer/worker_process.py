@@ -12,8 +12,6 @@ from nibble.core.errors import NibbleError
 from nibble.core.processes import STACK_SIGNAL, die_with_parent, name_this_process, send_output_to
 from nibble.trainer.messages import Failed, Progress, WorkerSetup
 
-ADDRESS = "NIBBLE_NODE_ADDRESS"  # in the environment of a worker on a cluster
-
 
 class Heartbeat:
     """Tells the driver that a worker has made progress. It is cheap to call, since it sends only now and then."""

@@ -28,7 +28,7 @@ def record(tmp_path):
 
 
 def compare(old, new):
-    return diff(old, new, names=("a", "b"))
+    return diff(old.path, new.path, names=("a", "b"))
 
 
 def test_equal_runs_are_the_same_with_nothing_to_add(record):

@@ -258,7 +258,7 @@ def test_a_slow_start_is_not_charged_to_an_answer_and_a_slow_answer_is(tmp_path)
     with graders_for(reward, tmp_path, timeout=1) as trial:
         trial.wait(try_reward(trial, None, [ROW], grouped=False))
     with graders_for(reward, tmp_path, timeout=1) as graders:
-        graders.learn_from(trial)
+        graders.start(trial.calibration())
         [first], [slow] = (graders.wait(graders.grade(task(answer))) for answer in ("a", "slow"))
     assert (first.reward, first.incident, slow.outcome, slow.fault) == (1, None, "timeout", "model")
 

@@ -97,7 +97,7 @@ def test_each_episode_keeps_its_own_state_and_a_failure_in_a_game_is_no_score(tm
         assert starts[0].messages == [{"role": "user", "content": "Start at 3"}]
         moves = ["1", "7", "-3", "-2", "x"]
         going, won, *failed = all_of(graders, [graders.play(GameStep(n, move)) for n, move in enumerate(moves)])
-        graders.wait(graders.end_game(1))
+        graders.end_game(1).result()
     assert (going.messages[0]["content"], going.reward.reward, going.done, won.done) == ("Now 4", 0.5, False, True)
     assert [(grade.fault, grade.reward) for grade in failed] == [("infrastructure", None)] * 3
     assert (tmp_path / "closed10").exists()

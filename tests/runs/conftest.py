@@ -4,7 +4,7 @@ import uuid
 import psutil
 import pytest
 
-from nibble.trainer.inference.vllm.command import find_command
+from nibble.trainer.placement.vllm_command import find_command
 from tests.tiny import save_tiny
 
 

@@ -11,7 +11,7 @@ from nibble.core.processes import ChildProcess
 from nibble.trainer import messages as m
 from nibble.trainer.learner.adapters import Adapter
 from nibble.trainer.learner.ranks import Ranks
-from nibble.trainer.orchestrator.worker_group import ENGINES
+from nibble.trainer.orchestrator.worker_group import ENGINE_MODULES
 from tests.tiny import END, OTHER_END, tiny_model, tiny_tokenizer
 from tests.trainer.test_engine import plain_logprobs
 
@@ -45,7 +45,7 @@ class Running:
             }
             | more
         )
-        self.child = ChildProcess(f"{ENGINES[job.plan.engine]}:main")
+        self.child = ChildProcess(f"{ENGINE_MODULES[job.plan.engine]}:main")
         gpus, stops = tuple(range(job.plan.gpus)), frozenset({END, OTHER_END})
         places = (job.settings, job.model, job.plan, "engine-0", 0, folder, folder, None, gpus)
         self.child.send(m.WorkerSetup(*places, stops, PROBE, len(PROMPT), None, None, cores=1, seat=0))

@@ -5,18 +5,16 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow.compute as pc
 
 from nibble.audit.query.tables import TABLES, column_name
+from nibble.audit.stored_run import StoredRun
 from nibble.core.ledger.columns import Kind, split_field
 from nibble.core.ledger.readback import Read, as_logged, read_records, seal_reason
 from nibble.core.ledger.reader import Reader, StoredBatch
 from nibble.core.outcomes import is_failure
-
-if TYPE_CHECKING:
-    from nibble.api.run import Run
 
 Row = dict[str, Any]
 
@@ -39,7 +37,7 @@ class RunChanges:
 
 
 class Follower:
-    def __init__(self, run: "Run", alive: Callable[[], bool] | None = None) -> None:
+    def __init__(self, run: StoredRun, alive: Callable[[], bool] | None = None) -> None:
         self._alive = alive or run._alive
         self.reader = Reader(run._location.ledger)
         self._run = run  # an unpacked archive lasts as long as its run

@@ -6,14 +6,11 @@ import importlib.util
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nibble.audit.live.follow import Follower
 from nibble.audit.report.summary import number
+from nibble.audit.stored_run import StoredRun
 from nibble.core.errors import ConfigError, NibbleError
-
-if TYPE_CHECKING:
-    from nibble.api.run import Run
 
 Send = Callable[[int, dict[str, float]], None]
 
@@ -27,7 +24,7 @@ def check(to: str) -> None:
         raise NibbleError(f"mirroring needs {to}; run pip install {to}")
 
 
-def mirror(run: "Run", to: str, project: str | None) -> None:
+def mirror(run: StoredRun, to: str, project: str | None) -> None:
     check(to)
     with _tensorboard(run, project) if to == "tensorboard" else _tracker(run, to, project or "nibble") as send:
         for news in Follower(run).until_ended():
@@ -38,7 +35,7 @@ def mirror(run: "Run", to: str, project: str | None) -> None:
 
 
 @contextlib.contextmanager
-def _tensorboard(run: "Run", folder: str | None) -> Iterator[Send]:
+def _tensorboard(run: StoredRun, folder: str | None) -> Iterator[Send]:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
@@ -55,7 +52,7 @@ def _tensorboard(run: "Run", folder: str | None) -> Iterator[Send]:
 
 
 @contextlib.contextmanager
-def _tracker(run: "Run", name: str, project: str) -> Iterator[Send]:
+def _tracker(run: StoredRun, name: str, project: str) -> Iterator[Send]:
     """Trackio has the interface of Weights & Biases."""
     tracker = importlib.import_module(name)
     try:

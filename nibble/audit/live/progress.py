@@ -3,16 +3,14 @@
 import statistics
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nibble.audit.live.follow import RunChanges
 from nibble.audit.report.summary import Evaluation, duration, gpu_price, number, setting
+from nibble.audit.stored_run import StoredRun
 from nibble.core.terminal import one_line
 from nibble.detect.alarm_reader import AlarmReader
 from nibble.detect.announcements import Announcement
-
-if TYPE_CHECKING:
-    from nibble.api.run import Run
 
 _SHOWN_EVENTS = ("warning", "paused", "unpaused", "replaced")
 _PACE_UPDATES = 10  # the time left is estimated from this many recent updates
@@ -23,7 +21,7 @@ def chance(probability: float) -> str:
 
 
 class RunProgress:
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: StoredRun) -> None:
         config = run.config
         updates = setting(config, "schedule", "updates") or setting(config, "max_steps")
         self.name, self.started = one_line(run.path.name), run.started

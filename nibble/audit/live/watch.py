@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -14,19 +14,17 @@ from rich.text import Text
 from nibble.audit.live.dashboard import dashboard
 from nibble.audit.live.follow import Follower
 from nibble.audit.live.progress import RunProgress
+from nibble.audit.stored_run import StoredRun
 from nibble.core.terminal import plain
 from nibble.detect.alarm_reader import AlarmReader
 from nibble.detect.announcements import Announcer
-
-if TYPE_CHECKING:
-    from nibble.api.run import Run
 
 Screen = tuple[Callable[[str], None], Callable[[RenderableType], None] | None]  # shows a line; shows the dashboard
 
 _ELSEWHERE = "To stop it, press Ctrl-C where it was started, or send that process SIGTERM."
 
 
-def watch(run: "Run", alive: Callable[[], bool], *, notices: bool = True, stopping: str = _ELSEWHERE) -> None:
+def watch(run: StoredRun, alive: Callable[[], bool], *, notices: bool = True, stopping: str = _ELSEWHERE) -> None:
     """Shows what the run has done so far and then follows it, until it has ended or Ctrl-C is pressed."""
     follower, progress = Follower(run, alive), RunProgress(run)
     replay, announcer = AlarmReader(follower.reader, text=notices), Announcer()

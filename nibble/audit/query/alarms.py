@@ -1,23 +1,12 @@
-"""Alarms for a reader: as tables for SQL, and as `nibble monitor` follows or replays them."""
+"""Builds the SQL tables `alarms` and `warnings`, which are not stored but computed from the ledger."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from nibble.core.ledger.reader import Reader
-from nibble.detect import Alarm
 from nibble.detect.alarm_reader import AlarmReader
-from nibble.detect.announcements import Announcer
-from nibble.detect.monitor import follow
-from nibble.detect.webhook import Webhook
-
-if TYPE_CHECKING:
-    from nibble.api.run import Run
-
-_WEBHOOK_SECONDS = 30.0
 
 _WHERE = {"step": pa.int64(), "scope": pa.string(), "since_step": pa.int64()}
 _WHAT = {"cause": pa.string(), "kind": pa.string()}
@@ -39,21 +28,3 @@ def alarm_table(name: str, run: str, reader: Reader | None) -> pa.Table:
             time = datetime.fromisoformat(reader.history.entries[alarm.entry].time)
             rows.append(dataclasses.asdict(alarm) | {"run": run, "time": time})
     return pa.Table.from_pylist(rows, pa.schema(({"run": pa.string()} if run else {}) | DERIVED[name]))
-
-
-def monitor(run: "Run", instead: Mapping[str, float], webhook: str | None, show: Callable[[str], None]) -> list[Alarm]:
-    """Shows each alarm and warning as it comes, and gives them all once the run has ended. Writes nothing."""
-    run._verified("monitored")
-    replay, announcer = AlarmReader(Reader(run._location.ledger), instead=instead), Announcer()
-    hook = Webhook(webhook, run.path.name, None, show) if webhook else None
-
-    def tell(found: list[Alarm]) -> None:
-        for announcement in announcer.new(found):
-            show(str(announcement))
-            if hook:
-                hook.post(announcement)
-
-    follow(replay, run._alive, tell)
-    if hook:
-        hook.close(_WEBHOOK_SECONDS)
-    return replay.alarms() + replay.warnings()

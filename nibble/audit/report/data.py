@@ -4,17 +4,15 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import duckdb
 
 from nibble.audit.query.sql import database
+from nibble.audit.stored_run import StoredRun
 from nibble.audit.verify.verdict import Verdict, verdict_of
 from nibble.core.ledger.reader import Reader
 from nibble.detect.alarm_reader import AlarmReader
-
-if TYPE_CHECKING:
-    from nibble.api.run import Run
 
 _READS_TEXT = 20_000  # rollouts, up to which all answers are read for the warnings about reward hacking
 _FACTS = """create temp table facts as select id, step, group_id::varchar as group_id, env, host, outcome, fault,
@@ -25,7 +23,7 @@ _FACTS = """create temp table facts as select id, step, group_id::varchar as gro
 
 @dataclass(frozen=True)
 class ReportData:
-    run: "Run"
+    run: StoredRun
     reader: Reader
     verdict: Verdict
     replay: AlarmReader
@@ -38,14 +36,13 @@ class ReportData:
 
 
 @contextlib.contextmanager
-def load_report_data(run: "Run", *, warnings: bool = False) -> Iterator[ReportData]:
-    found = run._inspected("reported on", deep=False)
-    assert found.reader is not None
-    verdict = verdict_of(found)
-    replay = AlarmReader(found.reader, text=(read_text := warnings and verdict.rollouts <= _READS_TEXT))
-    with database(found.reader, "rollouts steps evals events") as db:
+def load_report_data(run: StoredRun, *, warnings: bool = False) -> Iterator[ReportData]:
+    reader, sealed = run._inspected("reported on", deep=False)
+    verdict = verdict_of(reader, sealed=sealed, problems=[])
+    replay = AlarmReader(reader, text=(read_text := warnings and verdict.rollouts <= _READS_TEXT))
+    with database(reader, "rollouts steps evals events") as db:
         with ThreadPoolExecutor(1) as beside:  # DuckDB lets go of the interpreter's lock
             loading = beside.submit(db.execute, _FACTS)
             replay.catch_up()
             loading.result()
-        yield ReportData(run, found.reader, verdict, replay, read_text, db)
+        yield ReportData(run, reader, verdict, replay, read_text, db)

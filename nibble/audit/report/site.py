@@ -2,20 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nibble.audit.report.badge import caveats, make_badge
 from nibble.audit.report.data import load_report_data
 from nibble.audit.report.page import TEMPLATES, asset, describe, render
 from nibble.audit.report.summary import Assumptions, Report, build_report
+from nibble.audit.stored_run import StoredRun
 from nibble.core.errors import NibbleError
 from nibble.core.ledger.layout import LEDGER
 
-if TYPE_CHECKING:
-    from nibble.api.run import Run
 
-
-def report_page(runs: Mapping[str, "Run"], assumptions: Assumptions) -> tuple[str, list[Report]]:
+def report_page(runs: Mapping[str, StoredRun], assumptions: Assumptions) -> tuple[str, list[Report]]:
     described, reports = [], []
     for name, run in runs.items():
         with load_report_data(run, warnings=True) as found:
@@ -24,7 +21,7 @@ def report_page(runs: Mapping[str, "Run"], assumptions: Assumptions) -> tuple[st
     return render(described), reports
 
 
-def write_beside(run: "Run", given: Path | None, name: str, text: str) -> Path:
+def write_beside(run: StoredRun, given: Path | None, name: str, text: str) -> Path:
     """In the run's folder unless told otherwise, and never in its ledger, which any stray file would break."""
     path = (given or (run._location.run_folder or Path.cwd()) / name).expanduser().absolute()
     path = path / name if path.is_dir() else path
@@ -39,7 +36,7 @@ def write_beside(run: "Run", given: Path | None, name: str, text: str) -> Path:
     return path
 
 
-def add_pages(copy: "Run", name: str) -> None:
+def add_pages(copy: StoredRun, name: str) -> None:
     """Made from the copy itself, so that they cannot show what it withholds."""
     with load_report_data(copy, warnings=True) as found:
         report = build_report(found, Assumptions())

@@ -3,11 +3,14 @@
 import dataclasses
 import itertools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from nibble.api.run import Fingerprints, Run
-from nibble.core.errors import LedgerError
+from nibble.audit.location import Location
+from nibble.audit.verify.checks import require_intact
+from nibble.audit.verify.fingerprints import Fingerprints, read_fingerprints
 from nibble.core.fingerprint import Fingerprint, differences
+from nibble.core.ledger.inspection import inspect
 from nibble.core.terminal import one_line
 
 _GAPS_SHOWN = 10
@@ -74,26 +77,24 @@ class Diff:
         return "\n".join(map(one_line, lines))
 
 
-def diff(old: Run, new: Run, names: tuple[str, str] | None = None) -> Diff:
-    """Verifies both runs, then compares the fingerprints that each has now."""
-    old_name, new_name = names or (str(old.path), str(new.path))
+def diff(old: Path, new: Path, names: tuple[str, str] | None = None) -> Diff:
+    """Verifies two runs and compares their latest fingerprints. Raises LedgerError if either run is damaged.
+
+    `names` are shown in place of the two paths.
+    """
+    old_name, new_name = names or (str(old), str(new))
     (before, first), (after, second) = _read(old, old_name), _read(new, new_name)
     return Diff(*_compare(before, after), runs=(first, second))
 
 
-def _read(run: Run, name: str) -> tuple[Fingerprints, Side]:
-    verdict = run.verify()
-    if not verdict.intact:
-        more = f" (and {len(verdict.problems) - 1:,} more)" if verdict.problems[1:] else ""
-        raise LedgerError(
-            f"{name} fails verification, so it is not compared: {verdict.problems[0]}{more}; "
-            "get a fresh copy, or see `nibble verify`"
-        )
-    history = run.fingerprints()
+def _read(path: Path, name: str) -> tuple[Fingerprints, Side]:
+    location = Location(path.expanduser().absolute())
+    found = inspect(location.ledger)
+    history = read_fingerprints(require_intact(found, name, "compared"))
     last = history[-1]
     return last, Side(
         path=name,
-        sealed=verdict.sealed,
+        sealed=found.sealed,
         withheld=last.env is None,
         partial=last.config.partial or last.env_partial,
         uncaptured=[*_uncaptured(last.config), *_uncaptured(last.env)],

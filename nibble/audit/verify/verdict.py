@@ -2,22 +2,20 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
 from typing import Any
 
-import pyarrow.compute as pc
-
-from nibble.audit.archive import is_archive_name
-from nibble.audit.location import Location
-from nibble.audit.verify.summary import summarize
-from nibble.core.ledger import disk, layout, trust
+from nibble.core.ledger import trust
 from nibble.core.ledger.columns import Kind
-from nibble.core.ledger.inspection import Inspection, OnBatch, inspect
-from nibble.core.ledger.layout import CHECKPOINT, DamageError
-from nibble.core.ledger.notes import PublicKey
-from nibble.core.ledger.reader import Reader, read_file
+from nibble.core.ledger.reader import Reader
 from nibble.core.outcomes import Outcome
-from nibble.core.terminal import one_line
+
+_SHOWN = 20  # problems; `--json` has them all
+
+_LIMITS = (
+    "This shows that nothing was changed, removed, added or reordered since that key signed it.\n"
+    "It does not prove that the signer recorded the truth, or that the environment was sound."
+)
+_UNCHECKED = "unchecked: anyone can sign a run; pass --key with the key that you expect"
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Verdict:
         return self.ok
 
     def __str__(self) -> str:
-        return summarize(self)
+        return _summarize(self)
 
     def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, "intact": self.intact, **dataclasses.asdict(self)}
@@ -87,57 +85,21 @@ def periods(history: trust.History) -> list[Period]:
     return found
 
 
-def verify(
-    location: Location,
-    key: PublicKey | None,
-    since: Path | None,
-    *,
-    deep: bool,
-    checkpoints: bool,
-    progress: OnBatch | None,
-) -> Verdict:
-    earlier = None if since is None else _earlier_checkpoint(since)
-    try:
-        found = inspect(location.ledger, deep=deep, progress=progress)
-    except DamageError as damage:  # of an archive
-        return Verdict(_sentences([damage]))
-    if found.reader is None:
-        return Verdict(_sentences(found.problems))
-    history, problems, notes = found.reader.history, list(found.problems), []
-    if found.ignored:
-        notes.append(f"ignored, as no checkpoint covers them: {_some(found.ignored)}")
-    signer_checked, extends, matched = False, None, None
-    try:
-        if key:
-            trust.check_signer(history, key)
-            signer_checked = True
-        if earlier is not None:
-            trust.check_extends(history, earlier, f"the earlier {CHECKPOINT} ({since})")
-            extends = str(since)
-    except DamageError as damage:
-        problems.append(damage)
-    if checkpoints and not found.problems:
-        matched = _check_checkpoints(found.reader, location.run_folder, problems, notes)
-    checks = {"signer_checked": signer_checked, "deep": deep, "extends": extends, "checkpoint_files": matched}
-    return verdict_of(found, problems=_sentences(problems), notes=[one_line(note) for note in notes], **checks)
-
-
-def verdict_of(found: Inspection, **checks: Any) -> Verdict:
-    """For a run whose history could be trusted. `checks` are the fields that say what else was checked."""
-    assert found.reader is not None
-    history = found.reader.history
+def verdict_of(reader: Reader, *, sealed: bool, problems: list[str], **checks: Any) -> Verdict:
+    """Builds the verdict on a run whose signed history is valid. `checks` are further fields of `Verdict`."""
+    history = reader.history
     stretches = periods(history)
     outcomes = history.totals.outcomes
-    checks.setdefault("problems", _sentences(found.problems))
     return Verdict(
+        problems,
         **checks,
-        sealed=found.sealed,
-        status=history.seal.status if history.seal and found.sealed else "open",
+        sealed=sealed,
+        status=history.seal.status if history.seal and sealed else "open",
         run=history.start.run,
         signer=history.start.key,
         entries=history.tree.size,
         root=history.tree.root.hex(),
-        withheld=found.reader.disclosure is not None,
+        withheld=reader.disclosure is not None,
         imported=history.start.imported,
         config=stretches[-1].config,
         env=stretches[-1].env,
@@ -149,42 +111,53 @@ def verdict_of(found: Inspection, **checks: Any) -> Verdict:
     )
 
 
-def _earlier_checkpoint(since: Path) -> bytes:
-    """Of an earlier copy only the signed checkpoint matters, so that file alone will do."""
-    if since.is_file() and not is_archive_name(since):
-        return read_file(since.resolve(), str(since), layout.MAX_NOTE_BYTES)
-    copy = Location(since)
-    return read_file(copy.ledger / CHECKPOINT, f"{since}: {CHECKPOINT}", layout.MAX_NOTE_BYTES)
+def _summarize(verdict: Verdict) -> str:
+    """Puts a verdict into words, claiming no more than was checked."""
+    if not verdict.intact:
+        more = len(verdict.problems) - _SHOWN
+        problems = verdict.problems[:_SHOWN] + ([f"and {more:,} more"] if more > 0 else [])
+        return "\n  ".join(["FAILED: this run does not verify.", *problems])
+    if verdict.sealed:
+        headline = f"Verified: intact and sealed ({verdict.status})."
+    else:
+        headline = "Intact but not sealed: the run is still going, crashed, or was cut short."
+    if verdict.imported:
+        headline += "\nIMPORTED from another tool's log: no live record, and the signer vouches only for the copy."
+    rows = [
+        ("run", f"{verdict.run}"),
+        ("signer", f"{verdict.signer}"),
+        ("", "the key that you gave" if verdict.signer_checked else _UNCHECKED),
+        ("checked", _checked(verdict)),
+        *([("", "and all text against its commitments")] if verdict.deep else []),
+        *_fingerprints(verdict.fingerprints),
+        ("rollouts", f"{verdict.rollouts:,}"),
+        *(
+            ("", f"{count:>{len(f'{verdict.rollouts:,}')},} {outcome} ({count / verdict.rollouts:.1%})")
+            for outcome, count in verdict.outcomes.items()
+        ),
+    ]
+    if verdict.withheld:
+        rows.append(("text", "withheld by the signer, who is bound to it by commitments"))
+    if verdict.extends:
+        rows.append(("extends", verdict.extends))
+    if verdict.checkpoint_files is not None:
+        rows.append(("weights", f"{verdict.checkpoint_files:,} checkpoint files match their digests"))
+    rows += [("note", note) for note in verdict.notes]
+    return "\n".join([headline, *(f"  {label:<9}{value}" for label, value in rows), "", _LIMITS])
 
 
-def _check_checkpoints(reader: Reader, folder: Path | None, problems: list[DamageError], notes: list[str]) -> int:
-    recorded: dict[str, object] = {}  # a file that was saved twice is held to its later digest
-    for stored in reader.batches:
-        if Kind.CHECKPOINT in stored.batch.counts.records:
-            rows = reader.facts(stored).filter(pc.field("kind") == Kind.CHECKPOINT.value).to_pylist()
-            recorded |= {row.get("name") or "": row.get("sha256") for row in rows}
-    matched, absent = 0, []
-    for name, digest in recorded.items():
-        path = PurePosixPath(name)
-        try:
-            if path.is_absolute() or ".." in path.parts or "\0" in name:
-                problems.append(DamageError(name, "is recorded with a path that leaves the run's folder"))
-            elif folder is None or not (folder / path).is_file():
-                absent.append(name)
-            elif disk.digest(folder / path) != digest:
-                problems.append(DamageError(name, "was changed: its SHA-256 is not the one that was recorded"))
-            else:
-                matched += 1
-        except OSError as error:
-            problems.append(DamageError(name, f"cannot be read: {error.strerror}"))
-    if absent:
-        notes.append(f"checkpoint files that are recorded but not here: {_some(absent)}")
-    return matched
+def _checked(verdict: Verdict) -> str:
+    entries = f"{verdict.entries:,} {'entry' if verdict.entries == 1 else 'entries'}"
+    return f"the signature, {entries}, every file's digest, the outcome rules and the counts"
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-
-
-def _sentences(problems: list[DamageError]) -> list[str]:
-    return [one_line(str(problem)) for problem in problems]
+def _fingerprints(periods: list[Period]) -> list[tuple[str, str]]:
+    rows = []
+    for number, period in enumerate(periods):
+        if number:
+            step = "" if period.first_step is None else f", from step {period.first_step}"
+            rows.append(("changed", f"on a resume{step}, to:"))
+        rows += [("config", period.config), ("env", period.env)]
+        if period.partial:
+            rows.append(("", "partial: some of the code or settings could not be captured"))
+    return rows

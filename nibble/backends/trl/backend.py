@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from nibble.backends.protocol import Backend, Ended, Session
+from nibble.backends.protocol import Backend, Session
 from nibble.backends.trl.recording import Recording
 from nibble.config.defaults import uses_bf16
 from nibble.config.machine import this_machine
@@ -16,9 +16,10 @@ from nibble.config.settings import Settings
 from nibble.core.extras import lacking
 from nibble.core.processes import send_output_to
 from nibble.trainer import checkpoints
+from nibble.trainer.job import Job
+from nibble.trainer.shutdown import Ended
 
 if TYPE_CHECKING:
-    from nibble.api.prepare import Job
     from nibble.env.chat.tokenizer import Prompt
     from nibble.env.grades import Grade
 
@@ -39,6 +40,8 @@ class Trl(Backend):
         "monitor.on_alarm": "warn",
     }
 
+    _has_trained = False
+
     def problems(self, settings: Settings) -> Iterator[tuple[str, str]]:
         if need := lacking("this backend", "trl", "trl"):
             yield "backend", need
@@ -47,18 +50,19 @@ class Trl(Backend):
         if settings.gpus > 1:
             yield ("gpus", "this backend uses one; set gpus=1, or launch TRL yourself with nibble.backends.trl.record")
 
-    def check(self, job: "Job") -> Iterable[str]:
-        from nibble.trainer.preflight import check_inputs, try_code
+    def check(self, job: Job) -> Iterable[str]:
+        from nibble.trainer.preflight import check_inputs, try_user_code
 
-        self._inputs = check_inputs(job, *try_code(job, meanwhile=lambda: None))
+        self._inputs = check_inputs(job, try_user_code(job))
         return self._inputs.warnings
 
-    def train(self, job: "Job", session: Session) -> Ended | None:
+    def train(self, job: Job, session: Session) -> Ended | None:
+        self._has_trained = True
         if job.settings.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         send_output_to(job.out / "logs" / "trl.log")
         trainer = self._trainer(job, session)
-        trainer.add_callback(_keeper(job, session))
+        trainer.add_callback(_checkpoint_callback(job, session))
         threshold = job.settings.eval.threshold
         Recording(
             trainer,
@@ -72,10 +76,14 @@ class Trl(Backend):
         trainer.train(resume_from_checkpoint=newest and str(newest))
         return Ended("finished") if trainer.state.global_step >= job.settings.schedule.updates else None
 
+    def close(self, job: Job) -> None:
+        if self._has_trained and job.monitored:
+            checkpoints.delete_old(job, live=False)
+
     def _text(self, row: int, tokens: list[int]) -> str:
         return self._inputs.tokenizer.decode_turn(self._prompts[row].tokens, np.array(tokens))
 
-    def _trainer(self, job: "Job", session: Session) -> Any:
+    def _trainer(self, job: Job, session: Session) -> Any:
         import peft
         import transformers
         import trl
@@ -118,7 +126,7 @@ class Trl(Backend):
         )
 
 
-def _arguments(job: "Job", evaluates: bool) -> dict[str, Any]:
+def _arguments(job: Job, evaluates: bool) -> dict[str, Any]:
     s = job.settings
     evaluation = {
         "eval_strategy": "steps",
@@ -158,10 +166,10 @@ def _arguments(job: "Job", evaluates: bool) -> dict[str, Any]:
     }
 
 
-def _keeper(job: "Job", session: Session) -> Any:
+def _checkpoint_callback(job: Job, session: Session) -> Any:
     from transformers import TrainerCallback
 
-    class Keeper(TrainerCallback):
+    class CheckpointCallback(TrainerCallback):
         """Stops when asked, and gives checkpoints the names that they have under every backend."""
 
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -173,6 +181,6 @@ def _keeper(job: "Job", session: Session) -> Any:
             folder = checkpoints.folder(job.out, state.global_step)
             Path(args.output_dir, f"checkpoint-{state.global_step}").rename(folder)
             session.recorder.checkpoint(state.global_step, folder)
-            checkpoints.clean_up(job.out, job.settings.schedule.keep_checkpoints, None, live=True)
+            checkpoints.delete_old(job, live=True)
 
-    return Keeper()
+    return CheckpointCallback()

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from nibble import recording
-from nibble.backends.trl.rewards import Watched
+from nibble.backends.trl.rewards import WrappedReward
 from nibble.core.endings import ending_of
 from nibble.core.errors import ConfigError, ModelCrashError, ModelTimeoutError
-from nibble.core.outcomes import Fault, Outcome, is_failure
+from nibble.core.outcomes import Fault, Outcome, floor, is_failure
 from nibble.core.recorder import LedgerRecorder
 from nibble.env.accuracy import summarize
 from nibble.env.grades import Grade
@@ -81,13 +81,13 @@ class Recording:
 
         self._trainer, self._recorder, self._leave_out = trainer, recorder, leave_out_failures
         self._threshold, self._resume, self._text = threshold, resume, text
-        self._watched = {
-            place: Watched(function, leave_out_failures)
+        self._wrapped = {
+            place: WrappedReward(function, leave_out_failures)
             for place, function in enumerate(trainer.reward_funcs)
             if not isinstance(function, nn.Module)
         }
         trainer.reward_funcs = [
-            self._watched[place].function if place in self._watched else function
+            self._wrapped[place].function if place in self._wrapped else function
             for place, function in enumerate(trainer.reward_funcs)
         ]
         self._calculate, trainer._calculate_rewards = trainer._calculate_rewards, self._rewards
@@ -98,6 +98,11 @@ class Recording:
         self._evaluation: defaultdict[int, list[float | None]] = defaultdict(list)
         self._open_step: int | None = None  # it is made, and its metrics are still to come
         trainer.add_callback(self._callback())
+
+    @property
+    def _group_size(self) -> int:
+        trainer = self._trainer
+        return int(trainer.num_generations if trainer.model.training else trainer.num_generations_eval)
 
     def _batch(self, *arguments: Any, **more: Any) -> Any:
         self._logged = []
@@ -116,8 +121,8 @@ class Recording:
     def _rewards(self, inputs: Any, prompts: Any, completions: Any, token_ids: Any, *rest: Any, **more: Any) -> Any:
         import torch
 
-        for watched in self._watched.values():
-            watched.returned = None
+        for wrapped in self._wrapped.values():
+            wrapped.returned = None
         try:
             table = self._calculate(inputs, prompts, completions, token_ids, *rest, **more)  # of all ranks
         except Exception as error:
@@ -128,19 +133,24 @@ class Recording:
                 self._log(fields | (_ending(cause) if cause else {"outcome": "cancelled"}), None)
             raise
         failures, first = self._failures(len(prompts)), self._trainer.accelerator.process_index * len(prompts)
+        weights = self._trainer.reward_weights.to(table.device)
+        floored = [isinstance(failure, ModelTimeoutError | ModelCrashError) for failure in failures]
         if self._leave_out:
+            left_out = [failure is not None and not _is_the_models(failure) for failure in failures]
+            flags = self._trainer.accelerator.gather(
+                torch.tensor([left_out, floored], device=table.device).T.contiguous()
+            )
             # TRL counts a lone None as 0, so every reward of a failed answer has to go.
-            mine = [failure is not None and not _is_the_models(failure) for failure in failures]
-            failed = self._trainer.accelerator.gather(torch.tensor(mine, device=table.device))
-            table = table.masked_fill(failed[:, None], math.nan)
+            table = table.masked_fill(flags.any(1, keepdim=True), math.nan)
+            _fill_in_floors(table, weights, flags[:, 1], self._group_size)
         own = table[first : first + len(prompts)]
-        totals = (own * self._trainer.reward_weights.to(own.device)).nansum(1).tolist()
+        totals = (own * weights).nansum(1).tolist()
         rows = zip(self._fields(inputs, prompts, completions, token_ids), own.tolist(), totals, failures, strict=True)
         for place, (fields, scores, total, failure) in enumerate(rows):
             parts = {n: s for n, s in zip(self._trainer.reward_func_names, scores, strict=True) if not math.isnan(s)}
-            grades = (w.returned[place] for w in self._watched.values() if w.returned)
+            grades = (w.returned[place] for w in self._wrapped.values() if w.returned)
             own_parts = next((grade.parts for grade in grades if isinstance(grade, Grade)), parts)
-            fields |= {"reward": total if parts else None, "parts": own_parts or None}
+            fields |= {"reward": total if parts else None, "parts": None if floored[place] else own_parts or None}
             self._log(fields | (_ending(failure) if failure else {}), fields["reward"])
         return table
 
@@ -154,13 +164,12 @@ class Recording:
                 return item if isinstance(item, BaseException) else None
             return Grade(Outcome.GRADER_ERROR, Fault.INFRASTRUCTURE, error=f"a reward gave {float(item)}")
 
-        lists = [w.returned for w in self._watched.values() if w.returned and len(w.returned) == count]
+        lists = [w.returned for w in self._wrapped.values() if w.returned and len(w.returned) == count]
         found = ([each for returned in lists if (each := failure(returned[place]))] for place in range(count))
         return [min(failures, key=_is_the_models, default=None) for failures in found]
 
     def _fields(self, inputs: Any, prompts: Any, completions: Any, token_ids: Any) -> list[dict[str, Any]]:
-        trainer = self._trainer
-        size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
+        trainer, size = self._trainer, self._group_size
         first = self._groups * size + trainer.accelerator.process_index * len(prompts)
         self._groups += trainer.accelerator.num_processes * len(prompts) // size
         ends = trainer.model.generation_config.eos_token_id
@@ -232,6 +241,15 @@ class Recording:
                     recorder.checkpoint(state.global_step, folder)
 
         return Callback()
+
+
+def _fill_in_floors(table: Any, weights: Any, floored: Any, group_size: int) -> None:
+    """Overwrites each `floored` row of `table` [answers, reward functions], so that it sums to its group's floor."""
+    for group, rows in zip(table.split(group_size), floored.split(group_size), strict=True):
+        totals = (group * weights).nansum(1).tolist()
+        lowest = floor(totals)
+        # A copy of the worst answer's scores has the right sum under any weights.
+        group[rows] = group[totals.index(lowest)].clone() if lowest else lowest
 
 
 def _is_the_models(failure: Grade | BaseException) -> bool:

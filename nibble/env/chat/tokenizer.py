@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nibble.config.models import Model, ModelError
-from nibble.core.errors import DatasetError
+from nibble.core.errors import DatasetError, ModelError
 from nibble.env.chat.templates import Chat, Schemas
 from nibble.env.datasets.loading import Dataset
 from nibble.env.datasets.rows import Messages, Row, as_messages
@@ -32,15 +31,14 @@ class Prompt:
 
 
 class Tokenizer:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, source: str, revision: str | None = None) -> None:
+        """Loads the tokenizer of a hub id or a folder. Raises `ModelError` if the model cannot be trained."""
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
         try:
-            config = AutoConfig.from_pretrained(model.source, revision=model.revision, trust_remote_code=False)
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                model.source, revision=model.revision, trust_remote_code=False
-            )
+            config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
         except (OSError, ValueError, KeyError, TypeError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise ModelError(f"transformers cannot load its config or tokenizer ({cause})") from None
@@ -48,10 +46,10 @@ class Tokenizer:
             raise ModelError(f"{config.model_type} is not a causal language model; nibble trains only those")
         self.probe = np.array(self._tokenizer.encode(_PROBE, add_special_tokens=False)[:24], np.int32)
         if len(self.probe) < 2:
-            raise ModelError(f"{model.source} has no tokenizer; save one there with tokenizer.save_pretrained")
+            raise ModelError(f"{source} has no tokenizer; save one there with tokenizer.save_pretrained")
         ends = [self._tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
         with contextlib.suppress(OSError):  # not every model has one
-            ends.append(GenerationConfig.from_pretrained(model.source, revision=model.revision or "main").eos_token_id)
+            ends.append(GenerationConfig.from_pretrained(source, revision=revision or "main").eos_token_id)
         self.stop_tokens = frozenset(int(token) for end in ends if end is not None for token in np.atleast_1d(end))
         special = self._tokenizer.added_tokens_decoder.items()
         unspoken = {n for n, token in special if token.special and not _SPOKEN.fullmatch(token.content)}

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nibble.core.outcomes import Fault, Outcome
 from nibble.env.grades import Grade, Lost, attribute, unattributed
@@ -17,13 +17,14 @@ from nibble.env.workers.pool import Pool, Reply, Workers
 from nibble.env.workers.tasks import GameClose, GameReset, GameStep, GradingTask, Observation, Task, ToolCall, ToolReply
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
-_THINNING = 4  # tasks that were lost together run again in crowds this many times smaller
+_THINNING = 4  # tasks that were lost together run again in batches this many times smaller
 
 
 @dataclass(frozen=True)
 class GraderLimits:
-    """What the user's code may take."""
+    """The processes, time and memory that the user's code may take."""
 
     workers: int
     grading_seconds: float
@@ -31,63 +32,73 @@ class GraderLimits:
     gigabytes: float = 4.0
     concurrency: int = 256
 
-    def pool(self, parcel: PickledEnvironments, log: Path) -> Pool:
-        return Pool(parcel, workers=self.workers, gigabytes=self.gigabytes, concurrency=self.concurrency, log=log)
+    def pool(self, code: PickledEnvironments, log: Path) -> Pool:
+        return Pool(code, workers=self.workers, gigabytes=self.gigabytes, concurrency=self.concurrency, log=log)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What the preflight learned about the user's code, for the run's own graders to start from."""
+
+    known_good: dict[Hashable, Task]
+    concurrency: int
+    warm_up: float  # the extra seconds that a new process needs for its first answer
+
+
+def _from_any_loop(
+    method: Callable[Concatenate["Graders", P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Graders", P], Coroutine[Any, Any, T]]:
+    """Makes a coroutine method run on the graders' own event loop. Cancelling its caller does not interrupt it."""
+
+    @wraps(method)
+    async def hop(self: "Graders", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.shield(asyncio.wrap_future(self._start(method(self, *args, **kwargs))))
+
+    return hop
 
 
 class Graders:
-    """Its coroutines run on a thread of its own, to which `submit` hands them."""
+    """It has an event loop on a thread of its own, so that a busy caller cannot make a task seem to time out."""
 
     def __init__(
         self,
-        parcel: PickledEnvironments,
-        allowance: GraderLimits,
+        code: PickledEnvironments,
+        limits: GraderLimits,
         log: Path,
         pools: Callable[[], Sequence[Workers]] | None = None,
     ) -> None:
-        """`pools` makes two that are somewhere other than this machine."""
-        self.allowance = allowance
-        self.known_good: dict[Hashable, Task] = {}  # by environment, or by environment and tool
+        """`pools` makes the two worker pools, where they are to be somewhere other than this machine."""
+        self.limits = limits
+        self.known_good: dict[Hashable, Task] = {}  # a task that worked, by environment or by environment and tool
         self._loop = asyncio.new_event_loop()
         self._running: set[asyncio.Task[Any]] = set()
         self._thread = threading.Thread(target=self._loop.run_forever, name="nibble-graders", daemon=True)
         self._thread.start()
 
         async def make() -> Sequence[Workers]:
-            return pools() if pools else [allowance.pool(parcel, log) for _ in range(2)]
+            return pools() if pools else [limits.pool(code, log) for _ in range(2)]
 
-        # Apart, so that a reward that blocks cannot hold up a turn, and one that crashes cannot end a game.
+        # With two pools, a reward that blocks cannot hold up a turn, and one that crashes cannot end a game.
         self.grading, self._turns = self.wait(make())
 
-    def learn_from(self, trial: "Graders") -> None:
-        """Takes over what the trial before launch found out, and starts the workers."""
-        self.known_good = trial.known_good
-        self.grading.concurrency, self.grading.warm_up = trial.grading.concurrency, trial.grading.warm_up
+    def calibration(self) -> Calibration:
+        return Calibration(self.known_good, self.grading.concurrency, self.grading.warm_up)
+
+    def start(self, calibration: Calibration) -> None:
+        """Takes over what the preflight learned, and starts the grading processes ahead of their first task."""
+        self.known_good = calibration.known_good
+        self.grading.concurrency, self.grading.warm_up = calibration.concurrency, calibration.warm_up
         self._loop.call_soon_threadsafe(self.grading.fill)
 
-    def submit(self, work: Coroutine[Any, Any, T], deliver: Callable[[T | Exception], None]) -> None:
-        """Returns at once. `deliver` is called from another thread, with an exception only for a bug in nibble."""
-
-        def done(task: asyncio.Task[T]) -> None:
-            self._running.discard(task)
-            if not task.cancelled():
-                error = task.exception()
-                deliver(error if isinstance(error, Exception) else task.result())
-
-        def start() -> None:
-            self._running.add(task := self._loop.create_task(work))
-            task.add_done_callback(done)
-
-        self._loop.call_soon_threadsafe(start)
-
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
-        future: Future[T] = asyncio.run_coroutine_threadsafe(work, self._loop)
-        return future.result()
+        """Runs a coroutine on the graders' loop, and blocks until its result."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def close(self) -> None:
-        """Kills the workers. What they had not delivered is never delivered."""
+        """Kills the worker processes, and cancels the tasks that are unfinished."""
 
         async def end() -> None:
+            await asyncio.sleep(0)  # a task that was only just started gets into `_running`
             self.grading.close()
             self._turns.close()
             for task in self._running:
@@ -100,8 +111,20 @@ class Graders:
         self._thread.join()
         self._loop.close()
 
+    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        async def tracked() -> T:
+            task = asyncio.current_task()
+            assert task is not None
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+            return await work
+
+        return asyncio.run_coroutine_threadsafe(tracked(), self._loop)
+
+    @_from_any_loop
     async def grade(self, task: GradingTask, *, grouped: bool = False) -> list[Grade]:
-        attempt = partial(_attempt, self.grading, self.allowance.grading_seconds)
+        """Returns a grade for each answer. A lost task is tried again, after a control that shows whose fault it is."""
+        attempt = partial(_attempt, self.grading, self.limits.grading_seconds)
         reply, seconds, incident = await attempt(task)
         if isinstance(reply, Lost):
             # Until some answer has been graded, the row's own reference is the likeliest to work.
@@ -117,13 +140,14 @@ class Graders:
         if isinstance(reply, Grade):
             return [replace(reply, outcome=Outcome.GRADER_ERROR) if reply.setup else reply] * len(task.answers)
         # A slow answer would be a poor control.
-        if _scored(reply) and seconds < self.allowance.grading_seconds / 2:
+        if _scored(reply) and seconds < self.limits.grading_seconds / 2:
             self.known_good[task.env] = task
         return [replace(grade, seconds=seconds, incident=incident) for grade in reply]
 
+    @_from_any_loop
     async def call(self, task: ToolCall) -> tuple[ToolReply | Grade, str | None]:
-        """What the model is told, or the grade that ends its rollout; and what went wrong before a retry."""
-        attempt = partial(_attempt, self._turns, self.allowance.turn_seconds)
+        """Calls a tool. Returns its reply or the grade that ends the rollout, and the cause of any retry."""
+        attempt = partial(_attempt, self._turns, self.limits.turn_seconds)
         reply, _, incident = await attempt(task)
         if isinstance(reply, Lost) or (isinstance(reply, ToolReply) and reply.refused):
             control = self.known_good.get((task.env, task.name))
@@ -141,17 +165,23 @@ class Graders:
             self.known_good[task.env, task.name] = task
         return reply, incident
 
+    @_from_any_loop
     async def play(self, task: GameReset | GameStep) -> Observation | Grade:
-        """A game has state, so a lost move cannot be tried again, and nobody can tell whose fault it was."""
-        reply, _ = await _run(self._turns, task, self.allowance.turn_seconds, pin=task.episode)
+        """Resets or steps a game. A game has state, so a lost move is not tried again, and its fault is unknown."""
+        reply, _ = await _run(self._turns, task, self.limits.turn_seconds, pin=task.episode)
         if isinstance(reply, Lost):
             return unattributed(replace(reply, cause=f"the game gave no result: {reply.cause}"), Outcome.SANDBOX_ERROR)
         assert isinstance(reply, Observation | Grade)
         return reply
 
-    async def end_game(self, episode: int) -> None:
-        await _run(self._turns, GameClose(episode), self.allowance.turn_seconds, pin=episode)
-        self._turns.unpin(episode)
+    def end_game(self, episode: int) -> Future[None]:
+        """Closes a game's instance in the background. The caller need not wait for the future."""
+
+        async def close() -> None:
+            await _run(self._turns, GameClose(episode), self.limits.turn_seconds, pin=episode)
+            self._turns.unpin(episode)
+
+        return self._start(close())
 
 
 async def _run(pool: Workers, task: Task, seconds: float, crowd: int | None = None, pin: Hashable = None) -> Reply:
@@ -164,8 +194,11 @@ async def _run(pool: Workers, task: Task, seconds: float, crowd: int | None = No
 async def _attempt(
     pool: Workers, seconds: float, task: Task, after: Lost | None = None
 ) -> tuple[Any, float, str | None]:
-    """Runs a task until it has a reply or is lost through no other task's doing. Also gives why it ran again."""
-    # What has killed a worker runs alone.
+    """Runs a task until it has a reply or is lost through no other task's doing.
+
+    Returns the reply, its seconds, and why the task ran again if it did.
+    """
+    # A task that has killed a worker runs alone.
     crowd = None if after is None else 1 if after.crowd else pool.concurrency
     incident = None
     while True:

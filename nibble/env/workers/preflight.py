@@ -1,5 +1,6 @@
 """Tries an environment before any weights load: what cannot work is refused, and what looks wrong is warned of."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ from nibble.core.endings import last_line
 from nibble.env.datasets.rows import Row
 from nibble.env.grades import Grade, Lost
 from nibble.env.rewards.loading import RewardError
-from nibble.env.workers.graders import Graders
+from nibble.env.workers.graders import Calibration, Graders
 from nibble.env.workers.tasks import CheckServices, GameReset, GradingTask, ServiceCheck
 
 _JUNK = "xq zzv blorp"
@@ -21,6 +22,7 @@ _FIRST_SECONDS = (15.0, 60.0)  # the least and the most for a first answer, whic
 class Findings:
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    calibration: Calibration | None = None
 
 
 async def check_services(graders: Graders) -> Findings:
@@ -32,17 +34,17 @@ async def check_services(graders: Graders) -> Findings:
     if not isinstance(reply, ServiceCheck):
         return Findings([reply.cause if isinstance(reply, Lost) else last_line(reply.error)])
     graders.grading.concurrency = min(graders.grading.concurrency, reply.concurrency or graders.grading.concurrency)
-    if reply.seconds >= graders.allowance.grading_seconds:
+    if reply.seconds >= graders.limits.grading_seconds:
         reply.warnings.append(
             f"a sandbox or judge may take {reply.seconds:g} s, but grading.timeout ends it after "
-            f"{graders.allowance.grading_seconds:g}; raise that, or lower its own timeout"
+            f"{graders.limits.grading_seconds:g}; raise that, or lower its own timeout"
         )
     return Findings([], reply.warnings)
 
 
 async def try_game(graders: Graders, env: str | None, row: Row) -> Findings:
     reply = await graders.play(GameReset(env, -1, row))
-    await graders.end_game(-1)
+    await asyncio.wrap_future(graders.end_game(-1))
     if not isinstance(reply, Grade):
         return Findings()
     told = f"reset fails on {row.place}: {last_line(reply.error or '')}"
@@ -50,7 +52,7 @@ async def try_game(graders: Graders, env: str | None, row: Row) -> Findings:
 
 
 async def try_reward(graders: Graders, env: str | None, rows: Sequence[Row], grouped: bool) -> Findings:
-    seconds = min(max(graders.allowance.grading_seconds, _FIRST_SECONDS[0]), _FIRST_SECONDS[1])
+    seconds = min(max(graders.limits.grading_seconds, _FIRST_SECONDS[0]), _FIRST_SECONDS[1])
     times: list[tuple[float, GradingTask]] = []
     tried: list[dict[str, Grade]] = []
     for row in rows[:_ROWS]:
@@ -63,10 +65,10 @@ async def try_reward(graders: Graders, env: str | None, rows: Sequence[Row], gro
             except RewardError as error:
                 return Findings([str(error)])
             if isinstance(reply, Lost):
-                return Findings([], [f"the reward gave no result in a trial on {row.place}: {reply.cause}"])
+                return Findings([], [f"the reward gave no result when it was tried on {row.place}: {reply.cause}"])
             if broken := next((grade for grade in reply if grade.setup), None):
                 return Findings([str(broken.error)])
-            if all(grade.reward is not None for grade in reply) and taken < graders.allowance.grading_seconds / 2:
+            if all(grade.reward is not None for grade in reply) and taken < graders.limits.grading_seconds / 2:
                 graders.known_good[env] = task
             times.append((taken, task))
             tried[-1] |= zip(names, reply, strict=True)
@@ -80,7 +82,7 @@ async def try_reward(graders: Graders, env: str | None, rows: Sequence[Row], gro
 def _doubts(tried: Sequence[dict[str, Grade]]) -> list[str]:
     every = [grade for grades in tried for grade in grades.values()]
     if all(grade.error for grade in every):
-        return [f"the reward failed on every answer in a trial: {last_line(every[0].error or '')}"]
+        return [f"the reward failed on every answer that it was tried on: {last_line(every[0].error or '')}"]
     doubts = []
     if all(grades["empty"].error for grades in tried):
         doubts.append(

@@ -1,4 +1,4 @@
-"""Grader pools on other machines. Each station runs an ordinary `Pool`, and a lost one's tasks go to another.
+"""Grader pools on other machines. Each host runs an ordinary `Pool`, and a lost one's tasks go to another.
 
 A machine that vanishes says nothing about the answer that it was grading, so that is never the model's fault.
 """
@@ -6,7 +6,6 @@ A machine that vanishes says nothing about the answer that it was grading, so th
 import asyncio
 import itertools
 import signal
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nibble.core.processes import Exited, Worker, die_with_parent, name_this_process
+from nibble.core.restarts import RestartPolicy
 from nibble.env.grades import Lost
 from nibble.env.rewards.loading import RewardError
 from nibble.env.workers.graders import GraderLimits
@@ -23,13 +23,12 @@ from nibble.env.workers.tasks import Task
 
 TARGET = "nibble.env.workers.remote_graders:main"
 
-_WORKERS = 8  # at most, in one station
-_REPLACEMENTS = 3  # in a row, of a station that never came up
-_ATTEMPTS = 3  # stations that may vanish under one task
+_WORKERS = 8  # at most, in one host
+_ATTEMPTS = 3  # hosts that may vanish under one task
 
 
-def station_sizes(workers: int) -> list[int]:
-    """At least two stations, so that the loss of one leaves a grader."""
+def pool_sizes(workers: int) -> list[int]:
+    """At least two hosts, so that the loss of one leaves a grader."""
     count = max(min(workers, 2), -(-workers // _WORKERS))
     return [len(range(first, workers, count)) for first in range(count)]
 
@@ -46,7 +45,7 @@ class _Order:
 
 
 @dataclass(eq=False)
-class _Station:
+class _Host:
     worker: Worker
     up: bool = False
     waiting: "dict[int, asyncio.Future[Reply | RewardError | None]]" = field(default_factory=dict)
@@ -55,34 +54,34 @@ class _Station:
 class RemoteGraders:
     def __init__(
         self,
-        parcel: PickledEnvironments,
-        allowance: GraderLimits,
+        code: PickledEnvironments,
+        limits: GraderLimits,
         logs: Path,
         start: Callable[[int], Worker],
         tell: Callable[[str], None],
     ) -> None:
         """On the graders' loop. `start` gives a worker that runs `TARGET`, in the place with that number."""
-        self._parcel, self._allowance, self._logs, self._start, self._tell = parcel, allowance, logs, start, tell
+        self._code, self._limits, self._logs, self._start, self._tell = code, limits, logs, start, tell
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
-        self._sizes = station_sizes(allowance.workers)
-        self._stations: dict[int, _Station] = {}
-        self._failures: Counter[int] = Counter()
-        self._pinned: dict[Hashable, _Station] = {}
+        self._sizes = pool_sizes(limits.workers)
+        self._hosts: dict[int, _Host] = {}
+        self._restarts = RestartPolicy()
+        self._pinned: dict[Hashable, _Host] = {}
         self._numbers = itertools.count()
-        self.pools: Sequence[_View] = [_View(self, pool, allowance.concurrency) for pool in range(2)]
+        self.pools: Sequence[_View] = [_View(self, pool, limits.concurrency) for pool in range(2)]
         for place in range(len(self._sizes)):
             self._open(place)
 
     async def run(self, order: _Order) -> Reply:
         for _ in range(_ATTEMPTS):
-            station = self._pinned.get(order.pin) or await self._least_busy()
+            host = self._pinned.get(order.pin) or await self._least_busy()
             if order.pin is not None:
-                self._pinned[order.pin] = station
-            if station.up:
+                self._pinned[order.pin] = host
+            if host.up:
                 number = next(self._numbers)
-                station.waiting[number] = self._loop.create_future()
-                station.worker.send(replace(order, number=number))
-                if isinstance(reply := await station.waiting[number], RewardError):
+                host.waiting[number] = self._loop.create_future()
+                host.worker.send(replace(order, number=number))
+                if isinstance(reply := await host.waiting[number], RewardError):
                     raise reply
                 if reply is not None:
                     return reply
@@ -91,85 +90,85 @@ class RemoteGraders:
         raise RewardError(f"{_ATTEMPTS} grader machines in a row were lost")
 
     def unpin(self, pool: int, pin: Hashable) -> None:
-        if station := self._pinned.pop(pin, None):
-            station.worker.send((pool, pin))
+        if host := self._pinned.pop(pin, None):
+            host.worker.send((pool, pin))
 
     def close(self) -> None:
-        while self._stations:
-            self._stations.popitem()[1].worker.kill()
+        while self._hosts:
+            self._hosts.popitem()[1].worker.kill()
 
-    async def _least_busy(self) -> _Station:
-        while not (up := [station for station in self._stations.values() if station.up]):
-            if not self._stations:
+    async def _least_busy(self) -> _Host:
+        while not (up := [host for host in self._hosts.values() if host.up]):
+            if not self._hosts:
                 raise RewardError("no machine is left to grade on")
             self._changed.clear()
             await self._changed.wait()
-        return min(up, key=lambda station: len(station.waiting))
+        return min(up, key=lambda host: len(host.waiting))
 
     def _open(self, place: int) -> None:
-        station = self._stations[place] = _Station(self._start(place))
+        host = self._hosts[place] = _Host(self._start(place))
 
         def deliver(message: object) -> None:
             if not self._loop.is_closed():
-                self._loop.call_soon_threadsafe(self._hear, place, station, message)
+                self._loop.call_soon_threadsafe(self._hear, place, host, message)
 
-        station.worker.listen(deliver)
-        allowance = replace(self._allowance, workers=self._sizes[place])
-        station.worker.send((self._parcel, allowance, self._logs / f"graders-{place}.log"))
+        host.worker.listen(deliver)
+        limits = replace(self._limits, workers=self._sizes[place])
+        host.worker.send((self._code, limits, self._logs / f"graders-{place}.log"))
 
-    def _hear(self, place: int, station: _Station, message: Any) -> None:
-        if self._stations.get(place) is not station:
+    def _hear(self, place: int, host: _Host, message: Any) -> None:
+        if self._hosts.get(place) is not host:
             return
         if message is None:
-            station.up, self._failures[place] = True, 0
+            host.up = True
+            self._restarts.record_progress(place)
         elif isinstance(message, Exited):
-            station.up = False
-            self._stations.pop(place).worker.kill()
-            for result in station.waiting.values():
+            host.up = False
+            self._hosts.pop(place).worker.kill()
+            for result in host.waiting.values():
                 result.set_result(None)
-            self._failures[place] += 1
-            again = self._failures[place] <= _REPLACEMENTS
+            again = self._restarts.record_failure(place)
             then = "it is replaced" if again else "the run goes on without it"
-            self._tell(f"grader {place} {message.how}; {then}, and its {len(station.waiting)} tasks go to another")
+            self._tell(f"grader {place} {message.how}; {then}, and its {len(host.waiting)} tasks go to another")
             if again:
                 self._open(place)
         else:
-            station.waiting.pop(message[0]).set_result(message[1])
+            host.waiting.pop(message[0]).set_result(message[1])
         self._changed.set()
 
 
 class _View:
-    """The pools with one number, on all stations."""
+    """The pools with one number, on all hosts."""
 
-    def __init__(self, stations: RemoteGraders, pool: int, concurrency: int) -> None:
+    def __init__(self, hosts: RemoteGraders, pool: int, concurrency: int) -> None:
         self.concurrency, self.warm_up = concurrency, 0.0
-        self._stations, self._pool = stations, pool
+        self._hosts, self._pool = hosts, pool
         self._slots: asyncio.Semaphore | None = None
 
     async def run(self, task: Task, seconds: float, *, crowd: int | None = None, pin: Hashable = None) -> Reply:
         self._slots = self._slots or asyncio.Semaphore(self.concurrency)  # by now the trial has set it
         async with self._slots:
-            return await self._stations.run(_Order(-1, self._pool, task, seconds, crowd, pin, self.warm_up))
+            return await self._hosts.run(_Order(-1, self._pool, task, seconds, crowd, pin, self.warm_up))
 
     def unpin(self, pin: Hashable) -> None:
-        self._stations.unpin(self._pool, pin)
+        self._hosts.unpin(self._pool, pin)
 
     def fill(self) -> None:
-        """A station fills its own."""
+        """A host fills its own."""
 
     def close(self) -> None:
-        self._stations.close()
+        self._hosts.close()
 
 
 def main(connection: Connection) -> None:
-    """A station. It says None when it is up, and then answers each order with its number and reply."""
+    """A host. It says None when it is up, and then answers each order with its number and reply."""
     die_with_parent()
     signal.signal(signal.SIGTERM, lambda *_: None)  # the driver acts on it
     name_this_process("nibble-graders")
     asyncio.run(_serve(connection, *connection.recv()))
 
 
-async def _serve(connection: Connection, parcel: PickledEnvironments, allowance: GraderLimits, log: Path) -> None:
+async def _serve(connection: Connection, code: PickledEnvironments, limits: GraderLimits, log: Path) -> None:
     async def answer(pool: Pool, order: _Order) -> None:
         pool.warm_up = order.warm_up
         try:
@@ -178,7 +177,7 @@ async def _serve(connection: Connection, parcel: PickledEnvironments, allowance:
             reply = error
         connection.send((order.number, reply))
 
-    pools = [allowance.pool(parcel, log) for _ in range(2)]
+    pools = [limits.pool(code, log) for _ in range(2)]
     pools[0].fill()
     connection.send(None)
     async with asyncio.TaskGroup() as tasks:

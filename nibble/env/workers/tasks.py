@@ -177,7 +177,7 @@ class ServiceCheck:
 
 @dataclass(frozen=True)
 class CheckServices:
-    """Tries every sandbox and judge that came with the code. The reply is `ServiceCheck`, or a `Grade` that says why not."""
+    """Tries every sandbox and judge in the code. The reply is a `ServiceCheck`, or a `Grade` with the error."""
 
     def start(self, held: WorkerState) -> Any:
         return [warning for service in services.shipped for warning in service.check()]

@@ -14,19 +14,19 @@ def unpaged_reason(config: Any) -> str | None:
     return slow_path_reason(config) or (recurrent if is_recurrent(config) else None)
 
 
-def paged_runner(model: Any, blocks: int, longest: int, *, graphs: bool = True, compiled: bool = True) -> Runner:
+def paged_runner(model: Any, blocks: int, longest: int, *, has_hooks: bool = False) -> Runner:
     """Returns a runner with a KV cache of `blocks` blocks, for sequences of at most `longest` tokens.
 
-    On a GPU it compiles the model and records CUDA graphs, unless told not to. A graph cannot follow hooks that
-    change from step to step, and torch.compile is not safe while another thread runs a model.
+    On a GPU it compiles the model and records CUDA graphs, unless the model `has_hooks` that change from step to
+    step, which neither could follow.
     """
     if model.device.type != "cuda":
         return PagedRunner(model, blocks)
     from nibble.trainer.inference.gpu_runner import GpuRunner
 
     runner = GpuRunner(model, blocks, MOST_RUNNING[True], longest)
-    if compiled:
+    if not has_hooks:
         compile_layers(model)
-    if graphs and is_dense(model):
-        runner.capture()
+        if is_dense(model):
+            runner.capture()
     return runner

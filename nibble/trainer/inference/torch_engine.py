@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import deque
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,7 +26,9 @@ class _Sequence:
     prompt: Ints
     random: np.random.Generator
     limit: int
-    heat: tuple[float, float]
+    temperature_and_top_p: tuple[float, float]
+    stream: bool
+    streamed: int = 0  # how many of its tokens `take_streamed` has given out
     # Arrays, since the garbage collector would stall a step to visit millions of objects.
     drawn: "array[int]" = field(default_factory=lambda: array("i"))
     logprobs: "array[float]" = field(default_factory=lambda: array("f"))
@@ -36,9 +38,10 @@ class _Sequence:
     def tokens(self) -> Ints:
         return np.array(self.drawn, np.int32)
 
-    def answer(self, complete: bool = False, error: str | None = None) -> Answer:
-        logprobs, versions = np.array(self.logprobs, np.float32), np.array(self.versions, np.int32)
-        return Answer(*self.key, self.tokens(), logprobs, versions, complete, tuple(self.kept) or None, error)
+    def answer(self, complete: bool = False, error: str | None = None, start: int = 0) -> Answer:
+        tokens, versions = np.array(self.drawn[start:], np.int32), np.array(self.versions[start:], np.int32)
+        logprobs, kept = np.array(self.logprobs[start:], np.float32), tuple(self.kept[start:]) or None
+        return Answer(*self.key, tokens, logprobs, versions, complete, kept, error)
 
 
 class TorchEngine:
@@ -58,10 +61,11 @@ class TorchEngine:
         return bool(self._running or self._waiting)
 
     def add(self, request: GenerationRequest) -> None:
-        limit = request.limit or self._sampling.max_new_tokens
-        heat = request.heat or (self._sampling.temperature, self._sampling.top_p)
+        usual = self._sampling
+        limit = request.max_new_tokens or usual.max_new_tokens
+        sampling = (request.temperature or usual.temperature, request.top_p or usual.top_p)
         new = [
-            _Sequence((request.group, index), request.prompt, np.random.default_rng(seed), limit, heat)
+            _Sequence((request.id, index), request.prompt, np.random.default_rng(seed), limit, sampling, request.stream)
             for index, seed in enumerate(request.seeds)
         ]
         self._waiting.extendleft(reversed(new)) if request.urgent else self._waiting.extend(new)
@@ -81,8 +85,24 @@ class TorchEngine:
         targets = torch.from_numpy(tokens[1:]).long().to(logits.device)
         return chosen_logprobs(logits, targets, 1.0, None).cpu().numpy()
 
-    def so_far(self, groups: Container[int]) -> list[Answer]:
-        return [sequence.answer() for sequence in self._running if sequence.key[0] in groups]
+    @property
+    def running(self) -> int:
+        """How many answers get a token at each step."""
+        return len(self._running)
+
+    def take_streamed(self) -> list[Answer]:
+        """Returns the tokens that unfinished answers have gained since the last call, for requests that stream."""
+        pieces = []
+        for sequence in self._running:
+            if sequence.stream and sequence.streamed < len(sequence.drawn):
+                pieces.append(sequence.answer(start=sequence.streamed))
+                sequence.streamed = len(sequence.drawn)
+        return pieces
+
+    def take_preemptions(self) -> int:
+        """Returns how often an answer has lost its KV cache for lack of room, since the last call."""
+        count, self.preemptions = self.preemptions, 0
+        return count
 
     def end(self, key: Key) -> Answer | None:
         """Takes one unfinished answer out."""
@@ -119,7 +139,7 @@ class TorchEngine:
                 return []
             logits = self._runner.extend([s.key for s in batch], [s.drawn[-1] for s in batch])
         uniforms = np.array([s.random.random(dtype=np.float32) for s in batch], np.float32)
-        draws = _draw(logits, uniforms, [sequence.heat for sequence in batch])
+        draws = _draw(logits, uniforms, [sequence.temperature_and_top_p for sequence in batch])
         ended = {s: answer for s, draw in zip(batch, draws, strict=True) if (answer := self._append(s, draw))}
         for sequence in ended:
             self._runner.release(sequence.key)
@@ -182,14 +202,15 @@ class TorchEngine:
         self._waiting.appendleft(sequence)
 
 
-def _draw(logits: Tensor, uniforms: Floats, heats: Sequence[tuple[float, float]]) -> list[Draw]:
-    if len(set(heats)) == 1:
-        return sample(logits, uniforms, *heats[0])
+def _draw(logits: Tensor, uniforms: Floats, settings: Sequence[tuple[float, float]]) -> list[Draw]:
+    """Samples a token for each row of `logits`, with that row's own temperature and top_p."""
+    if len(set(settings)) == 1:
+        return sample(logits, uniforms, *settings[0])
     draws: dict[int, Draw] = {}
-    for heat in set(heats):
-        rows = [row for row, own in enumerate(heats) if own == heat]
-        draws |= zip(rows, sample(logits[rows], uniforms[rows], *heat), strict=True)
-    return [draws[row] for row in range(len(heats))]
+    for shared in set(settings):
+        rows = [row for row, own in enumerate(settings) if own == shared]
+        draws |= zip(rows, sample(logits[rows], uniforms[rows], *shared), strict=True)
+    return [draws[row] for row in range(len(settings))]
 
 
 def _tree(group: Sequence[_Sequence]) -> PromptTree:

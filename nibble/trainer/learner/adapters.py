@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from nibble.config.settings import Lora
 from nibble.core.errors import NibbleError
 from nibble.trainer.learner.ranks import Ranks
+from nibble.trainer.models.families import body_of
 from nibble.trainer.models.weights import save_model
 
 _NAME = "default"
@@ -35,16 +36,6 @@ class Adapter:
         """The starting model, at the cost of no second copy."""
         context: contextlib.AbstractContextManager[Any] = self._peft.disable_adapter()
         return context
-
-    def factors(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """Copies of (down, up) by layer, whose output gains x @ down.T @ up.T."""
-        return {
-            path: (
-                layer.lora_A[_NAME].weight.detach().clone(),
-                layer.lora_B[_NAME].weight.detach() * layer.scaling[_NAME],
-            )
-            for path, layer in self._layers.items()
-        }
 
     def merged(self, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
         """The plain model's parameters, one at a time. Call it with the exact weights in place."""
@@ -75,7 +66,8 @@ def _linear_layers(model: Any, wanted: list[str] | None) -> list[str]:
     """
     head = model.get_output_embeddings()
     linear = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
-    paths = [path for path, module in linear.items() if module is not head and module.weight.requires_grad]
+    text_modules = set(body_of(model).modules())
+    paths = [path for path, module in linear.items() if module is not head and module in text_modules]
     known = {path.rpartition(".")[2] for path in paths}
     if unknown := [name for name in wanted or () if name not in known]:
         raise NibbleError(f"lora.targets: no linear layer is {unknown[0]}; choose among {', '.join(sorted(known))}")

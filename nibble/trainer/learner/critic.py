@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nibble.config.settings import ValueModel as CriticSettings
+from nibble.config.settings import Critic
 from nibble.trainer.learner.advantages import gae
 from nibble.trainer.learner.scoring import Item, hidden_for
 
@@ -30,7 +30,7 @@ class ValueModel(nn.Module):
         return nn.functional.linear(unit, self.head.weight.float(), self.head.bias.float())[:, 0]
 
 
-def targets(items: Sequence[Item], values: Tensor, settings: CriticSettings) -> tuple[Tensor, Tensor]:
+def targets(items: Sequence[Item], values: Tensor, settings: Critic) -> tuple[Tensor, Tensor]:
     """Advantages, and the returns that the critic is to learn. An item's `advantage` holds its reward."""
     pieces = values.detach().cpu().split([item.answer.length for item in items])
     each = [

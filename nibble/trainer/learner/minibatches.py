@@ -72,7 +72,7 @@ def largest_share(settings: Settings, prompt_tokens: int, answer_tokens: int, bu
 def _items(examples: Sequence[TrainingGroup], numbers: range, settings: Settings) -> list[Item]:
     """The answers of one gradient step that need a backward pass. The others count in its denominators."""
     rows = [
-        (example.openings[index] if example.openings else example.prompt, answer, advantage, (number, index))
+        (example.own_prompts[index] if example.own_prompts else example.prompt, answer, advantage, (number, index))
         for number in numbers
         for example in [examples[number]]
         for index, (answer, advantage) in enumerate(zip(example.answers, example.advantages, strict=True))

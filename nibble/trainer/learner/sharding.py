@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from nibble.trainer.learner.ranks import Ranks, round_frozen
 from nibble.trainer.models.families import layers_of
-from nibble.trainer.worker_process import ADDRESS
+from nibble.trainer.placement.plan import NODE_ADDRESS
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ _PATIENCE = timedelta(hours=1)  # for the leader, which loads and saves the whol
 def meet(file: Path, rank: int, size: int, device: torch.device) -> None:
     """Ranks on one machine meet in `file`, and open no outside port. On a cluster it holds the leader's address."""
     stores: Any = dist  # whose stubs do not export them
-    if (address := os.environ.get(ADDRESS)) is None:
+    if (address := os.environ.get(NODE_ADDRESS)) is None:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo" if Path("/sys/class/net/lo").exists() else "lo0")
         store = stores.FileStore(str(file), size)

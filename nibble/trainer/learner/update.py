@@ -173,11 +173,6 @@ class Learner:
         with self._parts["policy"].exact():
             yield from self._adapter.merged(self._ranks)
 
-    def adapter_changes(self) -> dict[str, tuple[Tensor, Tensor]]:
-        assert self._adapter is not None
-        with self._parts["policy"].exact():
-            return self._adapter.factors()
-
     def save(self, folder: Path, *, last: bool = False) -> None:
         with self._parts["policy"].exact():
             if self._adapter:

@@ -1,9 +1,7 @@
-"""The inside of a learner's process. Every rank hears every command, and the first answers for them all."""
+"""The process of one learner rank. Every rank carries out every command, and rank 0 replies for them all."""
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,8 @@ import torch
 from nibble.env.chat.tokenizer import Tokenizer
 from nibble.trainer import checkpoints
 from nibble.trainer import messages as m
-from nibble.trainer.checkpoints import POSITION, STATE
+from nibble.trainer.checkpoints import POSITION
+from nibble.trainer.learner.policies import Policies
 from nibble.trainer.learner.ranks import Ranks
 from nibble.trainer.learner.update import Learner
 from nibble.trainer.models.devices import torch_worker_process
@@ -32,63 +31,65 @@ def main(connection: Connection) -> None:
             if ranks.leader:
                 connection.send(message)
 
-        load = partial(load_model, dtype=torch.float32, blank=not ranks.leader)
-        model = load(setup.model)
+        model = load_model(setup.model, torch.float32, blank=not ranks.leader)
         if reason := slow_path_reason(model.config):
             send(m.Notice("warning", f"training takes the slow path: {reason}"))
         sender = WeightSender(setup, model, dtype, send)
-        again = partial(load, setup.model)
-        learner = Learner(model, setup.settings, dtype, send, ranks, again, setup.plan.checkpointing)
-        sender.attach(learner)
-        learner.compile()
-        learner.progress = Heartbeat(send, setup)
-        if device.type == "cpu" and ranks.size == 1:
-            _pace(model, cores, learner.progress)
-        prompt_tokens, answer_tokens = setup.largest
-        if device.type == "cpu":  # where a pass over an answer that fills a generous limit could take hours
-            answer_tokens = min(answer_tokens, max(1, setup.settings.batch.micro_tokens - prompt_tokens))
-        learner.rehearse(prompt_tokens, answer_tokens)
-
-        def restore(folder: Path) -> None:
-            saved = partial(load, replace(setup.model, source=str(folder), revision=None))
-            weights_only = checkpoints.is_snapshot(folder) and not setup.settings.lora.rank
-            learner.restore(folder / STATE, saved, state=not weights_only)
-
+        policies = Policies(model, setup, dtype, ranks, send)
+        sender.attach(policies)
+        report_progress = Heartbeat(send, setup)
+        for learner in policies.learners.values():
+            learner.progress = report_progress
+            if device.type == "cpu" and ranks.size == 1:
+                _pace(learner.model, cores, report_progress)
+        _rehearse(policies, setup, optimizer=True)
         if setup.checkpoint:
-            restore(setup.checkpoint)
+            policies.restore(setup.checkpoint)
         free_memory()
         reply: object = m.Ready()
         while True:
             cores.rest()
             send(reply)
-            message = connection.recv()
+            command = connection.recv()
             cores.work()
-            match message:
-                case m.Update(examples, number):
-                    metrics = learner.update(examples, number)
-                    found = learner.advantages
-                    advantages = [[found[e, a] for a in range(len(x.answers))] for e, x in enumerate(examples) if found]
-                    reply = m.Updated(metrics, advantages or None, frozenset(learner.skipped))
+            reply = m.Ready()
+            match command:
+                case m.Update():
+                    reply = _update(policies.learners[command.adapter], command, send)
                 case m.PublishWeights():
-                    weights = sender.send(learner, message)
-                    reply = m.WeightsPublished(learner.probe(setup.probe), weights)
-                case m.Save(folder):
-                    _save(learner, ranks, setup, message)
-                    reply = m.Saved(folder)
+                    weights = sender.send(policies, command)
+                    reply = m.WeightsPublished(policies.probe(setup.probe), weights)
+                case m.Save():
+                    _save(policies, ranks, setup, command)
                 case m.Snapshot(folder):
                     with _writing(folder, ranks) as unfinished:
-                        learner.save(unfinished)
-                        if setup.settings.lora.rank:  # an adapter is restored from its state, which is small
-                            learner.save_state(unfinished / STATE)
-                    reply = m.Ready()
+                        # An adapter is restored from its training state, which is small.
+                        policies.save(unfinished, with_state=bool(setup.settings.lora.rank))
                 case m.Rehearse():
-                    learner.rehearse(prompt_tokens, answer_tokens, optimizer=False)
-                    reply = m.Ready()
+                    _rehearse(policies, setup, optimizer=False)
                 case m.Restore(folder):
-                    restore(folder)
-                    reply = m.Ready()
+                    policies.restore(folder)
             if setup.plan.gpus == 1:  # the engine, which shares the GPU, may need what this left in torch's cache
                 torch.cuda.empty_cache()
+
+
+def _update(learner: Learner, command: m.Update, send: Callable[[object], None]) -> m.Updated:
+    groups = command.groups
+    metrics = learner.update(groups, command.number, command.minibatches, lambda step: send(m.GradientStepDone(step)))
+    from_critic = [
+        [learner.advantages[place, index] for index in range(len(group.answers))]
+        for place, group in enumerate(groups if learner.advantages else ())
+    ]
+    return m.Updated(metrics, from_critic or None, frozenset(learner.skipped))
+
+
+def _rehearse(policies: Policies, setup: m.WorkerSetup, *, optimizer: bool) -> None:
+    """Has each learner try its largest passes, so that a run which does not fit in memory fails at once."""
+    prompt_tokens, answer_tokens = setup.largest
+    if not setup.gpus:  # on the CPU, a pass over an answer that fills a generous limit could take hours
+        answer_tokens = min(answer_tokens, max(1, setup.settings.batch.micro_tokens - prompt_tokens))
+    for learner in policies.learners.values():
+        learner.rehearse(prompt_tokens, answer_tokens, optimizer=optimizer)
 
 
 def _join(setup: m.WorkerSetup, device: torch.device) -> Ranks:
@@ -119,10 +120,13 @@ def _writing(folder: Path, ranks: Ranks) -> contextlib.AbstractContextManager[Pa
     return checkpoints.writing(folder) if ranks.leader else contextlib.nullcontext(checkpoints.draft(folder))
 
 
-def _save(learner: Learner, ranks: Ranks, setup: m.WorkerSetup, order: m.Save) -> None:
-    with _writing(order.folder, ranks) as unfinished:
-        learner.save(unfinished, last=order.last)  # no rank gets past this before the first has begun it
-        learner.save_state(unfinished / STATE)
+def _save(policies: Policies, ranks: Ranks, setup: m.WorkerSetup, command: m.Save) -> None:
+    with _writing(command.folder, ranks) as unfinished:
+        # No rank gets past this call before rank 0 has made the folder.
+        policies.save(unfinished, last=command.last, with_state=True)
         if ranks.leader:
-            Tokenizer(setup.model).save(unfinished)
-            (unfinished / POSITION).write_text(order.position)
+            tokenizer = Tokenizer(setup.model.source, setup.model.revision)
+            for _, folder in policies.in_folder(unfinished):
+                tokenizer.save(folder)
+            (unfinished / POSITION).parent.mkdir(exist_ok=True)
+            (unfinished / POSITION).write_text(command.position)

@@ -1,108 +1,121 @@
-"""The trainer's side of the monitor: it grades the canaries, and holds training while an alarm lasts."""
+"""The trainer's side of the monitor: it grades the canaries, and pauses or stops the run on an alarm.
+
+One handler lasts for the whole run, so a pause and the canaries outlive a learner that is lost.
+"""
 
 import asyncio
 import math
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
 
-from nibble.api.prepare import Job
 from nibble.core.ledger.layout import CHECKPOINT, LEDGER
 from nibble.core.ledger.notes import Checkpoint, Note
 from nibble.core.outcomes import Outcome, is_failure
 from nibble.detect import Alarm
 from nibble.detect.canary_set import Canary, CanarySet
 from nibble.detect.session_monitor import PROBE
-from nibble.detect.state_file import MonitorState, StateFile
-from nibble.env.grades import Grade
-from nibble.env.workers.graders import Graders
+from nibble.detect.state_file import StateFile
 from nibble.env.workers.tasks import GradingTask
-from nibble.trainer.orchestrator.groups import RolloutState
-from nibble.trainer.orchestrator.rollout_logger import Journal
-from nibble.trainer.orchestrator.rollouts import grading
-from nibble.trainer.orchestrator.turns import Later
+from nibble.trainer.job import Job
+from nibble.trainer.orchestrator.context import RunContext
+from nibble.trainer.orchestrator.groups import RolloutState, grading_task
 
-_PROBE_SECONDS = (0.25, 30.0)  # between probes of a paused run: it doubles while they go wrong
-_CATCH_UP_SECONDS = 20.0
+_POLL_SECONDS = 0.05  # between two readings of the monitor's state file
+_SHORTEST_REST, _LONGEST_REST = 0.25, 30.0  # seconds between probes, which double while the probes go wrong
+_MONITOR_SECONDS = 20.0  # the longest that a run waits for its monitor
 
 
-class Guard:
-    def __init__(self, job: Job, graders: Graders, journal: Journal, later: Later) -> None:
+class AlarmHandler:
+    def __init__(self, job: Job) -> None:
         self.paused = False
-        self._sources, self._graders, self._journal, self._later = job.sources, graders, journal, later
-        self._out, self._board = job.out, StateFile(job.out) if job.monitored else None
-        self._panel: CanarySet[GradingTask] = CanarySet(job.settings.monitor.canaries if job.monitored else 0)
-        self._rounds = 0  # of canaries, under way
-        self._probing = self._resting = self._went_wrong = False
-        self._rest = _PROBE_SECONDS[0]
+        self._job, self._state_file = job, StateFile(job.out)
+        self._canaries: CanarySet[GradingTask] = CanarySet(job.settings.monitor.canaries if job.monitored else 0)
+        self._on_pause: Callable[[bool], None] | None = None
+        self._probe_went_wrong = False
 
-    @property
-    def posted(self) -> MonitorState | None:
-        return self._board.read() if self._board else None
+    def follow_pauses(self, listener: Callable[[bool], None]) -> None:
+        """Calls `listener` with True when a pause begins or is already on, and with False when it ends."""
+        self._on_pause = listener
+        if self.paused:
+            listener(True)
 
-    @property
-    def alarms(self) -> list[Alarm]:
-        """Those that last, and say that training on would learn from a broken environment."""
-        return [alarm for alarm in (self.posted or MonitorState()).alarms if alarm.pollutes]
+    async def watch(self, run: RunContext) -> None:
+        """Does what `monitor.on_alarm` says, for as long as the run lasts."""
+        while self._job.monitored and self._job.settings.monitor.on_alarm != "warn":
+            self._act_on_alarms(run)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    def graded(self, rollout: RolloutState) -> None:
+    async def wait_for_monitor(self, run: RunContext) -> None:
+        """Lets the monitor judge all that has been recorded, and then acts on its alarms."""
+        run.logger.recorder.event(PROBE, step=run.next_step)
+        await asyncio.to_thread(run.logger.recorder.flush)
+        entries = Checkpoint.parse(Note.parse((self._job.out / LEDGER / CHECKPOINT).read_bytes()).text).size
+        deadline = time.monotonic() + _MONITOR_SECONDS
+        while self._state_file.read().entries < entries and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+        self._act_on_alarms(run)
+
+    async def probe_while_paused(self, run: RunContext, run_groups: Callable[[bool], Awaitable[None]]) -> None:
+        """Gives the monitor fresh evidence during a pause, so that it can tell when the environment has recovered.
+
+        `run_groups` returns once no group is running. Given True, it first starts an update's worth of new ones.
+        """
+        while True:
+            await run.changes.until(lambda: self.paused)
+            await run_groups(False)
+            rest = _SHORTEST_REST
+            while self.paused:
+                run.logger.recorder.event(PROBE, step=run.next_step)
+                rest = min(2 * rest, _LONGEST_REST) if self._probe_went_wrong else _SHORTEST_REST
+                await asyncio.sleep(rest)
+                if self.paused and not run.shutdown.ending:
+                    self._probe_went_wrong = False
+                    failing = any(alarm.kind == "failures" for alarm in self._alarms())
+                    await asyncio.gather(self.grade_canaries(run, run.next_step), run_groups(failing))
+
+    def observe(self, rollout: RolloutState) -> None:
+        """Is shown each recorded rollout, and keeps some of the first as canaries."""
         grade, env = rollout.grade, rollout.group.prompt.env
         assert grade is not None
-        self._went_wrong |= is_failure(grade.fault)
+        assert rollout.ledger_id is not None
+        self._probe_went_wrong |= is_failure(grade.fault)
         scored = grade.outcome in (Outcome.COMPLETED, Outcome.TRUNCATED) and rollout.group.eval_step is None
-        usable = scored and self._sources[env].has_canaries and not self.paused
-        if usable and grade.reward is not None and self._panel.wants(env, grade.reward):
-            self._panel.add(rollout.ledger_id, env, grade.reward, grading([rollout]))
+        usable = scored and self._job.environments[env].has_canaries and not self.paused
+        if usable and grade.reward is not None and self._canaries.wants(env, grade.reward):
+            self._canaries.add(rollout.ledger_id, env, grade.reward, grading_task([rollout]))
 
-    def send_canaries(self, step: int) -> None:
-        async def grade_all() -> list[list[Grade]]:
-            return await asyncio.gather(*(self._graders.grade(canary.item) for canary in canaries))
-
-        if canaries := self._panel.round():
-            self._rounds += 1
-            self._later(grade_all(), partial(self._log_canaries, step, canaries))
-
-    def catch_up(self, step: int) -> None:
-        """Gives the monitor time to judge all that has happened. For a run that has nothing to train on anyway."""
-        self._journal.recorder.event(PROBE, step=step)
-        self._journal.recorder.flush()
-        entries = Checkpoint.parse(Note.parse((self._out / LEDGER / CHECKPOINT).read_bytes()).text).size
-        deadline = time.monotonic() + _CATCH_UP_SECONDS
-        while (posted := self.posted) and posted.entries < entries and time.monotonic() < deadline:
-            time.sleep(0.05)
-
-    def pause(self, step: int, alarm: Alarm) -> None:
-        self.paused, self._probing, self._rest = True, True, _PROBE_SECONDS[0]
-        self._journal.tell("paused", step, f"no update is made until {alarm.scope} is healthy again")
-
-    def unpause(self, step: int) -> None:
-        self.paused = False
-        self._journal.tell("unpaused", step, "training goes on")
-
-    def probe_due(self, step: int) -> bool:
-        """For a paused run with no rollouts under way. If it is due, the canaries have been sent."""
-        if self._rounds or self._resting:
-            return False
-        if self._probing:
-            self._journal.recorder.event(PROBE, step=step)
-            self._rest = min(2 * self._rest, _PROBE_SECONDS[1]) if self._went_wrong else _PROBE_SECONDS[0]
-            self._probing, self._resting = False, True
-            self._later(asyncio.sleep(self._rest), self._rested)
-            return False
-        self._probing, self._went_wrong = True, False
-        self.send_canaries(step)
-        return True
-
-    def _rested(self, _: None) -> None:
-        self._resting = False
-
-    def _log_canaries(self, step: int, canaries: Sequence[Canary[GradingTask]], grades: list[list[Grade]]) -> None:
-        self._rounds -= 1
+    async def grade_canaries(self, run: RunContext, step: int) -> None:
+        """Grades earlier answers again and records their rewards, from which the monitor sees a grader change."""
+        canaries: Sequence[Canary[GradingTask]] = self._canaries.round()
+        grades = await asyncio.gather(*(run.graders.grade(canary.item) for canary in canaries))
         rows = []
         for canary, [grade] in zip(canaries, grades, strict=True):
-            fields = {"env": canary.env, "original_reward": canary.reward, "error": grade.error}
-            if grade.reward is None:  # it was graded once, so this is never the model's fault
+            fields = {"env": canary.env, "original_reward": canary.reward, "reward": grade.reward, "error": grade.error}
+            if grade.reward is None:  # it was graded once before, so this is never the model's fault
                 fields["outcome"] = Outcome.GRADER_ERROR if grade.outcome is Outcome.CRASHED else grade.outcome
-            rows.append((canary.rollout, fields | {"reward": grade.reward}))
-            self._went_wrong |= grade.reward is None or not math.isclose(grade.reward, canary.reward)
-        self._journal.recorder._log_canaries(step, rows)
+            rows.append((canary.rollout, fields))
+            self._probe_went_wrong |= grade.reward is None or not math.isclose(grade.reward, canary.reward)
+        if rows:
+            run.logger.recorder._log_canaries(step, rows)
+
+    def _alarms(self) -> list[Alarm]:
+        """Returns the active alarms which say that further training would learn from a broken environment."""
+        return [alarm for alarm in self._state_file.read().alarms if alarm.pollutes]
+
+    def _act_on_alarms(self, run: RunContext) -> None:
+        alarms, settings = self._alarms(), self._job.settings
+        if run.shutdown.ending or run.updates_begun == settings.schedule.updates or bool(alarms) == self.paused:
+            return
+        if settings.monitor.on_alarm == "stop":
+            reason = f"an alarm in {alarms[0].scope}, bad since step {alarms[0].since_step}: {alarms[0].cause}"
+            run.logger.recorder.event("alarm_stop", step=run.next_step, message=reason)
+            run.shutdown.stop(reason, early=True)
+        else:
+            self.paused = bool(alarms)
+            if alarms:
+                run.logger.warn("paused", run.next_step, f"no update is made until {alarms[0].scope} is healthy again")
+            else:
+                run.logger.warn("unpaused", run.next_step, "training goes on")
+            if self._on_pause:
+                self._on_pause(self.paused)
+        run.changes.announce()

@@ -1,99 +1,167 @@
-"""Sends rollouts to the engines for a turn, and knows which are there."""
+"""Sends requests for answers to the least busy engine, and sends them again if that engine is lost."""
 
+import asyncio
+import contextlib
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 
-from nibble.env.chat.tokenizer import Tokenizer
-from nibble.trainer.messages import Answer, Generate, GenerationRequest
-from nibble.trainer.orchestrator.groups import RolloutState
-from nibble.trainer.orchestrator.worker_group import Crew
+import numpy as np
 
+from nibble.core.processes import Worker
+from nibble.trainer.messages import Abort, Answer, Cancel, Generate, GenerationRequest
 
-@dataclass
-class _Ticket:
-    """The engines' name for rollouts that share their context."""
-
-    engine: int
-    limit: int | None
-    rollouts: dict[int, RolloutState]  # those that are unfinished, by their place in the request
+_ABORT_SECONDS = 10.0  # how long the engines get to return their unfinished answers
 
 
-class Generation:
-    def __init__(self, crew: Crew, tokenizer: Tokenizer, seed: int) -> None:
-        self._crew, self._tokenizer, self._seed = crew, tokenizer, seed
-        self._tickets: dict[int, _Ticket] = {}
-        self._issued = 0
-        self._loads: dict[int, int] = {}  # unfinished answers on each engine that serves
-        self._unsent: defaultdict[int, list[GenerationRequest]] = defaultdict(list)
-        self._parked: list[tuple[Sequence[RolloutState], int | None]] = []  # while no engine serves
+@dataclass(eq=False)
+class PendingAnswer:
+    """One answer, from when it is asked for until it has ended."""
+
+    request: GenerationRequest  # with one seed; the pool chooses the id
+    shares_prompt: Hashable = None  # answers with the same value differ only in their seeds, and are sent as one
+    engine: int | None = None  # it is tried first if it serves, since it may have the conversation in its cache
+    on_tokens: Callable[[Answer], None] | None = None  # with `request.stream`, it gets the answer so far
+    on_end: Callable[[Answer], None] | None = None
+    answer: Answer | None = None  # set when it has ended
+    so_far: Answer = field(default_factory=Answer.empty)  # the tokens that have been streamed
+    carried_over: Answer | None = None  # those among them that came from an engine which was then lost
+    key: tuple[int, int] | None = None  # its request's id and its index there, while an engine has it
+    cancelled: bool = False
+
+
+class EnginePool:
+    def __init__(self, workers: Mapping[int, Worker]) -> None:
+        """`workers` holds the engines' processes by number. An engine gets no work until `join` is called."""
+        self._workers = workers
+        self._ids = itertools.count()
+        self._unsent: dict[PendingAnswer, None] = {}
+        self._sent: dict[tuple[int, int], PendingAnswer] = {}
+        self._loads: dict[int, int] = {}  # the number of unfinished answers on each engine that serves
+        self._abort_reason: str | None = None
+        self._all_returned = asyncio.Event()
 
     @property
-    def busy(self) -> bool:
-        return bool(self._tickets)
-
-    @property
-    def working(self) -> list[int]:
-        """The engines that have unfinished answers."""
+    def busy_engines(self) -> list[int]:
         return [engine for engine, load in self._loads.items() if load]
 
-    def ask(self, rollouts: Sequence[RolloutState], limit: int | None = None) -> None:
-        """They go together to the least busy engine, so that their context is computed once.
+    async def generate(self, pending: PendingAnswer) -> Answer:
+        """Returns the answer once it has ended."""
+        ended: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        pending.on_end = lambda answer: None if ended.cancelled() else ended.set_result(answer)
+        self.submit(pending)
+        return await ended
 
-        A later turn goes where the last one did, since that engine may still hold the conversation.
+    def submit(self, pending: PendingAnswer) -> None:
+        """Queues an answer. All that are queued in one turn of the event loop reach an engine in one message.
+
+        That is why a synchronous run repeats exactly: timing cannot change which answers share a batch.
         """
-        for rollout in rollouts:
-            rollout.generating = True
-        if not self._loads:
-            self._parked.append((rollouts, limit))
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._send_queued)
+        self._unsent[pending] = None
+
+    def cancel(self, pending: PendingAnswer) -> None:
+        """Ends an answer early. Its `on_end` still gets it, as far as it had got."""
+        if pending.answer or pending.cancelled:
             return
-        last = rollouts[0].engine
-        # Ties go to the lowest number, so that the choice does not depend on which engine loaded first.
-        engine = last if last in self._loads else min(zip(self._loads.values(), self._loads, strict=True))[1]
-        self._loads[engine] += len(rollouts)
-        number, self._issued = self._issued, self._issued + 1
-        self._tickets[number] = _Ticket(engine, limit, dict(enumerate(rollouts)))
-        # New weights wait for an evaluation, so it must not wait behind the next updates' rollouts.
-        seeds, urgent = tuple(map(self._seeds, rollouts)), rollouts[0].group.eval_step is not None
-        self._unsent[engine].append(GenerationRequest(number, rollouts[0].context, seeds, limit, urgent=urgent))
+        pending.cancelled = True
+        if pending.key and pending.engine is not None:
+            self._workers[pending.engine].send(Cancel(*pending.key))
+        else:
+            del self._unsent[pending]
+            self._end(pending, pending.so_far)
+
+    async def abort(self, reason: str) -> None:
+        """Ends every answer as far as it had got, with `reason` as its error."""
+        self._abort_reason = reason
+        for engine in self.busy_engines:
+            self._workers[engine].send(Abort())
+        if self._sent:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._all_returned.wait(), _ABORT_SECONDS)
+        left, self._sent, self._unsent = [*self._sent.values(), *self._unsent], {}, {}
+        for pending in left:
+            self._end(pending, pending.so_far)
 
     def join(self, engine: int) -> None:
+        """Lets an engine take work."""
         self._loads[engine] = 0
-        parked, self._parked = self._parked, []
-        for rollouts, limit in parked:
-            self.ask(rollouts, limit)
+        asyncio.get_running_loop().call_soon(self._send_queued)
 
     def leave(self, engine: int) -> int:
-        """The turns that a dead engine held start again elsewhere. Gives their number."""
-        self._unsent.pop(engine, None)
+        """Queues the answers of a lost engine again, and returns their number. Streamed ones keep their tokens."""
+        lost = [self._take(key) for key, pending in list(self._sent.items()) if pending.engine == engine]
         self._loads.pop(engine, None)
-        numbers = [number for number, ticket in self._tickets.items() if ticket.engine == engine]
-        lost = [self._tickets.pop(number) for number in numbers]
-        for ticket in lost:
-            self.ask(list(ticket.rollouts.values()), ticket.limit)
-        return sum(len(ticket.rollouts) for ticket in lost)
+        for pending in lost:
+            if pending.cancelled:
+                self._end(pending, pending.so_far)
+                continue
+            if len(pending.so_far.tokens):
+                pending.carried_over, pending.shares_prompt = pending.so_far, None
+            self.submit(pending)
+        return len(lost)
 
-    def send(self) -> None:
-        """All at once, so that timing cannot change what shares a batch."""
-        while self._unsent:
-            engine, requests = self._unsent.popitem()
-            self._crew.engines[engine].send(Generate(requests))
+    def receive_tokens(self, pieces: list[Answer]) -> None:
+        """Takes the newest tokens of answers that stream."""
+        for piece in pieces:
+            if pending := self._sent.get((piece.request, piece.index)):
+                pending.so_far = Answer.join([pending.so_far, piece])
+                if pending.on_tokens and not pending.cancelled:
+                    pending.on_tokens(pending.so_far)
 
-    def take(self, answer: Answer) -> RolloutState:
-        """Adds the turn to its rollout."""
-        ticket = self._tickets[answer.group]
-        rollout = ticket.rollouts.pop(answer.index)
-        if not ticket.rollouts:
-            del self._tickets[answer.group]
-        self._loads[ticket.engine] -= 1
-        rollout.generating, rollout.truncated = False, not answer.complete
-        rollout.engine = ticket.engine
-        text = self._tokenizer.decode_turn(rollout.context, answer.tokens)
-        rollout.pieces.append(answer)
-        rollout.messages.append({"role": "assistant", "content": text})
-        return rollout
+    def receive_answers(self, answers: list[Answer]) -> None:
+        for answer in answers:
+            if (key := (answer.request, answer.index)) in self._sent:
+                pending = self._take(key)
+                self._end(pending, Answer.join([pending.carried_over, answer]) if pending.carried_over else answer)
 
-    def _seeds(self, rollout: RolloutState) -> tuple[int, ...]:
-        # Every evaluation draws the same numbers, so that two of them differ by the weights alone.
-        stream = 1 if rollout.group.eval_step is None else 2
-        return self._seed, stream, rollout.group.id, rollout.index, rollout.turns
+    def _take(self, key: tuple[int, int]) -> PendingAnswer:
+        pending = self._sent.pop(key)
+        assert pending.engine is not None
+        self._loads[pending.engine] -= 1
+        pending.key = None
+        if self._abort_reason and not self._sent:
+            self._all_returned.set()
+        return pending
+
+    def _end(self, pending: PendingAnswer, answer: Answer) -> None:
+        pending.answer = replace(answer, error=answer.error or self._abort_reason) if self._abort_reason else answer
+        if pending.on_end:
+            pending.on_end(pending.answer)
+
+    def _send_queued(self) -> None:
+        if not self._loads or self._abort_reason:
+            return
+        sharing: defaultdict[Hashable, list[PendingAnswer]] = defaultdict(list)
+        for pending in self._unsent:
+            sharing[pending.shares_prompt or pending].append(pending)
+        self._unsent.clear()
+        requests: defaultdict[int, list[GenerationRequest]] = defaultdict(list)
+        for together in sharing.values():
+            engine, number = self._choose_engine(together[0]), next(self._ids)
+            self._loads[engine] += len(together)
+            for index, pending in enumerate(together):
+                pending.engine, pending.key = engine, (number, index)
+                self._sent[pending.key] = pending
+            own = list(map(_remainder, together))
+            requests[engine].append(replace(own[0], id=number, seeds=tuple(request.seeds[0] for request in own)))
+        for engine, batch in requests.items():
+            self._workers[engine].send(Generate(batch))
+
+    def _choose_engine(self, pending: PendingAnswer) -> int:
+        if pending.engine in self._loads:
+            return pending.engine
+        # Ties go to the lowest number, so that the choice does not depend on which engine loaded first.
+        return min(zip(self._loads.values(), self._loads, strict=True))[1]
+
+
+def _remainder(pending: PendingAnswer) -> GenerationRequest:
+    """Returns the request for the tokens that an answer still lacks."""
+    request, done = pending.request, pending.carried_over
+    if done is None:
+        return request
+    assert request.max_new_tokens is not None
+    prompt, seed = np.concatenate([request.prompt, done.tokens]), (*request.seeds[0], len(done.tokens))
+    return replace(request, prompt=prompt, seeds=(seed,), max_new_tokens=request.max_new_tokens - len(done.tokens))

@@ -1,8 +1,7 @@
-"""A group of rollouts for one prompt, and the turns of each, as the driver holds them."""
+"""A group of rollouts for one prompt, as the orchestrator holds them while they run."""
 
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,9 @@ import numpy as np
 from nibble.env.chat.tokenizer import Prompt
 from nibble.env.datasets.rows import Messages, as_messages
 from nibble.env.grades import Grade
+from nibble.env.workers.tasks import GradingTask
 from nibble.trainer.messages import NOT_SAMPLED, Answer, Ints
+from nibble.trainer.orchestrator.engine_pool import PendingAnswer
 
 
 @dataclass(eq=False)
@@ -18,20 +19,18 @@ class RolloutState:
     group: "Group"
     index: int
     prompt: str | Messages  # the group's, unless a game's `reset` wrote another
-    opening: Ints  # its tokens
+    prompt_tokens: Ints
     pieces: list[Answer] = field(default_factory=list)  # the model's turns, and what it was told between them
     messages: Messages = field(default_factory=list)  # the same, as text
-    episode: int | None = None  # while a game's instance lives
-    earned: float = 0.0  # from a game's steps
-    parts: dict[str, Any] = field(default_factory=dict)
-    counts: Counter[str] = field(default_factory=Counter)  # of tool calls
-    incidents: list[str] = field(default_factory=list)
-    engine: int = -1  # that wrote its last turn
-    generating: bool = False
+    pending: PendingAnswer | None = None  # the turn that an engine is generating now
+    engine: int | None = None  # the engine that generated its last turn
+    game_reward: float = 0.0  # the sum over a game's steps
+    game_parts: dict[str, Any] = field(default_factory=dict)
+    tool_counts: Counter[str] = field(default_factory=Counter)
+    retries: list[str] = field(default_factory=list)  # what went wrong in tool calls that were then tried again
     truncated: bool = False
-    spoken: bool = False  # the model has had its last turn
     grade: Grade | None = None
-    ledger_id: int = -1  # until it is recorded
+    ledger_id: int | None = None  # set once it is recorded
 
     @property
     def reward(self) -> float | None:
@@ -43,37 +42,30 @@ class RolloutState:
 
     @property
     def text(self) -> str | None:
-        """The model's last turn."""
+        """The text of the model's last turn."""
         return next((str(m["content"]) for m in reversed(self.messages) if m["role"] == "assistant"), None)
 
     @property
-    def conversation(self) -> Messages:
-        return [*as_messages(self.prompt), *self.messages]
-
-    @property
     def context(self) -> Ints:
-        return np.concatenate([self.opening, *(piece.tokens for piece in self.pieces)])
+        """All the tokens so far, from which the model's next turn goes on."""
+        return np.concatenate([self.prompt_tokens, *(piece.tokens for piece in self.pieces)])
 
     @property
     def answer(self) -> Answer | None:
-        """All the pieces as one."""
-        if len(self.pieces) < 2:
-            return self.pieces[0] if self.pieces else None
-        tokens, logprobs, versions = (
-            np.concatenate([getattr(piece, name) for piece in self.pieces])
-            for name in ("tokens", "logprobs", "versions")
-        )
-        kept = tuple(chain.from_iterable(piece.kept or () for piece in self.pieces)) or None
-        return Answer(self.group.id, self.index, tokens, logprobs, versions, not self.truncated, kept)
+        """Everything after the prompt as one answer, or None before the model's first turn."""
+        return Answer.join(self.pieces) if self.pieces else None
 
-    def hear(self, messages: Messages, tokens: Ints) -> None:
+    def add_turn(self, answer: Answer, text: str) -> None:
+        """Appends a turn that the model wrote."""
+        self.pieces.append(answer)
+        self.messages.append({"role": "assistant", "content": text})
+        self.truncated = not answer.complete
+
+    def add_reply(self, messages: Messages, tokens: Ints) -> None:
+        """Appends what a tool or a game told the model. These tokens are not trained on."""
         self.messages += messages
-        blank = np.zeros(len(tokens), np.float32)
-        self.pieces.append(Answer(self.group.id, self.index, tokens, blank, np.full_like(tokens, NOT_SAMPLED), True))
-
-    def staleness(self, update: int) -> int:
-        """The learner's version before the update, less the version of the rollout's oldest token."""
-        return update - 1 - int(self.pieces[0].versions[0])
+        logprobs, versions = np.zeros(len(tokens), np.float32), np.full_like(tokens, NOT_SAMPLED)
+        self.pieces.append(Answer(0, self.index, tokens, logprobs, versions, complete=True))
 
 
 @dataclass(eq=False)
@@ -81,8 +73,16 @@ class Group:
     id: int  # unique among the run's training groups, or within one evaluation
     prompt: Prompt
     size: int
-    eval_step: int | None = None  # None for training
+    eval_step: int | None = None  # the version of the weights that it evaluates, or None for training
     rollouts: list[RolloutState] = field(init=False)
 
     def __post_init__(self) -> None:
         self.rollouts = [RolloutState(self, n, self.prompt.row.prompt, self.prompt.tokens) for n in range(self.size)]
+
+
+def grading_task(rollouts: list[RolloutState]) -> GradingTask:
+    """Returns the task that asks the reward to score these rollouts, which are of one group."""
+    prompt = rollouts[0].group.prompt
+    single_turns = all(len(rollout.messages) == 1 and rollout.prompt is prompt.row.prompt for rollout in rollouts)
+    conversations = None if single_turns else tuple([*as_messages(r.prompt), *r.messages] for r in rollouts)
+    return GradingTask(prompt.env, prompt.row, tuple(rollout.text or "" for rollout in rollouts), conversations)

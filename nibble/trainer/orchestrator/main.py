@@ -1,84 +1,156 @@
-"""Makes the last checks and runs the loop, from the last checkpoint again whenever the learner is lost."""
+"""Puts a run's parts together and runs the update loop, from the last checkpoint again whenever the learner is lost."""
 
 import contextlib
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from nibble.api.prepare import Job
-from nibble.backends.protocol import Ended, Session
 from nibble.core.ledger.layout import LEDGER
-from nibble.detect.state_file import StateFile
+from nibble.core.recorder import LedgerRecorder
+from nibble.core.restarts import RestartPolicy
+from nibble.env.workers.graders import Graders
 from nibble.trainer import checkpoints
 from nibble.trainer.inference.vllm.checks import supported_version
+from nibble.trainer.job import Job
+from nibble.trainer.orchestrator.alarm_handler import AlarmHandler
+from nibble.trainer.orchestrator.batch_source import BatchSource
+from nibble.trainer.orchestrator.concurrency import BackgroundTasks, Changes
+from nibble.trainer.orchestrator.context import RunContext
+from nibble.trainer.orchestrator.engine_pool import EnginePool
+from nibble.trainer.orchestrator.evaluations import EvaluationSchedule
+from nibble.trainer.orchestrator.learner_client import LearnerClient, LearnerLostError
 from nibble.trainer.orchestrator.resume import ResumePoint, find_resume_point
-from nibble.trainer.orchestrator.rollout_logger import Journal
-from nibble.trainer.orchestrator.update_loop import Inbox, LearnerLostError, Loop
-from nibble.trainer.orchestrator.worker_group import LEARNER, Crew, preload
-from nibble.trainer.preflight import check_inputs, try_code
+from nibble.trainer.orchestrator.rollout_logger import RolloutLogger
+from nibble.trainer.orchestrator.stopwatch import Stopwatch
+from nibble.trainer.orchestrator.supervisor import Supervisor
+from nibble.trainer.orchestrator.update_loop import UpdateLoop
+from nibble.trainer.orchestrator.worker_group import WorkerGroup
+from nibble.trainer.preflight import Inputs
+from nibble.trainer.shutdown import Ended, Shutdown
+from nibble.trainer.weight_sync.coordinator import WeightSync
 
-_RESTARTS = 3  # from one checkpoint
+MakeSource = Callable[[RunContext, ResumePoint, AlarmHandler, EvaluationSchedule], BatchSource]
 
 
-class Driver:
-    def __init__(self, job: Job) -> None:
-        self._job, self._trained = job, False
-        self._tried = try_code(job, meanwhile=lambda: preload(job))
-        self._crew = Crew(job, fork=True)
+class Orchestrator:
+    """Call `check`, `run` and `close` in that order, on the main thread."""
 
-    def check(self) -> list[str]:
-        job = self._job
-        self._inputs = check_inputs(job, *self._tried)
-        on_vllm = job.plan.engine == "vllm"
-        self._vllm = supported_version(job.settings, job.plan, job.model) if on_vllm else None
-        self._crew.reserve()
+    def __init__(self, job: Job, workers: WorkerGroup) -> None:
+        self._job, self._workers = job, workers
+        self._alarms = AlarmHandler(job)
+        self._has_run = False
+
+    def check(self, inputs: Inputs) -> list[str]:
+        """Makes the last checks before the ledger is opened. Returns warnings, or raises `NibbleError`."""
+        job, self._inputs = self._job, inputs
+        self._vllm = supported_version(job.settings, job.plan, job.model) if job.plan.engine == "vllm" else None
+        self._workers.reserve_cluster()
         resuming = job.resume and (job.out / LEDGER).exists()
-        self._outset = find_resume_point(job.out, bool(self._inputs.held_out)) if resuming else ResumePoint()
-        return [*job.plan.warnings, *self._inputs.warnings]
+        self._start = find_resume_point(job.out, bool(inputs.held_out)) if resuming else ResumePoint()
+        return [*job.plan.warnings, *inputs.warnings]
 
-    def train(self, session: Session) -> Ended:
-        job, outset, inbox, self._trained = self._job, self._outset, Inbox(), True
-        journal = Journal(session.recorder, job.sources, session.say)
-        session._listen(lambda news: inbox.put((LEARNER, news)))
-        session.recorder.event("placement", message=str(job.plan), vllm=self._vllm)
-        deaths: Counter[int] = Counter()  # of the learner, by the checkpoint that it started from
-        while True:
-            with contextlib.closing(self._crew) as crew:
-                _go_back(journal, outset)
-                if outset.earlier is None:
-                    checkpoints.remove_snapshots(job.out)
-                crew.begin(self._inputs, outset.first_weights(job.out), lambda *heard: inbox.put(heard))
+    async def run(self, recorder: LedgerRecorder, shutdown: Shutdown, make_source: MakeSource) -> Ended:
+        """Trains until the run ends, and returns how it did. Raises whatever made it fail."""
+        self._has_run = True
+        recorder.event("placement", message=str(self._job.plan), vllm=self._vllm)
+        logger, restarts = RolloutLogger(recorder, self._job.environments, self._alarms.observe), RestartPolicy()
+        graders = self._workers.start_graders(self._inputs, partial(logger.warn, "replaced", None))
+        with contextlib.closing(graders):
+            while True:
                 try:
-                    return Loop(job, self._inputs, crew, journal, inbox, outset).run()
-                except LearnerLostError as error:
-                    deaths[outset.position.updates] += 1
-                    lost = error
-            for _ in range(inbox.qsize()):  # what the lost crew still said means nothing to the next
-                inbox.get()
-            if session._stop:
-                return Ended("stopped", f"{session._stop.reason}, after {lost}")
-            journal.recorder.flush()
-            outset = find_resume_point(job.out, bool(self._inputs.held_out))
-            if deaths[outset.position.updates] > _RESTARTS:
-                raise lost
-            told = f"{lost}; a new one goes on after update {outset.position.updates}"
-            # The usual killer that strikes twice is the kernel, for memory.
-            if deaths[outset.position.updates] > 1 or lost.out_of_memory:
-                smaller = max(1, job.settings.batch.micro_tokens // 2)
-                job = replace(job, settings=job.settings.changed({"batch.micro_tokens": smaller}))
-                told += f", with micro-batches of {smaller} tokens"
-            journal.tell("replaced", outset.position.updates, told)
-            self._crew = Crew(job, cluster=crew.cluster)
+                    with contextlib.closing(self._workers):
+                        return await self._attempt(self._new_context(logger, shutdown, graders), make_source)
+                except LearnerLostError as lost:
+                    began_at = self._start.position.updates
+                    if shutdown.ending:
+                        raise
+                    recorder.flush()
+                    self._start = find_resume_point(self._job.out, bool(self._inputs.held_out))
+                    if self._start.position.updates > began_at:
+                        restarts.record_progress()
+                    if not restarts.record_failure():
+                        raise
+                    self._replace_workers(logger, lost, restarts.failures())
 
     def close(self) -> None:
-        job = self._job
-        self._crew.close()
-        if self._trained and job.monitored:
-            checkpoints.clean_up(job.out, job.settings.schedule.keep_checkpoints, StateFile(job.out).read(), live=False)
+        """Ends the workers, and deletes the checkpoints that were kept only until the monitor had finished."""
+        self._workers.close()
+        if self._has_run and self._job.monitored:
+            checkpoints.delete_old(self._job, live=False)
+
+    async def _attempt(self, run: RunContext, make_source: MakeSource) -> Ended:
+        """Runs the update loop on one set of workers. However that ends, every rollout gets its row."""
+        start, alarms, inputs = self._start, self._alarms, self._inputs
+        _rewind(run, start)
+        supervisor = Supervisor(run, self._workers)
+        self._workers.begin(inputs, start.first_weights(run.job.out), supervisor.receive)
+        evaluations = EvaluationSchedule(run, bool(inputs.held_out), start.evaluated)
+        source = make_source(run, start, alarms, evaluations)
+        loop = UpdateLoop(run, start, source, alarms, evaluations)
+        for work in (supervisor.watch(), alarms.watch(run), source.feed()):
+            run.tasks.start(work)
+
+        ended = Ended("failed")
+        try:
+            try:
+                await run.tasks.run(loop.run)
+            finally:
+                await loop.checkpoints.close()
+            complete = loop.checkpoints.saved == run.job.settings.schedule.updates and evaluations.complete
+            ended = run.shutdown.ending or Ended("finished")
+            if complete and ended.status == "stopped":
+                ended = Ended("finished")
+        finally:
+            reason = "run_failed" if ended.status == "failed" else "stopped"
+            await run.engines.abort(supervisor.engine_error or reason)
+            source.abandon(reason, supervisor.engine_error)
+            for group in loop.batch.groups if loop.batch else ():
+                run.logger.untrained(run.updates_begun, (sample.ledger_id for sample in group), reason)
+        return ended
+
+    def _new_context(self, logger: RolloutLogger, shutdown: Shutdown, graders: Graders) -> RunContext:
+        job, step = self._job, self._start.position.updates
+        engines, stopwatch = EnginePool(self._workers.engines), Stopwatch()
+
+        def on_checked(version: int, engine: int, gap: float, warning: str | None) -> None:
+            logger.recorder.event("weights", step=version, engine=engine, logprob_gap=gap)
+            if warning:
+                logger.warn("warning", version, warning)
+
+        return RunContext(
+            job=job,
+            tokenizer=self._inputs.tokenizer,
+            logger=logger,
+            shutdown=shutdown,
+            graders=graders,
+            engines=engines,
+            learner=LearnerClient(self._workers.send_to_learner, stopwatch),
+            weight_sync=WeightSync(job.plan, job.settings.lora.rank, self._workers.engines, engines.join, on_checked),
+            stopwatch=stopwatch,
+            changes=Changes(),
+            tasks=BackgroundTasks(),
+            updates_made=step,
+            updates_begun=step,
+        )
+
+    def _replace_workers(self, logger: RolloutLogger, lost: LearnerLostError, failures: int) -> None:
+        step, settings = self._start.position.updates, self._job.settings
+        message = f"{lost}; a new one goes on after update {step}"
+        # When a learner dies twice from one checkpoint, the usual cause is that the kernel killed it for memory.
+        if failures > 1 or lost.out_of_memory:
+            smaller = max(1, settings.batch.micro_tokens // 2)
+            self._job = replace(self._job, settings=settings.changed({"batch.micro_tokens": smaller}))
+            message += f", with micro-batches of {smaller} tokens"
+        logger.warn("replaced", step, message)
+        self._workers = WorkerGroup(self._job, cluster=self._workers.cluster)
 
 
-def _go_back(journal: Journal, outset: ResumePoint) -> None:
-    journal.group_offset = outset.group_offset
-    if outset.again:
-        journal.recorder.rewind(outset.position.updates)
-    if outset.checkpoint and not outset.recorded:
-        journal.recorder.checkpoint(outset.position.updates, outset.checkpoint)
+def _rewind(run: RunContext, start: ResumePoint) -> None:
+    """Records that training goes on from `start`, which undoes any later steps in the ledger."""
+    run.logger.group_offset = start.group_offset
+    if start.rewinds:
+        run.logger.recorder.rewind(start.position.updates)
+    if start.checkpoint and not start.recorded:
+        run.logger.recorder.checkpoint(start.position.updates, start.checkpoint)
+    if start.unevaluated is None:
+        checkpoints.remove_snapshots(run.job.out)

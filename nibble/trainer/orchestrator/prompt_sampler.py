@@ -1,4 +1,4 @@
-"""The seeded order in which prompts are drawn."""
+"""Draws the training prompts in a seeded order, so that a resumed run goes on where it left off."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,15 +9,22 @@ from nibble.env.chat.tokenizer import Prompt
 from nibble.trainer.orchestrator.scheduler import Position
 
 
-def _shuffled(prompts: Sequence[Prompt], seed: int) -> Iterator[Prompt]:
-    """Pass after pass over the prompts, each in a new order."""
-    for epoch in itertools.count():
-        for place in np.random.default_rng([seed, epoch]).permutation(len(prompts)):
-            yield prompts[place]
+class PromptSampler:
+    def __init__(
+        self, prompts: Sequence[Prompt], weights: Mapping[str | None, float], seed: int, position: Position
+    ) -> None:
+        """`weights` has each environment's share of the prompts. `position` is where a checkpoint left off."""
+        self._order, pending = _interleaved(prompts, weights, seed), set(position.pending)
+        drawn_before = zip(range(position.admitted), self._order, strict=False)
+        self._pending = {group: prompt for group, prompt in drawn_before if group in pending}
+
+    def prompt(self, group: int) -> Prompt:
+        """Returns the prompt of the group with this id. New ids must be asked for in order."""
+        return self._pending.pop(group) if group in self._pending else next(self._order)
 
 
-def interleaved(prompts: Sequence[Prompt], weights: Mapping[str | None, float], seed: int) -> Iterator[Prompt]:
-    """Each environment's prompts in turn, as evenly as their weights allow (smooth weighted round robin)."""
+def _interleaved(prompts: Sequence[Prompt], weights: Mapping[str | None, float], seed: int) -> Iterator[Prompt]:
+    """Yields each environment's prompts in turn, as evenly as the weights allow (smooth weighted round robin)."""
     streams = {env: _shuffled([prompt for prompt in prompts if prompt.env == env], seed) for env in weights}
     credit, total = dict.fromkeys(weights, 0.0), sum(weights.values())
     while True:
@@ -27,12 +34,8 @@ def interleaved(prompts: Sequence[Prompt], weights: Mapping[str | None, float], 
         yield next(streams[env])
 
 
-class Draws:
-    """The prompt of each group, by its id, from where a checkpoint left off."""
-
-    def __init__(self, order: Iterator[Prompt], position: Position) -> None:
-        pending, self._order = set(position.pending), order
-        self._again = {n: p for n, p in zip(range(position.admitted), order, strict=False) if n in pending}
-
-    def __call__(self, group: int) -> Prompt:
-        return self._again.pop(group) if group in self._again else next(self._order)
+def _shuffled(prompts: Sequence[Prompt], seed: int) -> Iterator[Prompt]:
+    """Yields the prompts without end, in a new order for each epoch."""
+    for epoch in itertools.count():
+        for place in np.random.default_rng([seed, epoch]).permutation(len(prompts)):
+            yield prompts[place]

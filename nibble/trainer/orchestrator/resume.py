@@ -1,10 +1,12 @@
-"""Finds where a run goes on from, after a stop or a crash."""
+"""Finds the checkpoint that a run goes on from after a stop or a crash, and checks it against the ledger."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
-from nibble.api.run import Run
+from nibble.audit.stored_run import StoredRun
 from nibble.core.errors import NibbleError
 from nibble.core.ledger import disk
 from nibble.trainer import checkpoints
@@ -14,59 +16,72 @@ from nibble.trainer.orchestrator.scheduler import Position
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """What a loop starts from."""
+    """Where the update loop starts. The defaults are those of a new run."""
 
     position: Position = field(default_factory=Position)
     checkpoint: Path | None = None
     recorded: bool = True  # whether the ledger has that checkpoint's digests
-    evaluated: int = -1
-    group_offset: int = 0  # in the ledger, so that a prompt that is drawn again has a new `group_id`
-    again: bool = False  # the ledger holds an earlier attempt
-    earlier: int | None = None  # a version before the checkpoint's, whose evaluation a stop or a crash cut off
+    evaluated: int = -1  # the newest version whose evaluation finished
+    group_offset: int = 0  # added to group ids in the ledger, so that a prompt which is drawn again has a new id
+    rewinds: bool = False  # the ledger holds an earlier attempt, whose later steps are undone
+    unevaluated: int | None = None  # a version before the checkpoint's, whose evaluation a stop or a crash cut off
+    versions: Mapping[str, int] = field(default_factory=dict)  # for a server, the updates that each policy has had
 
     def first_weights(self, out: Path) -> Path | None:
         """Returns the folder that the learner is to start from, or None for the untrained model."""
-        if self.earlier is None:
+        if self.unevaluated is None:
             return self.checkpoint
-        return checkpoints.snapshot(out, self.earlier) if self.earlier else None
+        return checkpoints.snapshot(out, self.unevaluated) if self.unevaluated else None
 
 
 def find_resume_point(out: Path, evaluates: bool = False) -> ResumePoint:
-    """The newest checkpoint, checked against the ledger. With none, the start.
+    """Returns the newest checkpoint, or the start if there is none. Raises `NibbleError` if its files have changed.
 
     `evaluates` says whether the run has held-out prompts.
     """
-    run = Run(out)
+    run = StoredRun(out)
     step, folder = max(checkpoints.saved(out).items(), default=(0, None))
-    position, recorded = Position(), True
-    if folder is not None:
-        digests = run.sql(f"select path, arg_max(sha256, time) from checkpoints where step = {step} group by 1")
-        for name, digest in [(f"{folder.relative_to(out)}/{POSITION}", None), *digests.to_numpy().tolist()]:
-            if not (out / name).is_file() or digest not in (None, disk.digest(out / name)):
-                raise NibbleError(f"{out / name} is missing or has changed; remove {folder} to go on from before it")
-        saved = json.loads((folder / POSITION).read_text())
-        position = Position(saved["updates"], saved["admitted"], tuple(saved["pending"]))
-        recorded = len(digests) > 0
-    [[evaluated, next_group]] = (
-        run.sql(
-            f"""select (select coalesce(max(step), -1) from evals where step <= {step}),
-            (select coalesce(max(group_id), -1) + 1 from rollouts)"""
-        )
-        .to_numpy()
-        .tolist()
+    recorded = _check_files(run, step, folder) if folder else True
+    saved: dict[str, Any] = json.loads((folder / POSITION).read_text()) if folder else asdict(Position())
+    position = Position(saved["updates"], saved["admitted"], tuple(saved["pending"]))
+    query = f"""select (select coalesce(max(step), -1) from evals where step <= {step}),
+        (select coalesce(max(group_id), -1) + 1 from rollouts)"""
+    [[evaluated, next_group]] = run.sql(query).to_numpy().tolist()
+    return ResumePoint(
+        position=position,
+        checkpoint=folder,
+        recorded=recorded,
+        evaluated=evaluated,
+        group_offset=max(0, next_group - min(position.pending, default=position.admitted)),
+        rewinds=True,
+        unevaluated=_cut_off_evaluation(run, range(evaluated + 1, step)) if evaluates else None,
+        versions=saved.get("versions", {}),
     )
-    offset = next_group - min(position.pending, default=position.admitted)
-    earlier = _cut_off_evaluation(run, out, range(evaluated + 1, step)) if evaluates else None
-    return ResumePoint(position, folder, recorded, evaluated, max(0, offset), again=True, earlier=earlier)
 
 
-def _cut_off_evaluation(run: Run, out: Path, unevaluated: range) -> int | None:
+def _check_files(run: StoredRun, step: int, folder: Path) -> bool:
+    """Raises `NibbleError` unless the folder holds just the files that the ledger recorded for it.
+
+    Returns False if the ledger has none, as when the run died between saving a checkpoint and recording it.
+    """
+    rows = run.sql(f"select path, arg_max(sha256, time) from checkpoints where step = {step} group by 1")
+    digests = {run.path / name: digest for name, digest in rows.to_numpy().tolist()}
+    for path, digest in ({folder / POSITION: None} | digests).items():
+        if not path.is_file() or digest not in (None, disk.digest(path)):
+            raise NibbleError(f"{path} is missing or has changed; remove {folder} to go on from before it")
+    added = sorted(path for path in folder.rglob("*") if path.is_file() and path not in digests)
+    if digests and added:
+        raise NibbleError(f"{added[0]} was added after the checkpoint was saved, and may change what loads; remove it")
+    return bool(digests)
+
+
+def _cut_off_evaluation(run: StoredRun, unevaluated: range) -> int | None:
     """Returns the version, among these, whose weights were kept for an evaluation that did not end."""
     if 0 in unevaluated:
         return 0
     recorded = run.sql("select step, arg_max(message, time) from events where kind = 'snapshot' group by 1 order by 1")
     for version, digest in recorded.to_numpy().tolist():
-        if version in unevaluated and (folder := checkpoints.snapshot(out, version)).is_dir():
+        if version in unevaluated and (folder := checkpoints.snapshot(run.path, version)).is_dir():
             if checkpoints.digest(folder) != digest:
                 raise NibbleError(f"{folder} has changed; remove it to go on without the evaluation of step {version}")
             return int(version)

@@ -3,53 +3,46 @@
 import math
 from collections.abc import Sequence
 
-from nibble.api.prepare import Job
 from nibble.core.endings import last_line
 from nibble.env.chat.tokenizer import Prompt
-from nibble.trainer.learner.advantages import is_tie
-from nibble.trainer.orchestrator.batches import TrainingBatch
-from nibble.trainer.orchestrator.groups import Group
-from nibble.trainer.orchestrator.prompt_sampler import Draws, interleaved
-from nibble.trainer.orchestrator.rollout_logger import Journal
+from nibble.trainer.learner.advantages import is_tie, overlong_penalty
+from nibble.trainer.orchestrator.batches import Sample, TrainingBatch
+from nibble.trainer.orchestrator.context import RunContext
+from nibble.trainer.orchestrator.groups import Group, RolloutState
+from nibble.trainer.orchestrator.prompt_sampler import PromptSampler
 from nibble.trainer.orchestrator.scheduler import Position, Scheduler
 
-_FAILED_UPDATES = 4  # updates' worth of groups in a row with no reward at all are an outage
-_FEWEST_FAILED = 32  # groups
+_FAILED_UPDATES = 4  # this many updates' worth of groups in a row with no reward at all are an outage
+_FEWEST_FAILED = 32  # groups, however small an update is
 
 
-class Intake:
-    def __init__(self, job: Job, prompts: Sequence[Prompt], journal: Journal, position: Position) -> None:
-        settings = self._settings = job.settings
-        self._journal = journal
-        weights = {name: source.weight for name, source in job.sources.items()}
-        self._draw = Draws(interleaved(prompts, weights, settings.seed), position)
+class RolloutBuffer:
+    def __init__(self, run: RunContext, prompts: Sequence[Prompt], position: Position) -> None:
+        self._run, self._settings = run, run.job.settings
+        weights = {name: environment.weight for name, environment in run.job.environments.items()}
+        self._sampler = PromptSampler(prompts, weights, self._settings.seed, position)
         self.scheduler = Scheduler(
-            prompts=settings.batch.prompts,
-            updates=settings.schedule.updates,
-            max_staleness=settings.schedule.max_staleness,
+            prompts=self._settings.batch.prompts,
+            updates=self._settings.schedule.updates,
+            max_staleness=self._settings.schedule.max_staleness,
             position=position,
         )
-        self.ready: dict[int, Group] = {}  # graded, and waiting for an update
-        self.dropped = 0  # groups, for the loop to read and reset
-        self._trusted_from: float = 0  # a group with a lower id was under way during an alarm
-        self._failed_groups = self._tied_groups = self._tied_updates = 0  # in a row
+        self.ready: dict[int, Group] = {}  # graded groups that are waiting for an update, by id
+        self.dropped = 0  # the number of groups dropped since the last update
+        self._trusted_from: float = 0  # a group with a lower id was running during a pause
+        self._failed_groups = self._tied_groups = self._tied_updates = 0  # each counts those in a row
         self._last_failure = ""
 
     @property
-    def due(self) -> int:
-        """The next update."""
-        return min(self.scheduler.taken + 1, self._settings.schedule.updates)
-
-    @property
     def outage(self) -> str | None:
-        """Why nothing can be trained on, once every rollout has failed for long."""
+        """A description of the failures, once every rollout has failed for long. Otherwise None."""
         if self._failed_groups < max(_FAILED_UPDATES * self._settings.batch.prompts, _FEWEST_FAILED):
             return None
         return f"every rollout of {self._failed_groups} groups in a row failed ({self._last_failure})"
 
     @property
     def stalemate(self) -> str | None:
-        """Why there is nothing to learn, once every group has tied for long."""
+        """A description of the ties, once every group has tied for `schedule.patience` updates. Otherwise None."""
         updates = max(self._tied_updates, self._tied_groups // self._settings.batch.prompts)
         if updates < self._settings.schedule.patience:
             return None
@@ -58,11 +51,13 @@ class Intake:
             "check the reward, change the prompts' difficulty, or raise schedule.patience"
         )
 
-    def admit(self, version: int, most: int | None = None) -> list[Group]:
+    def new_groups(self, version: int, most: int | None = None) -> list[Group]:
+        """Returns the groups that may start now, on engines that hold this version of the weights."""
         size = self._settings.batch.answers_per_prompt
-        return [Group(number, self._draw(number), size) for number in self.scheduler.admit(version, most)]
+        return [Group(number, self._sampler.prompt(number), size) for number in self.scheduler.admit(version, most)]
 
-    def graded(self, group: Group) -> None:
+    def add(self, group: Group) -> None:
+        """Keeps a graded group for an update, or drops it if nothing can be learned from it."""
         rewards = [rollout.reward for rollout in group.rollouts]
         if group.id < self._trusted_from:
             self._drop(group, "paused")
@@ -81,23 +76,32 @@ class Intake:
             self.scheduler.finish(group.id)
 
     def take(self) -> TrainingBatch | None:
-        if not (taken := self.scheduler.take()):
+        """Returns the batch for the next update, or None while that has to wait for more groups."""
+        version = self.scheduler.taken
+        if not (ids := self.scheduler.take()):
             return None
-        batch = TrainingBatch.of([self.ready.pop(group) for group in taken], self._settings)
+        groups = [list(map(self._sample, self.ready.pop(number).rollouts)) for number in ids]
+        batch = TrainingBatch.of(groups, version, self._settings)
         self._tied_updates = 0 if batch.teaches else self._tied_updates + 1
         return batch
 
-    def distrust(self) -> None:
-        """Drops what is ready, and every group from now until `trust`."""
-        self._trusted_from = math.inf
+    def set_paused(self, paused: bool) -> None:
+        """A pause drops the groups that are ready, and later every group that started before the pause ended."""
+        self._trusted_from = math.inf if paused else self.scheduler.admitted
         self._failed_groups = self._tied_groups = self._tied_updates = 0
-        while self.ready:
+        while paused and self.ready:
             self._drop(self.ready.popitem()[1], "paused")
 
-    def trust(self) -> None:
-        self._trusted_from = self.scheduler.admitted
+    def _sample(self, rollout: RolloutState) -> Sample:
+        assert rollout.ledger_id is not None
+        env, answer = rollout.group.prompt.env, rollout.answer
+        if answer is None or rollout.reward is None:
+            return Sample(rollout.ledger_id, env, None)
+        longest_turn = max(piece.length for piece in rollout.pieces)
+        penalty = overlong_penalty(longest_turn, self._settings.sampling.max_new_tokens, self._settings.loss.overlong)
+        return Sample(rollout.ledger_id, env, rollout.reward, ((rollout.prompt_tokens, answer),), penalty)
 
     def _drop(self, group: Group, reason: str) -> None:
         self.dropped += 1
         self.scheduler.drop(group.id)
-        self._journal.untrained(self.due, group, reason)
+        self._run.logger.untrained(self._run.next_step, (rollout.ledger_id for rollout in group.rollouts), reason)

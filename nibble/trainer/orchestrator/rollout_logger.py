@@ -1,51 +1,134 @@
-"""Writes what the trainer does to the ledger, through the recorder that users get."""
+"""Writes rollouts, updates and evaluations to the ledger, through the same recorder that users get."""
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nibble.config.environments import EnvironmentSpecs
 from nibble.core.endings import last_line
+from nibble.core.logs import log
 from nibble.core.outcomes import Outcome
 from nibble.core.recorder import LedgerRecorder
 from nibble.env.accuracy import summarize
 from nibble.trainer.learner.advantages import is_tie
+from nibble.trainer.messages import Updated
+from nibble.trainer.orchestrator.batches import TrainingBatch
 from nibble.trainer.orchestrator.groups import Group, RolloutState
 
 
-class Journal:
-    def __init__(self, recorder: LedgerRecorder, sources: EnvironmentSpecs, say: Callable[[str], None]) -> None:
+class RolloutLogger:
+    def __init__(
+        self, recorder: LedgerRecorder, environments: EnvironmentSpecs, on_rollout: Callable[[RolloutState], None]
+    ) -> None:
+        """`on_rollout` is called with each rollout once it is recorded."""
         self.recorder = recorder
-        self.group_offset = 0
-        self._sources, self._say = sources, say
+        self.group_offset = 0  # added to group ids, so that a prompt which is run again after a restart has a new one
+        self._environments, self._on_rollout = environments, on_rollout
         self._errors_shown: set[tuple[str | None, Outcome]] = set()
 
     def rollout(self, step: int, rollout: RolloutState) -> None:
-        """How a rollout ended, as soon as that is known. `step` is the next update due."""
-        grade, answer, group, env = rollout.grade, rollout.answer, rollout.group, rollout.group.prompt.env
+        """Records how a graded rollout ended. `update` or `untrained` later says whether it was trained on."""
+        grade, group, env = rollout.grade, rollout.group, rollout.group.prompt.env
+        assert grade is not None
+        fields = self._fields(rollout)
+        if group.eval_step is None:
+            rollout.ledger_id = self.recorder.log(step=step, group=group.id + self.group_offset, pending=True, **fields)
+        else:
+            rollout.ledger_id = self.recorder.log_eval(step=group.eval_step, group=group.id, **fields)
+        for cause in rollout.retries + ([f"the reward: {grade.incident}"] if grade.incident else []):
+            self.recorder.event(
+                "retry", step=step, message=f"{cause}; it was tried again", rollout_id=rollout.ledger_id
+            )
+        if grade.error and grade.reward is None and (env, grade.outcome) not in self._errors_shown:
+            self._errors_shown.add((env, grade.outcome))
+            where = "" if env is None else f" in {env}"
+            self.warn("warning", step, f"first {grade.outcome}{where}, left out of training: {last_line(grade.error)}")
+        self._on_rollout(rollout)
+
+    def untrained(self, step: int, ledger_ids: Iterable[int | None], reason: str) -> None:
+        """Records that these rollouts will never be trained on, and why."""
+        for ledger_id in ledger_ids:
+            assert ledger_id is not None
+            self.recorder.settle(ledger_id, step=step, trained=False, reason=reason)
+
+    def update(self, step: int, batch: TrainingBatch, result: Updated, more: Mapping[str, Any]) -> dict[str, Any]:
+        """Records what became of each rollout in an update, and closes the step. Returns the step's metrics."""
+        rewards: defaultdict[str, list[float]] = defaultdict(list)
+        lengths, stalenesses, trained_lengths, surprise = [], [], [], 0.0
+        for place, advantages in enumerate(batch.final_advantages(result.advantages)):
+            for sample, advantage in zip(batch.groups[place], advantages, strict=True):
+                if sample.reward is None:
+                    self.untrained(step, [sample.ledger_id], "failed")
+                    continue
+                for name in {"reward", _metric_name("reward", sample.env)}:
+                    rewards[name].append(sample.reward)
+                lengths.append(sum(answer.length for _, answer in sample.sequences))
+                stalenesses.append(batch.staleness(sample))
+                surprise -= sum(float(answer.logprobs.sum()) for _, answer in sample.sequences)
+                if place in result.skipped:
+                    self.untrained(step, [sample.ledger_id], "skipped")
+                    continue
+                trained_lengths.append(lengths[-1])
+                self.recorder.settle(
+                    sample.ledger_id, step=step, trained=True, advantage=advantage, staleness=stalenesses[-1]
+                )
+        metrics = {
+            **{name: statistics.mean(rewards[name]) for name in sorted(rewards)},
+            "trained_rollouts": len(trained_lengths),
+            "failed_rollouts": sum(map(len, batch.groups)) - len(lengths),
+            "tied_groups": sum(is_tie([sample.reward for sample in group]) for group in batch.groups),
+            "trained_tokens": sum(trained_lengths),
+            "answer_tokens": statistics.fmean(lengths),
+            "staleness": statistics.fmean(stalenesses),
+            "entropy": surprise / sum(lengths),  # the mean surprise of sampled tokens estimates it without bias
+            **result.metrics,
+            **more,
+        }
+        self.recorder.end_step(step, **metrics)
+        return metrics
+
+    def evaluation(self, step: int, groups: Sequence[Group], threshold: float) -> None:
+        """Records the accuracy of a finished evaluation, over all its groups and for each environment."""
+
+        def figures(chosen: Sequence[Group]) -> dict[str, Any]:
+            return summarize([[rollout.reward for rollout in group.rollouts] for group in chosen], threshold)
+
+        by_env = {
+            _metric_name(name, env): value
+            for env in self._environments
+            if (own := [group for group in groups if group.prompt.env == env])
+            for name, value in figures(own).items()
+        }
+        self.recorder.end_eval(step, **figures(groups) | by_env)
+
+    def warn(self, kind: str, step: int | None, message: str) -> None:
+        """Records an event, and tells the user of it at once."""
+        self.recorder.event(kind, step=step, message=message)
+        log.warning(f"{kind}: {message}")
+
+    def _fields(self, rollout: RolloutState) -> dict[str, Any]:
+        grade, answer, prompt = rollout.grade, rollout.answer, rollout.group.prompt
         assert grade is not None
         fields: dict[str, Any] = {
-            "group": group.id + (self.group_offset if group.eval_step is None else 0),
-            "env": env,
+            "env": prompt.env,
             "prompt": rollout.prompt,
-            "reference": group.prompt.row.reference,
+            "reference": prompt.row.reference,
             "completion": rollout.text,
             "outcome": grade.outcome,
             "fault": grade.fault,
             "reward": grade.reward,
             "error": grade.error,
-            "dataset_row": group.prompt.number,
-            "prompt_tokens": len(rollout.opening),
+            "dataset_row": prompt.number,
+            "prompt_tokens": len(rollout.prompt_tokens),
             "grading_seconds": grade.seconds,
         }
         if grade.parts:
             fields["parts"] = grade.parts
-        if self._sources[env].has_turns:
-            calls = {
-                name: rollout.counts[name] for name in ("tool_calls", "bad_tool_calls") if self._sources[env].tools
-            }
-            fields |= {"completion": rollout.messages or None, "turns": rollout.turns, **calls}
+        if self._environments[prompt.env].has_turns:
+            fields |= {"completion": rollout.messages or None, "turns": rollout.turns}
+        if self._environments[prompt.env].tools:
+            fields |= {name: rollout.tool_counts[name] for name in ("tool_calls", "bad_tool_calls")}
         if answer is not None:
             fields |= {
                 "completion_tokens": answer.length,
@@ -53,81 +136,8 @@ class Journal:
                 "token_logprobs": answer.logprobs,
                 "token_versions": answer.versions,
             }
-        if group.eval_step is None:
-            number = rollout.ledger_id = self.recorder.log(step=step, pending=True, **fields)
-        else:
-            number = self.recorder.log_eval(step=group.eval_step, **fields)
-        for incident in rollout.incidents + ([f"the reward: {grade.incident}"] if grade.incident else []):
-            self.recorder.event("retry", step=step, message=f"{incident}; it was tried again", rollout_id=number)
-        if grade.error and grade.reward is None and (env, grade.outcome) not in self._errors_shown:
-            self._errors_shown.add((env, grade.outcome))
-            where = "" if env is None else f" in {env}"
-            self.tell("warning", step, f"first {grade.outcome}{where}, left out of training: {last_line(grade.error)}")
-
-    def untrained(self, step: int, group: Group, reason: str) -> None:
-        for rollout in group.rollouts:
-            self.recorder.settle(rollout.ledger_id, step=step, trained=False, reason=reason)
-
-    def update(
-        self,
-        step: int,
-        groups: Sequence[Group],
-        advantages: Sequence[Sequence[float | None]],
-        metrics: Mapping[str, float],
-        skipped: Container[int] = (),
-    ) -> None:
-        """`skipped` has the places of the groups whose gradient step was not taken."""
-        rewards: defaultdict[str, list[float]] = defaultdict(list)
-        lengths, stalenesses, surprise, trained = [], [], 0.0, []
-        for place, (group, values) in enumerate(zip(groups, advantages, strict=True)):
-            for rollout, advantage in zip(group.rollouts, values, strict=True):
-                answer = rollout.answer
-                if advantage is None or answer is None or rollout.reward is None:
-                    self.recorder.settle(rollout.ledger_id, step=step, trained=False, reason="failed")
-                    continue
-                for name in {"reward", _of_env("reward", group.prompt.env)}:
-                    rewards[name].append(rollout.reward)
-                lengths.append(answer.length)
-                stalenesses.append(rollout.staleness(step))
-                surprise -= float(answer.logprobs.sum())
-                if place in skipped:
-                    self.recorder.settle(rollout.ledger_id, step=step, trained=False, reason="skipped")
-                    continue
-                trained.append(answer.length)
-                self.recorder.settle(
-                    rollout.ledger_id, step=step, trained=True, advantage=advantage, staleness=stalenesses[-1]
-                )
-        self.recorder.end_step(
-            step,
-            **{name: statistics.mean(rewards[name]) for name in sorted(rewards)},
-            trained_rollouts=len(trained),
-            failed_rollouts=sum(group.size for group in groups) - len(lengths),
-            tied_groups=sum(is_tie([rollout.reward for rollout in group.rollouts]) for group in groups),
-            trained_tokens=sum(trained),
-            answer_tokens=statistics.fmean(lengths),
-            staleness=statistics.fmean(stalenesses),
-            entropy=surprise / sum(lengths),  # the mean surprise of sampled tokens estimates it without bias
-            **metrics,
-        )
-
-    def evaluation(self, step: int, groups: Sequence[Group], threshold: float) -> None:
-        def figures(chosen: Sequence[Group]) -> dict[str, Any]:
-            ordered = sorted(chosen, key=lambda group: group.id)
-            return summarize([[rollout.reward for rollout in group.rollouts] for group in ordered], threshold)
-
-        by_env = {
-            _of_env(name, env): value
-            for env in self._sources
-            if (own := [group for group in groups if group.prompt.env == env])
-            for name, value in figures(own).items()
-        }
-        self.recorder.end_eval(step, **figures(groups) | by_env)
-
-    def tell(self, kind: str, step: int | None, message: str) -> None:
-        """An event that the user should hear of at once."""
-        self.recorder.event(kind, step=step, message=message)
-        self._say(f"{kind}: {message}")
+        return fields
 
 
-def _of_env(figure: str, env: str | None) -> str:
-    return figure if env is None else f"{figure}/{env}"
+def _metric_name(metric: str, env: str | None) -> str:
+    return metric if env is None else f"{metric}/{env}"

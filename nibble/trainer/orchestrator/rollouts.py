@@ -1,120 +1,106 @@
-"""Takes groups of rollouts from prompt through engine, tools and grader, and knows what is still on its way."""
+"""The life of a rollout, from top to bottom: generate, run tools, grade, record."""
 
+import asyncio
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
-from nibble.api.prepare import Job
-from nibble.core.outcomes import Fault, Outcome, floor
-from nibble.env.chat.tokenizer import Tokenizer
-from nibble.env.grades import Grade
-from nibble.env.workers.tasks import GradingTask
-from nibble.trainer.messages import Answer
-from nibble.trainer.orchestrator.engine_pool import Generation
-from nibble.trainer.orchestrator.groups import Group, RolloutState
-from nibble.trainer.orchestrator.turns import Later, Turns
-from nibble.trainer.orchestrator.worker_group import Crew
+from nibble.core.outcomes import Fault, Outcome
+from nibble.env.grades import Grade, with_floor
+from nibble.trainer.messages import GenerationRequest
+from nibble.trainer.orchestrator import turns
+from nibble.trainer.orchestrator.context import RunContext
+from nibble.trainer.orchestrator.engine_pool import PendingAnswer
+from nibble.trainer.orchestrator.groups import Group, RolloutState, grading_task
+
+_episodes = itertools.count()  # numbers for the instances of games
 
 
-class Pipeline:
-    def __init__(
-        self,
-        job: Job,
-        crew: Crew,
-        tokenizer: Tokenizer,
-        later: Later,
-        record: Callable[[RolloutState], None],
-        done: Callable[[Group], None],
-    ) -> None:
-        """`record` is called once for every rollout, and `done` for every group that was not abandoned."""
-        self.generation = Generation(crew, tokenizer, job.settings.seed)
-        self._sources, self._graders, self._later = job.sources, crew.graders, later
-        self._record, self._done = record, done
-        self._turns = Turns(job, tokenizer, self.generation, crew.graders, later, self._spoken)
-        self._groups: dict[Group, None] = {}
-        self.grading = 0  # tasks that are with the graders
+async def run_group(run: RunContext, group: Group) -> None:
+    """Runs all the rollouts of a group at once. When it returns, each has its grade and its row in the ledger."""
+    await asyncio.gather(*(run_rollout(run, rollout) for rollout in group.rollouts))
+    if ungraded := [rollout for rollout in group.rollouts if rollout.grade is None]:
+        await _grade(run, ungraded)  # a group reward scores the answers together
+    _record_the_rest(run, group)
 
-    @property
-    def idle(self) -> bool:
-        return not self._groups
 
-    def start(self, groups: Sequence[Group]) -> None:
-        for group in groups:
-            self._groups[group] = None
-            if self._sources[group.prompt.env].has_turns:
-                self._turns.start(group)
-            else:
-                self.generation.ask(group.rollouts)
+async def run_rollout(run: RunContext, rollout: RolloutState) -> None:
+    """Generates the model's turns with the environment's replies between them, then grades and records the rollout."""
+    environment = run.job.environments[rollout.group.prompt.env]
+    episode = next(_episodes) if environment.has_game else None
+    try:
+        if episode is not None:
+            await turns.start_game(run, rollout, episode)
+        await _generate(run, rollout)
+        while await turns.reply_to_model(run, rollout, episode):
+            await _generate(run, rollout)
+    except turns.RolloutFailedError as failure:
+        rollout.grade = failure.grade
+    finally:
+        if episode is not None:
+            run.graders.end_game(episode)
 
-    def generated(self, answers: Sequence[Answer]) -> None:
-        for answer in answers:
-            rollout = self.generation.take(answer)
-            if answer.error:
-                self._turns.end(rollout, Grade(Outcome.ENGINE_ERROR, Fault.INFRASTRUCTURE, error=answer.error))
-            else:
-                self._turns.answered(rollout)
+    if rollout.grade is None and not environment.grouped:
+        await _grade(run, [rollout])
+    # One that hung or crashed its grader gets its group's lowest reward, so it has to wait for the others.
+    if rollout.grade and (rollout.reward is not None or rollout.grade.fault is not Fault.MODEL):
+        run.logger.rollout(run.next_step, rollout)
 
-    def abandon(self, engine_error: str | None) -> Iterator[Group]:
-        """Ends every rollout that is still on its way, at the end of a run."""
-        for group in list(self._groups):
-            for rollout in group.rollouts:
-                if rollout.grade is None:
-                    lost = engine_error is not None and rollout.generating
-                    rollout.grade = (
-                        Grade(Outcome.ENGINE_ERROR, Fault.INFRASTRUCTURE, error=engine_error)
-                        if lost
-                        else Grade(Outcome.CANCELLED, Fault.NONE)
-                    )
-                    self._record(rollout)
-            yield self._close(group)
 
-    def _spoken(self, rollout: RolloutState, failure: Grade | None) -> None:
-        group, source = rollout.group, self._sources[rollout.group.prompt.env]
-        rollout.spoken = True
-        if failure or not source.has_reward:
-            self._graded([rollout], [failure or Grade(Outcome.COMPLETED, Fault.NONE, 0.0)])
-        waiting = [other for other in (group.rollouts if source.grouped else [rollout]) if other.grade is None]
-        if waiting and all(other.spoken for other in waiting):
-            work = self._graders.grade(grading(waiting), grouped=source.grouped)
-            self.grading += 1
-            self._later(work, partial(self._came_back, waiting))
+def abandon_group(run: RunContext, group: Group, engine_error: str | None) -> None:
+    """Records the rollouts of a group that the end of the run cut off, with the tokens that they had by then."""
+    for rollout in group.rollouts:
+        if rollout.pending and engine_error:
+            rollout.grade = Grade(Outcome.ENGINE_ERROR, Fault.INFRASTRUCTURE, error=engine_error)
+        elif rollout.pending and (answer := rollout.pending.answer):
+            rollout.add_turn(answer, run.tokenizer.decode_turn(rollout.context, answer.tokens))
+        rollout.grade = rollout.grade or Grade(Outcome.CANCELLED, Fault.NONE)
+    _record_the_rest(run, group)
 
-    def _came_back(self, rollouts: Sequence[RolloutState], grades: Sequence[Grade]) -> None:
-        self.grading -= 1
-        self._graded(rollouts, grades)
 
-    def _graded(self, rollouts: Sequence[RolloutState], grades: Sequence[Grade]) -> None:
-        for rollout, grade in zip(rollouts, grades, strict=True):
-            if grade.reward is not None:
-                grade = replace(grade, reward=grade.reward + rollout.earned, parts=rollout.parts | dict(grade.parts))
-                if not math.isfinite(grade.reward or 0):
-                    grade = Grade(Outcome.GRADER_ERROR, Fault.INFRASTRUCTURE, error="the rewards' sum overflows")
-                elif rollout.truncated:
-                    grade = replace(grade, outcome=Outcome.TRUNCATED, fault=Fault.MODEL)
+async def _generate(run: RunContext, rollout: RolloutState) -> None:
+    """Has an engine write the model's next turn, and adds it to the rollout."""
+    group, context, settings = rollout.group, rollout.context, run.job.settings
+    limit = settings.sampling.max_new_tokens
+    if run.job.environments[group.prompt.env].has_turns:
+        limit = min(limit, settings.turns.max_tokens - len(context))
+    evaluating = group.eval_step is not None
+    # Every evaluation draws the same random numbers, so that two of them differ by the weights alone.
+    seed = settings.seed, 2 if evaluating else 1, group.id, rollout.index, rollout.turns
+    # New weights wait for an evaluation, so it must not wait behind the rollouts of later updates.
+    request = GenerationRequest(0, context, (seed,), limit, urgent=evaluating)
+    same_for_all = not rollout.pieces and not run.job.environments[group.prompt.env].has_game
+    rollout.pending = pending = PendingAnswer(request, group if same_for_all else None, rollout.engine)
+    with run.stopwatch.timing("generate"):
+        answer = await run.engines.generate(pending)
+    rollout.pending, rollout.engine = None, pending.engine
+    rollout.add_turn(answer, run.tokenizer.decode_turn(context, answer.tokens))
+    if answer.error:
+        raise turns.RolloutFailedError(Grade(Outcome.ENGINE_ERROR, Fault.INFRASTRUCTURE, error=answer.error))
+
+
+async def _grade(run: RunContext, rollouts: list[RolloutState]) -> None:
+    """Sets each rollout's grade to the reward's score, plus whatever it earned in a game."""
+    environment = run.job.environments[rollouts[0].group.prompt.env]
+    grades = [Grade(Outcome.COMPLETED, Fault.NONE, 0.0)] * len(rollouts)
+    if environment.has_reward:
+        with run.stopwatch.timing("grade"):
+            grades = await run.graders.grade(grading_task(rollouts), grouped=environment.grouped)
+    for rollout, grade in zip(rollouts, grades, strict=True):
+        if grade.reward is None:
             rollout.grade = grade
-            if not _awaits_floor(rollout):
-                self._record(rollout)
-        group = rollouts[0].group
-        if all(rollout.grade is not None for rollout in group.rollouts):
-            self._done(self._close(group))
-
-    def _close(self, group: Group) -> Group:
-        del self._groups[group]
-        lowest = floor([rollout.reward for rollout in group.rollouts])
-        for rollout in filter(_awaits_floor, group.rollouts):
-            assert rollout.grade is not None
-            rollout.grade = replace(rollout.grade, reward=lowest)
-            self._record(rollout)
-        return group
+        elif not math.isfinite(reward := grade.reward + rollout.game_reward):
+            rollout.grade = Grade(Outcome.GRADER_ERROR, Fault.INFRASTRUCTURE, error="the rewards' sum overflows")
+        else:
+            rollout.grade = replace(grade, reward=reward, parts=rollout.game_parts | dict(grade.parts))
+            if rollout.truncated:
+                rollout.grade = replace(rollout.grade, outcome=Outcome.TRUNCATED, fault=Fault.MODEL)
 
 
-def grading(rollouts: Sequence[RolloutState]) -> GradingTask:
-    prompt = rollouts[0].group.prompt
-    plain = all(len(rollout.messages) == 1 and rollout.prompt is prompt.row.prompt for rollout in rollouts)
-    conversations = None if plain else tuple(rollout.conversation for rollout in rollouts)
-    return GradingTask(prompt.env, prompt.row, tuple(rollout.text or "" for rollout in rollouts), conversations)
-
-
-def _awaits_floor(rollout: RolloutState) -> bool:
-    return rollout.grade is not None and rollout.grade.fault is Fault.MODEL and rollout.grade.reward is None
+def _record_the_rest(run: RunContext, group: Group) -> None:
+    """Records the rollouts that had to wait until their whole group was graded."""
+    grades = with_floor([rollout.grade for rollout in group.rollouts if rollout.grade])
+    for rollout, grade in zip(group.rollouts, grades, strict=True):
+        if rollout.ledger_id is None:
+            rollout.grade = grade
+            run.logger.rollout(run.next_step, rollout)

@@ -1,146 +1,103 @@
-"""Runs a conversation between the model's turns: its tool calls, or its moves in a game."""
+"""The environment's side of a rollout with several turns: it runs the model's tool calls, or its moves in a game."""
 
-import itertools
-from collections.abc import Callable, Coroutine, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
-from nibble.api.prepare import Job
 from nibble.core.errors import NibbleError
 from nibble.core.outcomes import Fault, Outcome
-from nibble.env.chat.tokenizer import Tokenizer
 from nibble.env.datasets.rows import Messages
 from nibble.env.grades import Grade
 from nibble.env.tools import Call, read_calls
-from nibble.env.workers.graders import Graders
-from nibble.env.workers.tasks import GameReset, GameStep, Observation, ToolCall, ToolReply
-from nibble.trainer.orchestrator.engine_pool import Generation
-from nibble.trainer.orchestrator.groups import Group, RolloutState
-
-Later = Callable[[Coroutine[Any, Any, Any], Callable[[Any], None]], None]  # runs work, then a call with its result
+from nibble.env.workers.tasks import GameReset, GameStep, ToolCall, ToolReply
+from nibble.trainer.orchestrator.context import RunContext
+from nibble.trainer.orchestrator.groups import RolloutState
 
 _MOST_CALLS = 16  # in one turn
 
 
-class Turns:
-    def __init__(
-        self,
-        job: Job,
-        tokenizer: Tokenizer,
-        generation: Generation,
-        graders: Graders,
-        later: Later,
-        end: Callable[[RolloutState, Grade | None], None],
-    ) -> None:
-        """`end` is given each rollout once, with the failure that ended it, if one did."""
-        self._sources, self._settings, self._tokenizer = job.sources, job.settings, tokenizer
-        self._generation, self._graders, self._later, self._finish = generation, graders, later, end
-        self._episodes = itertools.count()
+class RolloutFailedError(Exception):
+    """Ends a rollout before it is graded. `grade` says how it ended, and whose fault that was."""
 
-    def start(self, group: Group) -> None:
-        if not self._sources[group.prompt.env].has_game:
-            self._ask(group.rollouts)
-            return
-        for rollout in group.rollouts:
-            rollout.episode = next(self._episodes)
-            reset = GameReset(group.prompt.env, rollout.episode, group.prompt.row)
-            self._later(self._graders.play(reset), partial(self._was_reset, rollout))
+    def __init__(self, grade: Grade) -> None:
+        self.grade = grade
 
-    def answered(self, rollout: RolloutState) -> None:
-        env, text = rollout.group.prompt.env, rollout.text or ""
-        names = [schema["function"]["name"] for schema in self._sources[env].tools]
-        calls = read_calls(text, names) if names and not rollout.truncated else []
-        if calls and rollout.turns < self._settings.turns.limit:
-            self._later(self._call_all(env, calls), partial(self._called, rollout))
-        elif rollout.episode is not None and not calls:
-            self._later(self._graders.play(GameStep(rollout.episode, text)), partial(self._stepped, rollout))
-        else:
-            rollout.truncated |= bool(calls)
-            self.end(rollout)
 
-    def end(self, rollout: RolloutState, failure: Grade | None = None) -> None:
-        if rollout.episode is not None:
-            self._later(self._graders.end_game(rollout.episode), lambda _: None)
-            rollout.episode = None
-        self._finish(rollout, failure)
+async def start_game(run: RunContext, rollout: RolloutState, episode: int) -> None:
+    """Calls the game's `reset`. If that returns messages, they replace the rollout's prompt."""
+    prompt, settings = rollout.group.prompt, run.job.settings
+    reply = await run.graders.play(GameReset(prompt.env, episode, prompt.row))
+    if isinstance(reply, Grade):  # whatever it raised, the model has had no turn and cannot be to blame
+        raise _broken(f"reset failed: {reply.error}") if reply.fault is Fault.MODEL else RolloutFailedError(reply)
+    if reply.messages is None:
+        return
+    try:
+        tokens = run.tokenizer.encode(reply.messages, "what reset returned", run.job.environments[prompt.env].tools)
+    except NibbleError as error:
+        raise _broken(str(error)) from None
+    if len(tokens) > (limit := min(settings.sampling.max_prompt_tokens, settings.turns.max_tokens - 1)):
+        raise _broken(f"reset returned {len(tokens)} tokens, over the prompt limit of {limit}")
+    rollout.prompt, rollout.prompt_tokens = reply.messages, tokens
 
-    def _ask(self, rollouts: Sequence[RolloutState]) -> None:
-        room = self._settings.turns.max_tokens - len(rollouts[0].context)
-        self._generation.ask(rollouts, min(room, self._settings.sampling.max_new_tokens))
 
-    def _was_reset(self, rollout: RolloutState, reply: Observation | Grade) -> None:
-        if isinstance(reply, Grade):  # whatever it raised, the model has had no turn
-            self.end(rollout, reply if reply.fault is not Fault.MODEL else _broken(f"reset failed: {reply.error}"))
-            return
-        if reply.messages is not None:
-            tools = self._sources[rollout.group.prompt.env].tools
-            try:
-                opening = self._tokenizer.encode(reply.messages, "what reset returned", tools)
-            except NibbleError as error:
-                self.end(rollout, _broken(str(error)))
-                return
-            limit = min(self._settings.sampling.max_prompt_tokens, self._settings.turns.max_tokens - 1)
-            if len(opening) > limit:
-                self.end(rollout, _broken(f"reset returned {len(opening)} tokens, over the prompt limit of {limit}"))
-                return
-            rollout.prompt, rollout.opening = reply.messages, opening
-        self._ask([rollout])
+async def reply_to_model(run: RunContext, rollout: RolloutState, episode: int | None) -> bool:
+    """Adds the environment's reply to the model's last turn. Returns whether the model gets another turn."""
+    names = [schema["function"]["name"] for schema in run.job.environments[rollout.group.prompt.env].tools]
+    calls = read_calls(rollout.text or "", names) if names and not rollout.truncated else []
+    if calls and rollout.turns >= run.job.settings.turns.limit:
+        rollout.truncated = True
+        return False
+    if calls:
+        return _add_reply(run, rollout, await _call_tools(run, rollout, calls))
+    if episode is not None and (messages := await _step_game(run, rollout, episode)) is not None:
+        return _add_reply(run, rollout, messages)
+    return False
 
-    async def _call_all(
-        self, env: str | None, calls: Sequence[Call]
-    ) -> list[tuple[Call, ToolReply | Grade, str | None]]:
-        """In the order written, since a later call may count on an earlier one's effect."""
-        replies: list[tuple[Call, ToolReply | Grade, str | None]] = []
-        for call in calls[:_MOST_CALLS]:
-            if call.arguments is None:
-                replies.append((call, ToolReply(f"Error: {call.problem}", malformed=True), None))
-                continue
-            replies.append((call, *await self._graders.call(ToolCall(env, call.name, call.arguments))))
-            if isinstance(replies[-1][1], Grade):
-                return replies
-        if len(calls) > _MOST_CALLS:
-            replies.append((Call(), ToolReply(f"Error: only {_MOST_CALLS} calls run in a turn", malformed=True), None))
-        return replies
 
-    def _called(self, rollout: RolloutState, replies: list[tuple[Call, ToolReply | Grade, str | None]]) -> None:
-        told: Messages = []
-        for call, reply, incident in replies:
-            rollout.counts["tool_calls"] += 1
-            rollout.incidents += [f"the tool {call.name}: {incident}"] if incident else []
-            if isinstance(reply, Grade):
-                self.end(rollout, reply)
-                return
-            rollout.counts["bad_tool_calls"] += reply.malformed or reply.refused
-            told.append({"role": "tool", "name": call.name, "content": reply.text})
-        self._tell(rollout, told)
-
-    def _stepped(self, rollout: RolloutState, reply: Observation | Grade) -> None:
+async def _call_tools(run: RunContext, rollout: RolloutState, calls: Sequence[Call]) -> Messages:
+    """Runs the calls in the order written, since a later one may count on an earlier one's effect."""
+    if len(calls) > _MOST_CALLS:
+        calls = [*calls[:_MOST_CALLS], Call(problem=f"only {_MOST_CALLS} calls run in a turn")]
+    messages: Messages = []
+    for call in calls:
+        rollout.tool_counts["tool_calls"] += 1
+        reply: ToolReply | Grade = ToolReply(f"Error: {call.problem}", malformed=True)
+        if call.arguments is not None:
+            reply, retried = await run.graders.call(ToolCall(rollout.group.prompt.env, call.name, call.arguments))
+            rollout.retries += [f"the tool {call.name}: {retried}"] if retried else []
         if isinstance(reply, Grade):
-            self.end(rollout, reply)
-            return
-        assert reply.reward is not None
-        rollout.earned += reply.reward.reward or 0.0
-        rollout.parts |= reply.reward.parts
-        if reply.messages is None or rollout.truncated or rollout.turns >= self._settings.turns.limit:
-            rollout.truncated |= not reply.done
-            self.end(rollout)
-        else:
-            self._tell(rollout, reply.messages)
-
-    def _tell(self, rollout: RolloutState, messages: Messages) -> None:
-        try:
-            tokens = self._tokenizer.encode_reply(int(rollout.pieces[-1].tokens[-1]), messages)
-        except Exception as error:  # noqa: BLE001 - a chat template is a program, and may raise anything
-            self.end(rollout, _broken(f"the chat template cannot render the reply: {error}"))
-            return
-        if len(rollout.context) + len(tokens) >= self._settings.turns.max_tokens:
-            rollout.messages += messages  # on the record, though the model never saw them
-            rollout.truncated = True
-            self.end(rollout)
-        else:
-            rollout.hear(messages, tokens)
-            self._ask([rollout])
+            raise RolloutFailedError(reply)
+        rollout.tool_counts["bad_tool_calls"] += reply.malformed or reply.refused
+        messages.append({"role": "tool", "name": call.name, "content": reply.text})
+    return messages
 
 
-def _broken(error: str) -> Grade:
-    return Grade(Outcome.SANDBOX_ERROR, Fault.INFRASTRUCTURE, error=error)
+async def _step_game(run: RunContext, rollout: RolloutState, episode: int) -> Messages | None:
+    """Plays the model's last turn as a move. Returns the game's messages, or None if the rollout is over."""
+    reply = await run.graders.play(GameStep(episode, rollout.text or ""))
+    if isinstance(reply, Grade):
+        raise RolloutFailedError(reply)
+    assert reply.reward is not None
+    rollout.game_reward += reply.reward.reward or 0.0
+    rollout.game_parts |= reply.reward.parts
+    if reply.messages is None or rollout.truncated or rollout.turns >= run.job.settings.turns.limit:
+        rollout.truncated |= not reply.done
+        return None
+    return reply.messages
+
+
+def _add_reply(run: RunContext, rollout: RolloutState, messages: Messages) -> bool:
+    """Appends messages to the conversation. Returns whether there is room for another turn after them."""
+    try:
+        tokens = run.tokenizer.encode_reply(int(rollout.pieces[-1].tokens[-1]), messages)
+    except Exception as error:  # noqa: BLE001 - a chat template is a program, and may raise anything
+        raise _broken(f"the chat template cannot render the reply: {error}") from None
+    if len(rollout.context) + len(tokens) >= run.job.settings.turns.max_tokens:
+        rollout.messages += messages  # they go on the record, though the model never saw them
+        rollout.truncated = True
+        return False
+    rollout.add_reply(messages, tokens)
+    return True
+
+
+def _broken(error: str) -> RolloutFailedError:
+    """Returns the error for an environment that is itself at fault."""
+    return RolloutFailedError(Grade(Outcome.SANDBOX_ERROR, Fault.INFRASTRUCTURE, error=error))

@@ -1,22 +1,21 @@
-"""Decides when a worker that has work has gone too long with no sign of progress. It is given the time."""
+"""Decides when a worker that has work has gone too long with no sign of progress. Its caller gives it the time."""
 
 from collections.abc import Mapping
 
-TICK_SECONDS = 0.5  # between checks
 START_SECONDS = 3600.0  # for a worker to come up, which may mean downloading a model and compiling kernels
 
-_LONGEST_TICK = 5.0  # a longer gap means that the driver did not run either, as when a whole job is suspended
+_LONGEST_TICK = 5.0  # a longer gap means that the orchestrator did not run either, as when a whole job is suspended
 _SLOW_DISK = 2e7  # bytes a second
 
 
-def allowance(stall_seconds: float, moved_bytes: float) -> float:
-    """Returns the seconds of silence allowed to a worker that reads or writes weights, which reports no progress."""
-    return stall_seconds + moved_bytes / _SLOW_DISK
+def seconds_to_move(size: float) -> float:
+    """Returns how long a slow disk needs for this many bytes. A worker reports no progress while it moves weights."""
+    return size / _SLOW_DISK
 
 
 class Watchdog:
     def __init__(self, now: float) -> None:
-        self.checked = now
+        self._checked = now
         self._silent: dict[int, float] = {}  # seconds, by worker
 
     def heard(self, worker: int) -> None:
@@ -24,7 +23,7 @@ class Watchdog:
 
     def overdue(self, now: float, limits: Mapping[int, float]) -> list[int]:
         """Returns the workers that have been silent past their limit. `limits` has only those that have work."""
-        passed, self.checked = min(now - self.checked, _LONGEST_TICK), now
+        passed, self._checked = min(now - self._checked, _LONGEST_TICK), now
         self._silent = {worker: self._silent.get(worker, -passed) + passed for worker in limits}
         late = [worker for worker, seconds in self._silent.items() if seconds > limits[worker]]
         for worker in late:

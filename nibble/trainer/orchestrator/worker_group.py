@@ -1,44 +1,48 @@
-"""Starts and ends the processes of a run, here or on a cluster: the learner's ranks, the engines and the graders."""
+"""Starts and ends a run's processes, on this machine or on a cluster: learner ranks, engines and graders.
 
+An engine is known by its number, from 0 up. The learner's ranks count down from `LEARNER`.
+"""
+
+import asyncio
 import os
 import shutil
 import sys
 import tempfile
-import threading
-from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
-from nibble.api.prepare import Job
 from nibble.core.processes import ChildProcess, Exited, Unblocking, Worker
-from nibble.env.workers import remote_graders as stations
+from nibble.env.workers import remote_graders
 from nibble.env.workers.graders import Graders
+from nibble.env.workers.pool import Workers
 from nibble.trainer import messages as m
+from nibble.trainer.job import Job
 from nibble.trainer.placement.plan import Plan
 from nibble.trainer.preflight import Inputs
 
 if TYPE_CHECKING:
     from nibble.trainer.placement.cluster import Cluster
 
-LEARNER = -1  # in place of an engine's number; its other ranks count down from here
+LEARNER = -1
 
-_LEARNER = "nibble.trainer.learner.worker"
-ENGINES = {"torch": "nibble.trainer.inference.worker", "vllm": "nibble.trainer.inference.vllm.worker"}
-_REPLACEMENTS = 3  # in a row, of an engine that dies before it has answered
-_STACK_SECONDS = 1.0  # that a frozen worker gets to write its stack
+_LEARNER_MODULE = "nibble.trainer.learner.worker"
+ENGINE_MODULES = {"torch": "nibble.trainer.inference.worker", "vllm": "nibble.trainer.inference.vllm.worker"}
+_STACK_SECONDS = 1.0  # how long a frozen worker gets to write its stack
 
 
-def role(sender: int) -> str:
-    return f"engine-{sender}" if sender >= 0 else "learner" if sender == LEARNER else f"learner-{LEARNER - sender}"
+def role(worker: int) -> str:
+    """Returns a worker's name, as in its log file: `engine-0`, `learner`, or `learner-1` for the second rank."""
+    return f"engine-{worker}" if worker >= 0 else "learner" if worker == LEARNER else f"learner-{LEARNER - worker}"
 
 
 def worker_environment(plan: Plan) -> dict[str, str]:
-    """Returns the variables that a learner or an engine needs. Those that the user has set stand."""
-    wanted = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # which cuBLAS needs in order to repeat its results
+    """Returns the environment variables for a learner or an engine. Those that the user has set keep their values."""
+    wanted = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # cuBLAS needs this in order to repeat its results
     # Micro-batches of ever new sizes would fragment fixed segments. Expandable ones cannot always be shared by IPC.
     if plan.gpus and plan.transfer != "ipc" and "PYTORCH_ALLOC_CONF" not in os.environ:
         wanted["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
@@ -46,104 +50,98 @@ def worker_environment(plan: Plan) -> dict[str, str]:
 
 
 def preload(job: Job) -> None:
-    """Importing torch and transformers takes seconds. Where the workers can be forked, it is done once for all."""
+    """Imports torch and transformers in this process if the workers can be forked from it, which saves seconds."""
     if _can_fork(job):
-        for module in (_LEARNER, ENGINES[job.plan.engine], "transformers.models.llama.modeling_llama"):
+        for module in (_LEARNER_MODULE, ENGINE_MODULES[job.plan.engine], "transformers.models.llama.modeling_llama"):
             import_module(module)
 
 
 def _can_fork(job: Job) -> bool:
-    """CUDA does not survive a fork."""
+    """Returns whether workers may be forked: only on Linux and the CPU, since CUDA does not survive a fork."""
     return sys.platform == "linux" and not job.settings.gpus and not job.settings.placement.cluster
 
 
-class Crew:
-    graders: Graders
-
+class WorkerGroup:
     def __init__(self, job: Job, *, fork: bool = False, cluster: "Cluster | None" = None) -> None:
-        """Starts this machine's processes, which do and create nothing until `begin`."""
+        """Starts the processes, unless they are to run on a cluster. They do and create nothing until `begin`.
+
+        With `fork`, no other thread may be running.
+        """
         self.cluster, self._job, self._stack = cluster, job, ExitStack()
         self.engines: dict[int, Worker] = {}
         self._learners: list[Worker] = []
-        self._ended: dict[int, threading.Event] = {}  # set once a worker's messages no longer count
-        self._deaths: Counter[int] = Counter()
+        self._heeded: dict[int, Worker] = {}  # the workers whose messages still count
         self._weights, self._busy = (self._stack.enter_context(_shared_file()) for _ in range(2))
         self._busy.truncate(job.plan.engines + job.plan.learners)
         self._stack.callback(self._kill_all)
         if not job.settings.placement.cluster:
             self._start_all(fork and _can_fork(job))
 
-    def reserve(self) -> None:
-        """Takes the run's places on its cluster, if it has one. Raises `ConfigError`."""
+    def reserve_cluster(self) -> None:
+        """Reserves the run's places on its cluster, if it has one. Raises `ConfigError` if there is no room."""
         if self._job.settings.placement.cluster:
             from nibble.trainer.placement.cluster import Cluster
 
-            self.cluster = Cluster(self._job)
+            self.cluster = Cluster(self._job.settings, self._job.plan, self._job.model, self._job.out)
 
-    def begin(self, inputs: Inputs, checkpoint: Path | None, deliver: Callable[[int, Any], None]) -> None:
-        """`deliver` gets each message with its sender, from other threads. A worker's last is `Failed` or `Exited`."""
-        self._inputs, self._checkpoint, self._deliver = inputs, checkpoint, deliver
+    def start_graders(self, inputs: Inputs, on_replaced: Callable[[str], None]) -> Graders:
+        """Returns the run's graders, which the caller must close. `on_replaced` is told of each lost machine."""
         job, cluster, logs = self._job, self.cluster, self._job.out / "logs"
-        shutil.rmtree(job.out / "transit", ignore_errors=True)  # from a run that was killed
-        (job.out / "transit").mkdir(exist_ok=True)
-        self._transit = Path(tempfile.mkdtemp(dir=job.out / "transit"))
-        if cluster:
-            self._start_all(fork=False)
-        for sender, worker in [*((LEARNER - rank, w) for rank, w in enumerate(self._learners)), *self.engines.items()]:
-            self._set_up(sender, worker)
+        tell = partial(_call_on, asyncio.get_running_loop(), on_replaced)
 
-        def far_pools() -> Any:
+        def pools_on_cluster() -> Sequence[Workers]:
             assert cluster is not None
-            return stations.RemoteGraders(
-                job.code,
-                job.allowance,
-                logs,
-                lambda place: cluster.start("graders", place, stations.TARGET, {}),
-                lambda told: self._deliver(LEARNER, m.Notice("replaced", told)),
-            ).pools
+            start = partial(cluster.start, "graders", target=remote_graders.TARGET, env={})
+            return remote_graders.RemoteGraders(job.code, job.grader_limits, logs, start, tell).pools
 
-        self.graders = Graders(job.code, job.allowance, logs / "graders.log", far_pools if cluster else None)
-        self._stack.callback(self.graders.close)
-        self.graders.learn_from(inputs.trial)
+        graders = Graders(job.code, job.grader_limits, logs / "graders.log", pools_on_cluster if cluster else None)
+        if inputs.calibration:
+            graders.start(inputs.calibration)
+        return graders
 
-    def command(self, message: m.Command) -> None:
-        """To the learner. Its first rank deals the examples to the others."""
-        rest = replace(message, examples=[]) if isinstance(message, m.Update) else message
-        for rank, learner in reversed(list(enumerate(self._learners))):
-            learner.send(rest if rank else message)
+    def begin(self, inputs: Inputs, checkpoint: Path | None, receive: Callable[[int, object], None]) -> None:
+        """Has the workers load the model, and the learner restore `checkpoint`.
 
-    def answered(self, engine: int) -> None:
-        self._deaths[engine] = 0
-
-    def give_up_on(self, sender: int, how: str) -> None:
-        """Has a frozen worker write its stack to its log, and then reports it as `Exited`, to be replaced.
-
-        Any of the learner's ranks may be the one that the others wait for, so each writes its own.
+        `receive` is called on the running event loop with each message and its sender. A worker's last message is
+        `Failed` or `Exited`.
         """
-        if self._ended[sender].is_set():
-            return
-        self._ended[sender].set()
-        for worker in self._learners if sender == LEARNER else [self.engines[sender]]:
-            worker.log_stack()
-        report = threading.Timer(_STACK_SECONDS, lambda: self._deliver(sender, Exited(how)))
-        report.daemon = True
-        report.start()
+        self._inputs, self._checkpoint, self._receive = inputs, checkpoint, receive
+        self._loop, transit = asyncio.get_running_loop(), self._job.out / "transit"
+        shutil.rmtree(transit, ignore_errors=True)  # a run that was killed leaves it behind
+        transit.mkdir(exist_ok=True)
+        self._transit = Path(tempfile.mkdtemp(dir=transit))
+        if self.cluster:
+            self._start_all(fork=False)
+        for number, worker in [*((LEARNER - rank, w) for rank, w in enumerate(self._learners)), *self.engines.items()]:
+            self._set_up(number, worker)
 
-    def replace_engine(self, number: int) -> bool:
-        """False if it has died too often."""
-        self._deaths[number] += 1
-        if self._deaths[number] > _REPLACEMENTS:
-            return False
+    def send_to_learner(self, command: m.Command) -> None:
+        """Sends a command to every rank. Only rank 0 gets an update's groups, and deals them to the others."""
+        for_others = replace(command, groups=[]) if isinstance(command, m.Update) else command
+        for rank, learner in reversed(list(enumerate(self._learners))):
+            learner.send(for_others if rank else command)
+
+    def give_up_on(self, number: int, how: str) -> None:
+        """Has a frozen worker write its stack to its log, and then reports it as `Exited`.
+
+        Any of the learner's ranks may be the one that the others wait for, so each writes its own stack.
+        """
+        if self._heeded.pop(number, None):
+            for worker in self._learners if number == LEARNER else [self.engines[number]]:
+                worker.log_stack()
+            self._stack.callback(self._loop.call_later(_STACK_SECONDS, self._receive, number, Exited(how)).cancel)
+
+    def replace_engine(self, number: int) -> None:
         self.engines[number].kill()
         self.engines[number] = self._start(number)
         self._set_up(number, self.engines[number])
-        return True
 
     def retire_engine(self, number: int) -> None:
         self.engines.pop(number).kill()
 
     def close(self) -> None:
-        self._deliver = lambda sender, message: None  # their deaths are no news
+        """Kills the learner and the engines. No message of theirs is passed on after this."""
+        self._heeded.clear()
         self._stack.close()
 
     def _kill_all(self) -> None:
@@ -156,60 +154,66 @@ class Crew:
         self._learners += (self._start(LEARNER - rank, fork) for rank in range(self._job.plan.learners))
         self.engines |= {number: self._start(number, fork) for number in range(self._job.plan.engines)}
 
-    def _start(self, sender: int, fork: bool = False) -> Worker:
+    def _start(self, number: int, fork: bool = False) -> Worker:
         env = worker_environment(self._job.plan)
-        target = f"{_LEARNER if sender < 0 else ENGINES[self._job.plan.engine]}:main"
+        target = f"{_LEARNER_MODULE if number < 0 else ENGINE_MODULES[self._job.plan.engine]}:main"
         if self.cluster:
-            return self.cluster.start(
-                *(("learners", LEARNER - sender) if sender < 0 else ("engines", sender)), target, env
-            )
+            kind, place = ("learners", LEARNER - number) if number < 0 else ("engines", number)
+            return self.cluster.start(kind, place, target, env)
         return Unblocking(ChildProcess(target, env=env, fds=(self._weights.fileno(), self._busy.fileno()), fork=fork))
 
-    def _set_up(self, sender: int, worker: Worker) -> None:
-        job, plan, ended = self._job, self._job.plan, threading.Event()
-        self._ended[sender] = ended
+    def _set_up(self, number: int, worker: Worker) -> None:
+        job, plan = self._job, self._job.plan
 
-        def deliver(message: object) -> None:
-            if not ended.is_set():
-                self._deliver(sender, message)
-            if isinstance(message, m.Failed | Exited):
-                ended.set()
+        def pass_on(message: object) -> None:
+            if self._heeded.get(number) is worker:
+                if isinstance(message, m.Failed | Exited):
+                    del self._heeded[number]
+                self._receive(number, message)
 
-        # Synchronous runs repeat exactly, so their thread counts must not depend on timing.
-        steady = job.settings.schedule.max_staleness == 0 or plan.learners > 1
-        number, peers = (LEARNER - sender, plan.learners) if sender < 0 else (sender, plan.engines)
-        worker.listen(deliver)
+        self._heeded[number] = worker
+        worker.listen(partial(_call_on, self._loop, pass_on))
+        # A synchronous run must repeat exactly, so its thread counts must not depend on timing.
+        fixed_threads = job.settings.schedule.max_staleness == 0 or plan.learners > 1
+        place, peers = (LEARNER - number, plan.learners) if number < 0 else (number, plan.engines)
         setup = m.WorkerSetup(
             settings=job.settings,
             model=job.model,
             plan=plan,
-            role=role(sender),
-            number=number,
+            role=role(number),
+            number=place,
             out=job.out,
             transit=self._transit,
             checkpoint=self._checkpoint,
-            gpus=self._gpus(sender),
+            gpus=self._gpus(number),
             stop_tokens=self._inputs.tokenizer.stop_tokens,
             probe=self._inputs.tokenizer.probe,
-            longest_prompt=self._inputs.longest,
+            longest_prompt=self._inputs.longest_prompt,
             weights_fd=self._weights.fileno() if plan.transfer == "memory" else None,
-            cores_fd=None if steady or self.cluster else self._busy.fileno(),
-            cores=1 if self.cluster else max(1, job.cores // peers) if steady else job.cores,
-            seat=sender + plan.learners,
+            cores_fd=None if fixed_threads or self.cluster else self._busy.fileno(),
+            cores=1 if self.cluster else max(1, job.cores // peers) if fixed_threads else job.cores,
+            seat=number + plan.learners,
             largest=self._inputs.largest,
+            adapters=job.adapters,
         )
         worker.send(setup)
 
-    def _gpus(self, sender: int) -> tuple[int, ...]:
-        """The learner has the first. On a cluster, each worker sees only its own."""
-        plan, width = self._job.plan, 1 if sender < 0 else self._job.plan.tensor_parallel
-        first = LEARNER - sender if sender < 0 else plan.learners + sender * width
+    def _gpus(self, number: int) -> tuple[int, ...]:
+        """Returns a worker's GPUs. The learner has the first ones. On a cluster, each worker sees only its own."""
+        plan, width = self._job.plan, 1 if number < 0 else self._job.plan.tensor_parallel
+        first = LEARNER - number if number < 0 else plan.learners + number * width
         first = 0 if self.cluster or plan.gpus == 1 else first
         return tuple(range(first, first + width)) if plan.gpus else ()
 
 
+def _call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., None], argument: object) -> None:
+    """Has the event loop call the function, from any thread. It does nothing once the loop has closed."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(function, argument)
+
+
 def _shared_file() -> IO[bytes]:
-    """A file with no name, so that nothing is left behind however the run ends."""
+    """Returns a file with no name, so that nothing is left behind however the run ends."""
     if hasattr(os, "memfd_create"):
         return os.fdopen(os.memfd_create("nibble"), "r+b")
     return tempfile.TemporaryFile()

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
@@ -23,13 +23,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 import nibble
 from nibble.config.machine import Machine, this_machine
+from nibble.config.models import Model
+from nibble.config.settings import Settings
 from nibble.core.errors import ConfigError
 from nibble.core.processes import ChildProcess, Exited
-from nibble.env.workers.remote_graders import station_sizes
-from nibble.trainer.worker_process import ADDRESS
-
-if TYPE_CHECKING:
-    from nibble.api.prepare import Job
+from nibble.env.workers.remote_graders import pool_sizes
+from nibble.trainer.placement.plan import NODE_ADDRESS, Plan
 
 _RESERVE_SECONDS = 120.0
 _RETURN_SECONDS = 900.0  # for the cluster to find a lost worker a new place
@@ -45,7 +44,7 @@ def _on(node: Mapping[str, Any], function: Callable[..., Any], *arguments: objec
     return ray.remote(function).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy).remote(*arguments)
 
 
-def survey(connection: Connection) -> None:
+def describe_cluster(connection: Connection) -> None:
     """Answers an address with the cluster as a `Machine`, or with why it cannot be reached."""
     try:
         _connect(connection.recv())
@@ -64,18 +63,18 @@ def _inspect(paths: list[Path]) -> tuple[str, list[Path]]:
 
 
 class Cluster:
-    def __init__(self, job: "Job") -> None:
+    def __init__(self, settings: Settings, plan: Plan, model: Model, out: Path) -> None:
         """Reserves every place, or raises `ConfigError`. Ray frees them when this process ends."""
-        plan, address = job.plan, job.settings.placement.cluster
+        address = settings.placement.cluster
         assert address is not None
         _connect(address)
-        gpus = 0 if job.settings.placement.servers else plan.tensor_parallel
+        gpus = 0 if settings.placement.servers else plan.tensor_parallel
         self._bundles: dict[str, list[dict[str, float]]] = {
             "learners": [{"CPU": 1} | ({"GPU": 1} if plan.gpus else {})] * plan.learners,
             "engines": [{"CPU": gpus or 1} | ({"GPU": gpus} if plan.gpus and gpus else {})] * plan.engines,
-            "graders": [{"CPU": size} for size in station_sizes(job.settings.grading.workers)],
+            "graders": [{"CPU": size} for size in pool_sizes(settings.grading.workers)],
         }
-        self._check(job)
+        self._check(model, out)
         self._groups = {}
         for kind, bundles in self._bundles.items():
             # The learner's ranks talk all the time. The others are apart, so that a lost node takes few of them.
@@ -96,7 +95,8 @@ class Cluster:
         }
         return _Remote(_Actor.options(**options).remote(target, dict(env)))
 
-    def _check(self, job: "Job") -> None:
+    def _check(self, model: Model, out: Path) -> None:
+        """Raises `ConfigError` unless there are enough cores, and every node has nibble and sees the folders."""
         needed = sum(bundle["CPU"] for bundles in self._bundles.values() for bundle in bundles)
         if needed > (cores := ray.cluster_resources().get("CPU", 0)):
             raise ConfigError(
@@ -104,9 +104,9 @@ class Cluster:
                 "add nodes, or lower grading.workers"
             )
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        existing = next(folder for folder in (job.out, *job.out.parents) if folder.is_dir())
+        existing = next(folder for folder in (out, *out.parents) if folder.is_dir())
         with tempfile.NamedTemporaryFile(dir=existing, prefix=".nibble-") as mark:
-            fields = {Path(mark.name): "out"} | ({} if job.model.revision else {Path(job.model.source): "model"})
+            fields = {Path(mark.name): "out"} | ({} if model.revision else {Path(model.source): "model"})
             for node, reply in [(node, _on(node, _inspect, list(fields))) for node in nodes]:
                 where = f"the node {node['NodeManagerAddress']}"
                 try:
@@ -129,7 +129,7 @@ class Cluster:
 
 class _Relay:
     def __init__(self, target: str, env: dict[str, str]) -> None:
-        self._child = ChildProcess(target, env=env | {ADDRESS: ray.util.get_node_ip_address()})
+        self._child = ChildProcess(target, env=env | {NODE_ADDRESS: ray.util.get_node_ip_address()})
 
     def send(self, messages: list[bytes]) -> None:
         with contextlib.suppress(OSError):

@@ -25,7 +25,7 @@ def plan_only(
     gpu_gigabytes: float | None = None,
     gpus_per_node: int | None = None,
 ) -> Plan:
-    """It needs no reward or dataset. Raises `ConfigError`."""
+    """Returns the plan for these settings, which need no reward or dataset. Raises `ConfigError` if none fits."""
     given, mistakes = read_settings(arguments)
     problems = Problems(mistakes)
     if parameters and arguments.get("model"):
@@ -42,7 +42,7 @@ def plan_only(
     for field, problem in clashes(settings, model, machine):
         problems.setdefault(field, problem + ", or describe GPUs with --gpu" * (field == "gpus"))
     turns = any(arguments.get(name) for name in ("tools", "env"))
-    plan = place(settings, model, machine, software, turns, problems)
+    _, plan = place(settings, model, machine, software, turns, problems)
     if problems or plan is None:
         raise ConfigError(f"{field}: {problem}" for field, problem in problems.items())
     return plan

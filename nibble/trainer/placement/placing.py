@@ -7,23 +7,23 @@ from nibble.config.settings import Settings
 from nibble.core.errors import NibbleError
 from nibble.core.extras import require
 from nibble.core.processes import ChildProcess
-from nibble.trainer.inference.vllm.command import find_command, is_beside
 from nibble.trainer.placement.does_not_fit import refusal
 from nibble.trainer.placement.engine_choice import Software, placement_clashes
 from nibble.trainer.placement.plan import Plan
 from nibble.trainer.placement.planner import make_plan
+from nibble.trainer.placement.vllm_command import find_command, is_beside
 
 
 def find_hardware(given: Settings, problems: Problems) -> Machine:
-    return problems.load("placement.cluster", _survey, given.placement.cluster) or this_machine()
+    return problems.load("placement.cluster", _ask_cluster, given.placement.cluster) or this_machine()
 
 
-def _survey(address: str | None) -> Machine | None:
-    """In a process of its own, since Ray takes over the one that connects."""
+def _ask_cluster(address: str | None) -> Machine | None:
+    """Returns a Ray cluster's hardware. A child process asks, since Ray takes over the process that connects."""
     if address is None:
         return None
     require("a cluster", "cluster", "ray")
-    child = ChildProcess("nibble.trainer.placement.cluster:survey")
+    child = ChildProcess("nibble.trainer.placement.cluster:describe_cluster")
     try:
         child.send(address)
         reply = child.connection.recv() if child.connection.poll(60) else "it did not answer in 60 s"
@@ -44,18 +44,15 @@ def find_software(given: Settings) -> Software:
 
 def place(
     s: Settings, model: Model | None, machine: Machine, software: Software, turns: bool, problems: Problems
-) -> Plan | None:
-    """Adds to `problems` what stands in the way of a plan."""
+) -> tuple[Settings, Plan | None]:
+    """Returns the settings with the planner's choices filled in, and the plan. Without a plan, `problems` says why."""
     for field, problem in placement_clashes(s, software):
         problems.setdefault(field, problem)
     if model is None or any(field == "gpus" or field.startswith("placement.") for field in problems):
-        return None
+        return s, None
     plan = make_plan(model.shape, s, machine, software, turns)
     if plan is None:
         problems.setdefault(*refusal(model.shape, s, machine, software, turns))
-    return plan
-
-
-def following(s: Settings, plan: Plan) -> Settings:
+        return s, None
     split = {f"placement.{name}": getattr(plan, name) for name in ("engine", "engines", "learners", "tensor_parallel")}
-    return s.changed(split | {"batch.micro_tokens": plan.micro_tokens})
+    return s.changed(split | {"batch.micro_tokens": plan.micro_tokens}), plan

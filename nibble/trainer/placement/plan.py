@@ -7,6 +7,8 @@ from nibble.trainer.placement.memory import Parts, total
 
 Transfer = Literal["memory", "files", "adapters", "ipc", "nccl"]
 
+NODE_ADDRESS = "NIBBLE_NODE_ADDRESS"  # the environment variable that tells a worker on a cluster its IP address
+
 _TRANSFERS = {
     "memory": "through shared memory",
     "files": "through files",

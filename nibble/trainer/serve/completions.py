@@ -5,76 +5,95 @@ import itertools
 import json
 import time
 import uuid
+from bisect import bisect_left
 from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from nibble.config.settings import Settings
 from nibble.core.errors import NibbleError
-from nibble.env.chat.tokenizer import Tokenizer
 from nibble.env.tools import read_calls
-from nibble.trainer.messages import Answer, GenerationRequest
+from nibble.trainer.messages import Answer, GenerationRequest, Ints
+from nibble.trainer.orchestrator.engine_pool import PendingAnswer
 from nibble.trainer.serve.bodies import Completion, RefusedError
-from nibble.trainer.serve.generator import Asking, Generator
-from nibble.trainer.serve.policies import Policy
-from nibble.trainer.serve.responses import Responses, ServedAnswer
+from nibble.trainer.serve.job_queue import JobQueue
+from nibble.trainer.serve.responses import CLIENT_GONE, ServedAnswer
 
 _COLDEST = 1e-5  # stands for a temperature of 0
 _numbers = itertools.count()
 
 
 class Reply:
-    def __init__(self, body: Completion, policy: Policy, tokenizer: Tokenizer, settings: Settings) -> None:
-        """Raises `RefusedError`, and starts nothing."""
-        self._body, self._policy, self._tokenizer, self._messages = body, policy, tokenizer, body.conversation()
+    """The reply to one request, with all of its choices."""
+
+    def __init__(self, body: Completion, queue: JobQueue, most_tokens: int) -> None:
+        """Tokenises and checks the request, but starts nothing. Raises `RefusedError`."""
+        self._body, self._queue, self._tokenizer, self._messages = body, queue, queue.run.tokenizer, body.conversation()
         self._id, self._created = f"chatcmpl-{uuid.uuid4().hex}", int(time.time())
         try:
-            prompt = tokenizer.encode(self._messages, "messages", body.schemas)
+            prompt = self._tokenizer.encode(self._messages, "messages", body.schemas)
         except NibbleError as error:
             raise RefusedError(400, "invalid_value", str(error)) from None
-        asked, usual = body.max_completion_tokens or body.max_tokens, settings.sampling
-        room = policy.most_tokens - len(prompt)
+        asked, usual = body.max_completion_tokens or body.max_tokens, queue.run.job.settings.sampling
+        room = most_tokens - len(prompt)
         if room < (asked or 1) or not len(prompt):
-            told = f"the messages have {len(prompt):,} tokens and the answer may have {asked or 1:,}"
-            raise RefusedError(
-                400, "context_length_exceeded", f"{told}, but the limit is {policy.most_tokens:,} in all"
-            )
-        heat = (
-            max(_COLDEST, usual.temperature if body.temperature is None else body.temperature),
-            body.top_p or usual.top_p,
+            sizes = f"the messages have {len(prompt):,} tokens and the answer may have {asked or 1:,}"
+            raise RefusedError(400, "context_length_exceeded", f"{sizes}, but the limit is {most_tokens:,} in all")
+        self._request = request = GenerationRequest(
+            id=0,
+            prompt=prompt,
+            seeds=(),
+            max_new_tokens=asked or min(room, usual.max_new_tokens),
+            temperature=max(_COLDEST, usual.temperature if body.temperature is None else body.temperature),
+            top_p=body.top_p or usual.top_p,
+            stream=body.stream or bool(body.stops),
+            adapter=body.model if queue.run.job.adapters else None,
         )
-        self._on_policy, number = heat == (usual.temperature, usual.top_p), next(_numbers)
-        stream = (settings.seed, policy.engine.version, number) if body.seed is None else (body.seed % 2**64,)
-        seeds = tuple((*stream, index) for index in range(body.n))
-        self._request = GenerationRequest(number, prompt, seeds, asked or min(room, usual.max_new_tokens), heat)
+        self._on_policy = (request.temperature, request.top_p) == (usual.temperature, usual.top_p)
         self._tokens = 0
 
-    async def answers(self, generator: Generator, responses: Responses) -> AsyncIterator[tuple[Answer, bool]]:
-        """Each with whether it is finished. If this is given up, so are they."""
-        loop = asyncio.get_running_loop()
-        heard: asyncio.Queue[tuple[Answer, bool]] = asyncio.Queue()
+    async def answers(self) -> AsyncIterator[tuple[Answer, bool]]:
+        """Yields each choice as it grows, with whether it has ended. Closing this early cancels the other choices."""
+        self._queue.require_workers()
+        body, run, versions = self._body, self._queue.run, self._queue.versions
+        arrived: asyncio.Queue[tuple[Answer, bool]] = asyncio.Queue()
+        checked, client_gone = [0] * body.n, False  # how many tokens of each choice were searched for stop strings
 
-        def hear(answer: Answer, finished: bool) -> None:
-            if finished:
-                name, text = f"{self._id}:{answer.index}", self._text(answer, finished)
-                served = ServedAnswer(
-                    name, self._policy.name, self._messages, self._request.prompt, answer, text, time.time()
-                )
-                responses.add(served, "unfinished" if answer.error else None if self._on_policy else "off_policy")
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(heard.put_nowait, (answer, finished))
+        def on_tokens(index: int, so_far: Answer) -> None:
+            if self._ends_with_stop(so_far.tokens, checked[index]):
+                run.engines.cancel(choices[index])
+            elif body.stream:
+                arrived.put_nowait((replace(so_far, index=index), False))
+            checked[index] = len(so_far.tokens)
 
-        generator.ask(Asking(self._policy, self._request, self._body.stops, self._body.stream, hear))
+        def on_end(index: int, answer: Answer) -> None:
+            answer = replace(self._cut_at_stop(answer), index=index, error=CLIENT_GONE if client_gone else answer.error)
+            self._keep(versions.restamp(body.model, answer))
+            arrived.put_nowait((answer, True))
+
+        own_seed = run.job.settings.seed, self._queue.served_version(body.model), next(_numbers)
+        seed = own_seed if body.seed is None else (body.seed % 2**64,)
+        choices = [
+            PendingAnswer(
+                replace(self._request, seeds=((*seed, n),)), self, None, partial(on_tokens, n), partial(on_end, n)
+            )
+            for n in range(body.n)
+        ]
+        for choice in choices:
+            run.engines.submit(choice)
         try:
-            for _ in range(self._body.n):
-                finished = False
-                while not finished:
-                    answer, finished = await heard.get()
-                    if answer.error:
-                        raise RefusedError(500, "engine_error", answer.error)
-                    self._tokens += len(answer.tokens) * finished
-                    yield answer, finished
+            unfinished = body.n
+            while unfinished:
+                answer, finished = await arrived.get()
+                if answer.error:
+                    raise RefusedError(500, "engine_error", f"the answer was cut off: {answer.error}")
+                self._tokens += len(answer.tokens) * finished
+                unfinished -= finished
+                yield answer, finished
         finally:
-            generator.cancel(self._request.group)
+            client_gone = True
+            for choice in choices:
+                run.engines.cancel(choice)
 
     async def whole(self, answers: AsyncIterator[tuple[Answer, bool]]) -> dict[str, Any]:
         choices = []
@@ -108,8 +127,29 @@ class Reply:
             yield _event(self._envelope("chat.completion.chunk", []) | self._usage())
         yield "data: [DONE]\n\n"
 
+    def _keep(self, answer: Answer) -> None:
+        """Keeps a finished choice until the client scores it, or records at once that it cannot be trained on."""
+        name, text = f"{self._id}:{answer.index}", self._text(answer, True)
+        served = ServedAnswer(name, self._body.model, self._messages, self._request.prompt, answer, text, time.time())
+        self._queue.responses.add(served, "unfinished" if answer.error else None if self._on_policy else "off_policy")
+
+    def _ends_with_stop(self, tokens: Ints, checked: int) -> bool:
+        """Returns whether a stop string ends after the first `checked` tokens. Each token is at least one byte."""
+        if not (stops := self._body.stops):
+            return False
+        longest = max(len(stop.encode(errors="replace")) for stop in stops)
+        text = self._tokenizer.decode(tokens[max(0, checked - longest) :])
+        return any(stop in text for stop in stops)
+
+    def _cut_at_stop(self, answer: Answer) -> Answer:
+        """Drops the tokens that an engine sampled after a stop string, before it heard that it should stop."""
+        if not self._ends_with_stop(answer.tokens, 0):
+            return answer
+        count = bisect_left(range(len(answer.tokens)), True, key=lambda n: self._ends_with_stop(answer.tokens[:n], 0))
+        return replace(answer.first(count), complete=True)
+
     def _text(self, answer: Answer, finished: bool) -> str:
-        """While it is unfinished, only what cannot be taken back: no half character, stop string or tool call."""
+        """Returns a choice's text. Until it ends, any half character, stop string or tool call is held back."""
         text, stops = self._tokenizer.decode(answer.tokens), self._body.stops
         text = text[: min((text.find(stop) for stop in stops if stop in text), default=len(text))]
         if finished:
@@ -118,6 +158,7 @@ class Reply:
         return "" if self._body.schemas else text.rstrip("\N{REPLACEMENT CHARACTER}")[: max(0, len(text) - unsure)]
 
     def _ending(self, answer: Answer) -> tuple[dict[str, Any], str]:
+        """Returns a finished choice's message, with any tool calls in it, and its `finish_reason`."""
         text, names = self._text(answer, True), [schema["function"]["name"] for schema in self._body.schemas]
         calls = read_calls(text, names) if names and answer.complete else []
         if not calls or any(call.arguments is None for call in calls):  # a malformed call stays text
@@ -140,7 +181,7 @@ class Reply:
             "id": self._id,
             "object": kind,
             "created": self._created,
-            "model": self._policy.name,
+            "model": self._body.model,
             "choices": choices,
         }
 

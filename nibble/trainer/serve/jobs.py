@@ -23,7 +23,7 @@ class ScoredRollout:
 
     @property
     def reward(self) -> float | None:
-        """None where it cannot be trained on."""
+        """The reward to train on, or None if the rollout has no reward or no response."""
         return self.ending.reward if self.turns else None
 
 
@@ -37,10 +37,23 @@ class UpdateJob:
     lines: list[dict[str, Any]] = field(default_factory=list)  # one for each gradient step, and one for the end
 
     @property
-    def trains(self) -> bool:
-        return any(rollout.reward is not None for group in self.groups for rollout in group)
+    def rollouts(self) -> list[ScoredRollout]:
+        return [rollout for group in self.groups for rollout in group]
 
-    def tell(self, line: dict[str, Any]) -> None:
+    @property
+    def trains(self) -> bool:
+        """Whether any rollout has a reward, so that there is an update to make."""
+        return any(rollout.reward is not None for rollout in self.rollouts)
+
+    def add_gradient_step(self, metrics: dict[str, float]) -> None:
+        self._add_line({"gradient_step": len(self.lines) + 1} | metrics)
+
+    def end(self, last_line: dict[str, Any]) -> None:
+        """Adds the line that says how the job ended, and lets go of its rollouts."""
+        self._add_line(last_line)
+        self.status, self.groups = last_line["status"], []
+
+    def _add_line(self, line: dict[str, Any]) -> None:
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
         self.lines.append({"id": self.id} | finite)
 
@@ -49,7 +62,10 @@ class UpdateJob:
 
 
 def make_job(body: Training, responses: Responses, versions: Mapping[str, int], settings: Settings) -> UpdateJob:
-    """`versions` are those that the policies will have when this job's turn comes. Hold the responses' mutex."""
+    """Takes the posted responses for a new job, or raises `RefusedError`.
+
+    `versions` are those that the policies will have when this job's turn comes.
+    """
     groups = [_group(group, number, responses) for number, group in enumerate(body.groups)]
     turns = [turn for group in groups for rollout in group for turn in rollout.turns]
     if len({turn.id for turn in turns}) < len(turns):
@@ -60,8 +76,8 @@ def make_job(body: Training, responses: Responses, versions: Mapping[str, int], 
         )
     limit = settings.schedule.max_staleness
     if old := next((turn for turn in turns if versions[turn.policy] - turn.version > limit), None):
-        told = f"the response {old.id} would be {versions[old.policy] - old.version} updates old"
-        raise RefusedError(409, "response_stale", f"{told}, and schedule.max_staleness is {limit}; sample again")
+        age = f"the response {old.id} would be {versions[old.policy] - old.version} updates old"
+        raise RefusedError(409, "response_stale", f"{age}, and schedule.max_staleness is {limit}; sample again")
     if body.steps and body.steps > len(groups):
         raise RefusedError(400, "invalid_value", f"steps: each needs a group, and there are {len(groups)}; lower it")
     responses.take(turns)

@@ -1,67 +1,95 @@
-"""Puts the server together, and takes it apart in the order that leaves every answer on the record."""
+"""Runs the HTTP server beside the orchestrator, on one event loop."""
 
+import asyncio
 import contextlib
-import signal
 import socket
-import tempfile
-import traceback
+from collections.abc import Iterator
 
-import transformers
 import uvicorn
 
-from nibble.api.serve import Setup
-from nibble.config.machine import this_machine
-from nibble.core.errors import ConfigError, RunError
-from nibble.core.ledger.layout import LEDGER
+from nibble.core.errors import ConfigError
+from nibble.core.recorder import LedgerRecorder
 from nibble.env.chat.tokenizer import Tokenizer
-from nibble.recording import Recorder
-from nibble.trainer.messages import Notice
-from nibble.trainer.models.hardware import Cores, keep_freed_memory
-from nibble.trainer.orchestrator.resume import ResumePoint, find_resume_point
-from nibble.trainer.serve.generator import Generator
-from nibble.trainer.serve.policies import Policies
+from nibble.trainer.job import Job
+from nibble.trainer.orchestrator.main import Orchestrator
+from nibble.trainer.placement.memory import Workload
+from nibble.trainer.preflight import Inputs
+from nibble.trainer.serve.job_queue import JobQueue
 from nibble.trainer.serve.routes import make_app
-from nibble.trainer.serve.trainer import Trainer
+from nibble.trainer.shutdown import Ended, Shutdown
 
 _GRACE_SECONDS = 10  # for answers under way, once the server is asked to stop
+_POLL_SECONDS = 0.05
+_SPARE_TOKENS = 96  # the KV cache comes in blocks, and a prompt and its answer may each leave one partly empty
 
 
-def serve(setup: Setup, listener: socket.socket, token: str | None) -> None:
-    """Until SIGINT or SIGTERM. The run is sealed as `stopped`, so that it can be resumed."""
-    keep_freed_memory()
-    transformers.logging.disable_progress_bar()
-    tokenizer, out, failures = Tokenizer(setup.model), setup.request.out, list[BaseException]()
+def serving_inputs(job: Job) -> Inputs:
+    """Loads the tokenizer, and finds the longest conversation that the model's context and the KV cache allow."""
+    tokenizer, plan, answer = (
+        Tokenizer(job.model.source, job.model.revision),
+        job.plan,
+        job.settings.sampling.max_new_tokens,
+    )
     if tokenizer.chat is None:
         raise ConfigError("model: it has no chat template, and clients send messages; use a chat model")
-    outset = find_resume_point(out) if setup.request.resume and (out / LEDGER).exists() else ResumePoint()
+    limit = job.model.context or 2**20
+    if not job.settings.placement.servers:
+        work = Workload(job.model.shape, job.settings, plan.longest, bool(plan.gpus), plan.bf16)
+        caches = (len(job.adapters) or 1) if plan.engine == "torch" else 1
+        limit = min(limit, int(plan.kv_bytes / caches / work.cache_bytes(1, plan.tensor_parallel)) - _SPARE_TOKENS)
+    if limit <= answer:
+        raise ConfigError(
+            "cache.gigabytes: it cannot hold one whole answer; raise it, or lower sampling.max_new_tokens"
+        )
+    return Inputs(tokenizer, longest_prompt=limit - answer, largest=(1, answer))
 
-    def notify(notice: Notice) -> None:
-        recorder.event(notice.kind, message=notice.message)
 
-    def fail(error: BaseException) -> None:
-        traceback.print_exception(error)
-        failures.append(error)
-        server.should_exit = True
+class PolicyServer:
+    def __init__(self, job: Job, inputs: Inputs, listener: socket.socket, token: str | None) -> None:
+        self._out, self._listener, self._queue = job.out, listener, JobQueue(job.policies)
+        most_tokens = inputs.longest_prompt + job.settings.sampling.max_new_tokens
+        app = make_app(self._queue, most_tokens, token)
+        self._http = _Uvicorn(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS))
 
-    policies = Policies(setup, tokenizer.stop_tokens, notify)
-    with Recorder(setup.request, setup.settings.monitor if setup.monitored else None, None) as recorder:
-        with tempfile.TemporaryFile() as seats:
-            seats.truncate(2)
-            cores = [Cores(seats.fileno(), seat, this_machine().cores) for seat in range(2)]
-        with contextlib.closing(Generator(policies, tokenizer, cores[0], fail)) as generator:
-            trainer = Trainer(setup, policies, generator, tokenizer, recorder, outset, cores[1], fail)
-            app = make_app(setup.settings, policies, tokenizer, generator, trainer, token)
-            server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS))
-            for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again when it is done
-                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-            host, port = listener.getsockname()[:2]
-            address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-            print(
-                f"Serving {', '.join(policies)} at {address}, into {out}. Ctrl-C stops it at a checkpoint.", flush=True
-            )
-            with contextlib.closing(trainer):
-                server.run([listener])
-        trainer.responses.give_up_all("stopped")
-        if failures:
-            raise RunError(f"{type(failures[0]).__name__}: {failures[0]}")
-        recorder.close("stopped", "the server was stopped")
+    async def run(self, orchestrator: Orchestrator, recorder: LedgerRecorder, shutdown: Shutdown) -> Ended:
+        """Serves and trains until the run is stopped or fails, and returns how it ended."""
+        listening = asyncio.create_task(self._listen(shutdown))
+        try:
+            return await orchestrator.run(recorder, shutdown, self._queue.attach)
+        except Exception as error:
+            shutdown.fail(str(error))  # which also ends the HTTP server
+            raise
+        finally:
+            self._http.should_exit = True
+            await listening
+
+    async def _listen(self, shutdown: Shutdown) -> None:
+        """Answers requests from when the engines have loaded until the run is ending."""
+        queue = self._queue
+        while not (queue.has_workers and queue.run.weight_sync.started):
+            if shutdown.ending or self._http.should_exit:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+        host, port = self._listener.getsockname()[:2]
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        names = ", ".join(queue.policies)
+        print(f"Serving {names} at {address}, into {self._out}. Ctrl-C stops it at a checkpoint.", flush=True)
+        queue.has_clients, serving = True, asyncio.create_task(self._http.serve([self._listener]))
+        try:
+            while not serving.done():
+                self._http.should_exit |= shutdown.ending is not None
+                self._http.force_exit = shutdown.hurried
+                await asyncio.wait([serving], timeout=_POLL_SECONDS)
+            serving.result()
+        except Exception as error:
+            shutdown.fail(f"the HTTP server failed: {error}")
+            raise
+        finally:
+            queue.has_clients = False
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leaves SIGINT and SIGTERM to the run, which stops at a checkpoint."""
+        yield

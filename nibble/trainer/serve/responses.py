@@ -1,6 +1,5 @@
 """Keeps the exact tokens of each answer that was served, until a client scores it or it can no longer be used."""
 
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +11,8 @@ import numpy as np
 from nibble.env.datasets.rows import Messages
 from nibble.trainer.messages import Answer, Ints
 from nibble.trainer.serve.bodies import RefusedError
+
+CLIENT_GONE = "the client went away"  # the error of an answer that was cancelled for that reason
 
 _KEPT_SECONDS, _KEPT_TOKENS = 6 * 3600.0, 50_000_000
 _REMEMBERED = 1_000_000  # ids that are gone, so that their refusal can say why
@@ -33,7 +34,7 @@ class ServedAnswer:
 
 
 def ledger_fields(turns: Sequence[ServedAnswer]) -> dict[str, Any]:
-    """Of a rollout with these turns. The tokens are the model's own, without what it was told between them."""
+    """Returns the ledger's fields for a rollout with these turns. Its tokens are only those that the model wrote."""
     if not turns:
         return {}
     first, last = turns[0], turns[-1]
@@ -51,26 +52,26 @@ def ledger_fields(turns: Sequence[ServedAnswer]) -> dict[str, Any]:
 
 
 class Responses:
-    def __init__(self, unscored: Callable[[ServedAnswer, str], None]) -> None:
-        """`unscored` gets each answer that is given up, with the reason."""
-        self.mutex = threading.RLock()
-        self._unscored = unscored
+    def __init__(self, on_unscored: Callable[[ServedAnswer, str], None]) -> None:
+        """`on_unscored` gets each answer that is given up without a score, with the reason."""
+        self._on_unscored = on_unscored
         self._kept: OrderedDict[str, ServedAnswer] = OrderedDict()
         self._gone: OrderedDict[str, str] = OrderedDict()
         self._tokens = 0
 
     def add(self, served: ServedAnswer, unusable: str | None) -> None:
-        with self.mutex:
-            self._kept[served.id] = served
-            self._tokens += len(served.prompt) + len(served.answer.tokens)
-            if unusable:
-                self.give_up([served], unusable)
-            while self._kept and (
-                self._tokens > _KEPT_TOKENS or next(iter(self._kept.values())).time < time.time() - _KEPT_SECONDS
-            ):
-                self.give_up([next(iter(self._kept.values()))], "expired")
+        """Keeps an answer for scoring, unless `unusable` says why it cannot be trained on. Old ones make room."""
+        self._kept[served.id] = served
+        self._tokens += len(served.prompt) + len(served.answer.tokens)
+        if unusable:
+            self.give_up([served], unusable)
+        while oldest := next(iter(self._kept.values()), None):
+            if self._tokens <= _KEPT_TOKENS and oldest.time >= time.time() - _KEPT_SECONDS:
+                break
+            self.give_up([oldest], "expired")
 
     def find(self, name: str) -> ServedAnswer:
+        """Returns the answer with this id, or raises `RefusedError` with why it cannot be scored."""
         key = name if ":" in name else f"{name}:0"
         if served := self._kept.get(key):
             return served
@@ -78,10 +79,11 @@ class Responses:
             raise RefusedError(
                 404, "unknown_response", f"no response has the id {name!r:.80}; give one from this server"
             )
-        status, told = _GONE[self._gone[key]]
-        raise RefusedError(status, f"response_{self._gone[key]}", f"the response {name} {told}")
+        status, problem = _GONE[self._gone[key]]
+        raise RefusedError(status, f"response_{self._gone[key]}", f"the response {name} {problem}")
 
     def take(self, turns: Iterable[ServedAnswer], why: str = "used") -> None:
+        """Stops keeping these answers. `why` is what a client who names one later is problem."""
         for served in turns:
             del self._kept[served.id]
             self._tokens -= len(served.prompt) + len(served.answer.tokens)
@@ -92,11 +94,10 @@ class Responses:
     def give_up(self, turns: Sequence[ServedAnswer], why: str) -> None:
         self.take(turns, why)
         for served in turns:
-            self._unscored(served, why)
+            self._on_unscored(served, why)
 
     def give_up_all(self, why: str, chosen: Callable[[ServedAnswer], bool] = lambda _: True) -> None:
-        with self.mutex:
-            self.give_up([served for served in self._kept.values() if chosen(served)], why)
+        self.give_up([served for served in self._kept.values() if chosen(served)], why)
 
 
 _GONE = {
@@ -106,4 +107,5 @@ _GONE = {
     "unfinished": (409, "was never finished; post that rollout with an outcome and no responses"),
     "off_policy": (409, "was sampled with another temperature or top_p than the server trains at; leave those out"),
     "stopped": (409, "was given up, since the server is stopping"),
+    "run_failed": (409, "was given up when the learner failed, since the weights went back; sample again"),
 }

@@ -12,14 +12,10 @@ from fastapi import Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 
-from nibble.config.settings import Settings
-from nibble.env.chat.tokenizer import Tokenizer
 from nibble.trainer.serve.bodies import Completion, RefusedError, Training, parse
 from nibble.trainer.serve.completions import Reply
-from nibble.trainer.serve.generator import Generator
+from nibble.trainer.serve.job_queue import JobQueue
 from nibble.trainer.serve.jobs import UpdateJob
-from nibble.trainer.serve.policies import Policies
-from nibble.trainer.serve.trainer import Trainer
 
 MAX_BODY_BYTES = 8 << 20
 _POLL_SECONDS = 0.02
@@ -32,14 +28,9 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def make_app(
-    settings: Settings,
-    policies: Policies,
-    tokenizer: Tokenizer,
-    generator: Generator,
-    trainer: Trainer,
-    token: str | None,
-) -> FastAPI:
+def make_app(queue: JobQueue, most_tokens: int, token: str | None) -> FastAPI:
+    """Returns the server's app. `most_tokens` limits a prompt with its answer, and clients must give `token`."""
+
     async def admit(request: Request) -> None:
         if token is not None:
             if not hmac.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
@@ -58,26 +49,26 @@ def make_app(
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        told = "the routes are GET /v1/models, POST /v1/chat/completions, POST /v1/train and GET /v1/train/ID"
-        return await refuse(request, RefusedError(error.status_code, "unknown_route", told))
+        routes = "the routes are GET /v1/models, POST /v1/chat/completions, POST /v1/train and GET /v1/train/ID"
+        return await refuse(request, RefusedError(error.status_code, "unknown_route", routes))
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         common = {"object": "model", "created": started, "owned_by": "nibble"}
         return {
             "object": "list",
-            "data": [common | {"id": p.name, "version": p.engine.version} for p in policies.values()],
+            "data": [common | {"id": name, "version": queue.served_version(name)} for name in queue.policies],
         }
 
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
         body = parse(Completion, await _body(request))
-        if body.model not in policies:
+        if body.model not in queue.policies:
             raise RefusedError(
-                404, "model_not_found", f"no model is called {body.model!r:.80}; use {', '.join(policies)}"
+                404, "model_not_found", f"no model is called {body.model!r:.80}; use {', '.join(queue.policies)}"
             )
-        reply = await asyncio.to_thread(Reply, body, policies[body.model], tokenizer, settings)
-        answers = reply.answers(generator, trainer.responses)
+        reply = await asyncio.to_thread(Reply, body, queue, most_tokens)
+        answers = reply.answers()
         if body.stream:
             return StreamingResponse(reply.chunks(answers), media_type="text/event-stream")
         # With the body read, the next message can only be that the client has gone.
@@ -92,14 +83,14 @@ def make_app(
     @app.post("/v1/train")
     async def train(request: Request) -> Response:
         body = parse(Training, await _body(request))
-        job = await asyncio.to_thread(trainer.submit, body)
+        job = queue.submit(body)
         if body.wait:
             return StreamingResponse(_lines(job), media_type="application/x-ndjson", headers={"x-job-id": job.id})
         return JSONResponse(job.state(), 202)
 
     @app.get("/v1/train/{name}")
     async def job(name: str) -> dict[str, Any]:
-        if found := trainer.jobs.get(name):
+        if found := queue.jobs.get(name):
             return found.state()
         raise RefusedError(404, "unknown_job", f"no job has the id {name!r:.80}; give one from this server")
 

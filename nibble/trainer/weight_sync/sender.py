@@ -6,18 +6,26 @@ import pickle
 import shutil
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from nibble.trainer import messages as m
-from nibble.trainer.learner.update import Learner
-from nibble.trainer.models.weights import SharedWeights, write_files
-from nibble.trainer.worker_process import ADDRESS
+from nibble.trainer.placement.plan import NODE_ADDRESS
+from nibble.trainer.weight_sync.files import write_files
+from nibble.trainer.weight_sync.shared_memory import SharedWeights
+
+
+class WeightSource(Protocol):
+    """What the sender needs of a learner."""
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]: ...
+    def save(self, folder: Path) -> None: ...
+    def move_into(self, tensors: Mapping[str, Tensor]) -> None: ...
 
 
 class WeightSender:
@@ -35,14 +43,14 @@ class WeightSender:
         self._copies: dict[str, Tensor] = {}
         self._group: Any = None
 
-    def attach(self, learner: Learner) -> None:
+    def attach(self, learner: WeightSource) -> None:
         """Moves the learner's weights into the shared buffer, where the plan says that it is to train them there."""
         if self._in_place:
             assert self._shared is not None
             self._shared.write(learner.weights())  # frozen ones too
             learner.move_into(self._shared.tensors)
 
-    def send(self, learner: Learner, order: m.PublishWeights) -> m.Weights:
+    def send(self, learner: WeightSource, order: m.PublishWeights) -> m.Weights:
         kind = self._setup.plan.transfer
         if kind == "adapters":
             # An answer keeps the adapter that it began with, and vLLM may read that again.
@@ -66,7 +74,7 @@ class WeightSender:
             self._shared.write(learner.weights())
         return None
 
-    def _weights(self, learner: Learner) -> Iterator[tuple[str, Tensor]]:
+    def _weights(self, learner: WeightSource) -> Iterator[tuple[str, Tensor]]:
         return self._for_engine(learner.weights())
 
     def _for_engine(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -81,7 +89,7 @@ class WeightSender:
         self._folders.append(self._setup.transit / f"version-{version}")
         return self._folders[-1]
 
-    def _handles(self, learner: Learner) -> m.Handles:
+    def _handles(self, learner: WeightSource) -> m.IpcHandles:
         """To copies, since the learner goes on changing its own weights while the engine reads."""
         from torch.multiprocessing.reductions import reduce_tensor
 
@@ -92,14 +100,14 @@ class WeightSender:
         torch.cuda.synchronize()
         gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
         handles = [{gpu: reduce_tensor(self._copies[name])[1]} for name in self._layout.names]
-        return m.Handles(self._layout, base64.b64encode(pickle.dumps(handles)).decode())
+        return m.IpcHandles(self._layout, base64.b64encode(pickle.dumps(handles)).decode())
 
-    def _broadcast(self, learner: Learner, new_group: int) -> None:
+    def _broadcast(self, learner: WeightSource, new_group: int) -> None:
         from vllm.distributed.weight_transfer.nccl_common import trainer_init
 
         rendezvous = None
         if new_group:
-            address = os.environ.get(ADDRESS, "127.0.0.1")
+            address = os.environ.get(NODE_ADDRESS, "127.0.0.1")
             with socket.create_server((address, 0)) as free:
                 port = free.getsockname()[1]
             rendezvous = m.Rendezvous(address, port, 1 + new_group * self._setup.plan.tensor_parallel)

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from collections.abc import Sequence
 from typing import Any
 
 import httpx
@@ -11,13 +12,14 @@ from nibble.config.models import Model
 from nibble.config.settings import Settings
 from nibble.core.endings import last_line
 from nibble.core.errors import ConfigError, NibbleError
-from nibble.trainer.inference.vllm.command import QUIET, SUPPORTED, find_command, lost_in_reload
+from nibble.trainer.inference.vllm.command import QUIET, SUPPORTED, adapter_slots, lost_in_reload
 from nibble.trainer.placement.plan import Plan
+from nibble.trainer.placement.vllm_command import find_command
 
 _SECONDS = 120.0
 
 
-def supported_version(s: Settings, plan: Plan, model: Model) -> str:
+def supported_version(s: Settings, plan: Plan, model: Model, adapters: Sequence[str] = ()) -> str:
     """Raises `ConfigError`."""
     if not s.placement.servers:
         try:
@@ -27,7 +29,7 @@ def supported_version(s: Settings, plan: Plan, model: Model) -> str:
     versions, problems = [], []
     for number, address in enumerate(s.placement.servers, 1):  # an address may hold a password
         try:
-            versions.append(_of_server(address, s, plan, model))
+            versions.append(_of_server(address, s, plan, model, adapters))
         except NibbleError as error:
             problems.append(f"placement.servers: server {number} {error}")
     if problems:
@@ -53,7 +55,7 @@ def _of_command(command: str) -> str:
     raise NibbleError(f"`{command} --version` gives no version ({last_line(done.stderr)}); install vLLM again")
 
 
-def _of_server(address: str, s: Settings, plan: Plan, model: Model) -> str:
+def _of_server(address: str, s: Settings, plan: Plan, model: Model, adapters: Sequence[str] = ()) -> str:
     try:
         with httpx.Client(base_url=address, timeout=_SECONDS, trust_env=False) as client:
             version = _checked(client.get("/version").raise_for_status().json()["version"])
@@ -66,16 +68,16 @@ def _of_server(address: str, s: Settings, plan: Plan, model: Model) -> str:
     config: dict[str, Any] = info.json()["vllm_config"]
     if plan.transfer != "adapters" and (lost := lost_in_reload(model, config["device_config"]["device"] == "cpu")):
         raise NibbleError(f"cannot update {lost}, which needs nibble's plugin; let nibble start it")
-    lora, adapters = config.get("lora_config") or {}, s.schedule.max_staleness + 2
+    lora, slots = config.get("lora_config") or {}, adapter_slots(s, adapters)
     needs = {
         "--tokens-only": tokens.status_code != httpx.codes.FORBIDDEN,
         "--logprobs-mode processed_logprobs": config["model_config"]["logprobs_mode"] == "processed_logprobs",
         "a larger --max-model-len": config["model_config"]["max_model_len"] > s.sampling.max_new_tokens,
-        f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora, --max-loras {adapters} and a --max-lora-rank of "
+        f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora, --max-loras {slots} and a --max-lora-rank of "
         f"{s.lora.rank} or more": plan.transfer != "adapters"
         or (
             bool(info.json()["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"))
-            and lora.get("max_loras", 0) >= adapters
+            and lora.get("max_loras", 0) >= slots
             and lora.get("max_lora_rank", 0) >= (s.lora.rank or 0)
         ),
     }

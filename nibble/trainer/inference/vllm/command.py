@@ -1,36 +1,21 @@
-"""Finds the `vllm` command, and says how a server is to be started."""
+"""Builds the arguments and the environment variables with which `vllm serve` is started."""
 
-import importlib.util
 import json
 import os
-import shutil
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from nibble.config.models import Model
+from nibble.config.settings import Settings
 from nibble.trainer.messages import WorkerSetup
 from nibble.trainer.placement.memory import MOST_RUNNING, total
-from nibble.trainer.worker_process import ADDRESS
+from nibble.trainer.placement.plan import NODE_ADDRESS
 
 # Its weight routes change between minor versions, and nibble's calls were read against this one.
 SUPPORTED = "0.32"
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that `--max-lora-rank` takes
-
-
-def find_command(named: str | None) -> str | None:
-    """Beside this Python first, since an environment need not be activated."""
-    found = shutil.which(Path(named).expanduser()) if named else _beside() or shutil.which("vllm")
-    return found and str(Path(found).absolute())
-
-
-def is_beside(command: str) -> bool:
-    return command == _beside() and importlib.util.find_spec("vllm") is not None
-
-
-def _beside() -> str | None:
-    return shutil.which("vllm", path=Path(sys.executable).parent)
 
 
 def lost_in_reload(model: Model, on_cpu: bool) -> str | None:
@@ -44,6 +29,11 @@ def lost_in_reload(model: Model, on_cpu: bool) -> str | None:
 
 def needs_plugin(setup: WorkerSetup) -> bool:
     return not setup.settings.placement.servers and lost_in_reload(setup.model, not setup.gpus) is not None
+
+
+def adapter_slots(settings: Settings, adapters: Sequence[str]) -> int:
+    """Returns how many LoRA adapters a server must hold at once: the versions that answers still use, and the next."""
+    return (settings.schedule.max_staleness + 2) * (len(adapters) or 1)
 
 
 def serve_arguments(setup: WorkerSetup, socket: Path) -> list[str]:
@@ -78,14 +68,14 @@ def serve_arguments(setup: WorkerSetup, socket: Path) -> list[str]:
     if s.lora.rank:
         flags.append("--enable-lora")
         options["max-lora-rank"] = next(rank for rank in _LORA_RANKS if rank >= s.lora.rank)
-        options["max-loras"] = s.schedule.max_staleness + 2  # those that answers still use, and the next
+        options["max-loras"] = adapter_slots(s, setup.adapters)
     given = (f"--{name}={value}" for name, value in options.items() if value is not None)
     return ["serve", model.source, *given, *flags, *(s.placement.vllm_args or ())]
 
 
 def serve_environment(setup: WorkerSetup) -> dict[str, str]:
     env = {**os.environ, **QUIET, "VLLM_SERVER_DEV_MODE": "1", "PYTHONFAULTHANDLER": "1"}
-    if ADDRESS not in env:
+    if NODE_ADDRESS not in env:
         env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | env
     if needs_plugin(setup):
         env["PYTHONPATH"] = os.pathsep.join(

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import tempfile
 import time
+from collections.abc import AsyncGenerator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +18,10 @@ import httpx
 import psutil
 
 from nibble.core.errors import NibbleError
-from nibble.trainer.inference.vllm.command import find_command, serve_arguments, serve_environment
+from nibble.core.logs import log
+from nibble.trainer.inference.vllm.command import serve_arguments, serve_environment
 from nibble.trainer.messages import WorkerSetup
+from nibble.trainer.placement.vllm_command import find_command
 
 _START_SECONDS = {True: 3600.0, False: 120.0}  # for its own server, which may download and compile, and for another
 _HEALTH_SECONDS = 300.0  # of silence, after which a server counts as dead
@@ -26,6 +31,10 @@ _GUARD = 'read line; kill -KILL "-$0" 2>/dev/null; rm -rf "$1"'
 
 class ServerLostError(Exception):
     """It died, hung or was left half loaded. Only a new one will do."""
+
+
+class RequestRefusedError(Exception):
+    """The server is alive, but did not carry out one request."""
 
 
 class VllmServer:
@@ -49,7 +58,7 @@ class VllmServer:
             raise NibbleError("this machine has no `vllm` command; install it on every node")
         folder = Path(tempfile.mkdtemp(prefix="nibble-"))  # which only this user can enter
         arguments = [command, *serve_arguments(setup, folder / "socket")]
-        print(*arguments, flush=True)
+        log.info(shlex.join(arguments))
         self._process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, env=serve_environment(setup))
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, str(os.getpgrp()), folder], stdin=subprocess.PIPE, start_new_session=True
@@ -73,10 +82,8 @@ class VllmServer:
         return False
 
     async def metrics(self) -> str:
-        try:
+        with _lost_if_unreachable("/metrics"):
             return (await self._client.get("/metrics")).text
-        except httpx.TransportError as error:
-            raise ServerLostError(f"/metrics: {type(error).__name__}") from error
 
     def abort_with_stacks(self) -> None:
         """Ends a frozen server that nibble started, in a way that has each of its processes log its stack."""
@@ -93,18 +100,43 @@ class VllmServer:
         raise ServerLostError("it does not answer its health check")
 
     async def ask(self, route: str, body: object = None, **parameters: str) -> httpx.Response:
-        """The reply may be a refusal, but comes from a server that lives."""
-        try:
+        """Posts a request. Raises `RequestRefusedError` on a refusal, or `ServerLostError` if the server is gone."""
+        with _lost_if_unreachable(route):
             reply = await self._client.post(route, json=body, params=parameters)
-        except httpx.TransportError as error:
-            raise ServerLostError(f"{route}: {type(error).__name__}") from error
-        if reply.is_server_error and not await self.healthy():
-            raise ServerLostError(f"{route}: {reply.text}")
+        await self._check(route, reply)
         return reply
 
+    async def events(self, route: str, body: object) -> AsyncGenerator[Any, None]:
+        """Posts a request and yields the JSON of its server-sent events. Raises as `ask` does."""
+        with _lost_if_unreachable(route):
+            async with self._client.stream("POST", route, json=body) as reply:
+                await self._check(route, reply)
+                async for line in reply.aiter_lines():
+                    if line.startswith("data: {"):
+                        event = json.loads(line.removeprefix("data: "))
+                        if "error" in event and not await self.healthy():
+                            raise ServerLostError(f"{route}: {event['error']}")
+                        yield event
+
     async def order(self, route: str, body: object = None, **parameters: str) -> Any:
-        """A step that must work."""
-        reply = await self.ask(route, body, **parameters)
-        if not reply.is_success:
-            raise ServerLostError(f"{route}: {reply.status_code} {reply.text}")
-        return reply
+        """Posts a request that must work. A refusal leaves the server's state unknown, so it counts as lost."""
+        try:
+            return await self.ask(route, body, **parameters)
+        except RequestRefusedError as refusal:
+            raise ServerLostError(f"{route}: {refusal}") from None
+
+    async def _check(self, route: str, reply: httpx.Response) -> None:
+        if reply.is_success:
+            return
+        await reply.aread()
+        if reply.is_server_error and not await self.healthy():
+            raise ServerLostError(f"{route}: {reply.text}")
+        raise RequestRefusedError(f"vLLM answered {reply.status_code}: {reply.text[:500]}")
+
+
+@contextlib.contextmanager
+def _lost_if_unreachable(route: str) -> Iterator[None]:
+    try:
+        yield
+    except httpx.TransportError as error:
+        raise ServerLostError(f"{route}: {type(error).__name__}") from error

@@ -5,8 +5,10 @@ import contextlib
 import faulthandler
 import os
 import resource
+from functools import partial
 from multiprocessing.connection import Connection
 
+from nibble.core.logs import log
 from nibble.core.processes import STACK_SIGNAL
 from nibble.trainer import messages as m
 from nibble.trainer.inference.vllm.engine import VllmEngine
@@ -23,7 +25,7 @@ def main(connection: Connection) -> None:
         try:
             asyncio.run(_run(connection, setup))
         except* ServerLostError as lost:
-            print(f"The vLLM server was lost: {lost.exceptions[0]}", flush=True)
+            log.error(f"The vLLM server was lost: {lost.exceptions[0]}")
             os._exit(1)
         except* Exception as group:  # noqa: BLE001 - the first is the cause
             raise group.exceptions[0] from None
@@ -35,12 +37,29 @@ async def _run(connection: Connection, setup: m.WorkerSetup) -> None:
     asyncio.get_running_loop().add_signal_handler(STACK_SIGNAL, server.abort_with_stacks)
     await server.wait_until_up()
     engine, readable = VllmEngine(server, setup), asyncio.Event()
-    answering: set[asyncio.Task[None]] = set()
-    aborted: list[m.Answer] | None = None
+    answering: dict[tuple[int, int], asyncio.Task[m.Answer]] = {}  # by request and index
+    cancelled: set[tuple[int, int]] = set()  # those among them that the orchestrator has cancelled
+    aborted: list[m.Answer] | None = None  # collects the answers while an `Abort` is being carried out
 
-    async def answer(request: m.GenerationRequest, index: int) -> None:
-        found = await engine.answer(request, index)
-        connection.send(m.Generated([found])) if aborted is None else aborted.append(found)
+    def start_answer(request: m.GenerationRequest, index: int) -> None:
+        pieces = [m.Answer.empty(request.id, index)]
+
+        def on_piece(piece: m.Answer) -> None:
+            pieces.append(piece)
+            connection.send(m.Streamed([piece]))
+
+        task = answering[request.id, index] = tasks.create_task(engine.answer(request, index, on_piece))
+        task.add_done_callback(partial(send_answer, pieces))
+
+    def send_answer(pieces: list[m.Answer], task: "asyncio.Task[m.Answer]") -> None:
+        key = (pieces[0].request, pieces[0].index)
+        failed = key not in cancelled if task.cancelled() else task.exception() is not None
+        del answering[key]
+        cancelled.discard(key)
+        if failed:
+            return  # this process is ending, and the orchestrator has the answer generated again
+        answer = m.Answer.join(pieces) if task.cancelled() else task.result()
+        connection.send(m.Generated([answer])) if aborted is None else aborted.append(answer)
 
     async def report_progress() -> None:
         before = None
@@ -65,8 +84,10 @@ async def _run(connection: Connection, setup: m.WorkerSetup) -> None:
                 case m.Generate(requests):
                     for request in requests:
                         for index in range(len(request.seeds)):
-                            answering.add(task := tasks.create_task(answer(request, index)))
-                            task.add_done_callback(answering.discard)
+                            start_answer(request, index)
+                case m.Cancel(request_id, index) if (request_id, index) in answering:
+                    cancelled.add((request_id, index))
+                    answering[request_id, index].cancel()  # vLLM drops a request whose connection closes
                 case m.LoadWeights(version, weights):
                     await engine.load(version, weights)
                     connection.send(m.WeightsLoaded(version, await engine.probe()))
@@ -74,7 +95,7 @@ async def _run(connection: Connection, setup: m.WorkerSetup) -> None:
                     aborted = []
                     while answering:  # a request may reach the server just after the order
                         await engine.abort()
-                        await asyncio.wait(answering, timeout=0.5) if answering else None
+                        await asyncio.wait(answering.values(), timeout=0.5) if answering else None
                     connection.send(m.Aborted(aborted))
                     aborted = None
                     engine.go_on()

@@ -1,0 +1,33 @@
+"""`nibble monitor`: follows a live run's alarms, or replays those of a finished run."""
+
+from collections.abc import Callable, Mapping
+
+from nibble.audit.stored_run import StoredRun
+from nibble.core.ledger.reader import Reader
+from nibble.detect import Alarm
+from nibble.detect.alarm_reader import AlarmReader
+from nibble.detect.announcements import Announcer
+from nibble.detect.monitor import follow
+from nibble.detect.webhook import Webhook
+
+_WEBHOOK_SECONDS = 30.0  # how long to wait, once the run has ended, for the last posts
+
+
+def monitor(
+    run: StoredRun, instead: Mapping[str, float], webhook: str | None, show: Callable[[str], None]
+) -> list[Alarm]:
+    """Shows each alarm and warning as it comes, and gives them all once the run has ended. Writes nothing."""
+    run._verified("monitored")
+    replay, announcer = AlarmReader(Reader(run._location.ledger), instead=instead), Announcer()
+    hook = Webhook(webhook, run.path.name, None, show) if webhook else None
+
+    def tell(found: list[Alarm]) -> None:
+        for announcement in announcer.new(found):
+            show(str(announcement))
+            if hook:
+                hook.post(announcement)
+
+    follow(replay, run._alive, tell)
+    if hook:
+        hook.close(_WEBHOOK_SECONDS)
+    return replay.alarms() + replay.warnings()

@@ -1,0 +1,142 @@
+"""Opens a run on disk, to verify and query it. The run may be finished, still going, or someone else's copy."""
+
+import itertools
+import os
+import threading
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nibble.audit.location import Location
+from nibble.audit.verify import checks
+from nibble.audit.verify.fingerprints import Fingerprints, read_config, read_fingerprints
+from nibble.audit.verify.verdict import Verdict
+from nibble.core import keys
+from nibble.core.errors import LedgerError
+from nibble.core.ledger import disk
+from nibble.core.ledger.inspection import Inspection, OnBatch, inspect
+from nibble.core.ledger.readback import seal_reason
+from nibble.core.ledger.reader import Reader
+from nibble.core.terminal import one_line
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+RunPath = str | os.PathLike[str]
+
+
+class StoredRun:
+    """The run in a folder or a published archive. Each call sees the run's newest commit."""
+
+    def __init__(self, path: RunPath) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._location = Location(self.path)
+        self._mutex = threading.RLock()
+        self._reader: Reader | None = None
+        self._inspections: dict[bool, Inspection] = {}  # the latest deep one, and the latest shallow one
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self.path)!r})"
+
+    @property
+    def id(self) -> str:
+        return self._latest().history.start.run
+
+    @property
+    def status(self) -> str:
+        """The status is `open` until the run is sealed, then `finished`, `stopped` or `failed`."""
+        seal = self._latest().history.seal
+        return seal.status if seal else "open"
+
+    @property
+    def reason(self) -> str | None:
+        """Why the run ended. None if the run is open, gave no reason, or withholds its text."""
+        with self._mutex:
+            return seal_reason(self._latest())
+
+    @property
+    def started(self) -> datetime:
+        return datetime.fromisoformat(self._latest().history.start.time)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The run's latest settings, as they were signed."""
+        return read_config(self._latest())
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """The folder of the newest checkpoint that nibble saved, for `from_pretrained`. None if there is none."""
+        folder = self._location.run_folder
+        return folder and max((folder / "checkpoints").glob("step-*"), default=None)
+
+    def fingerprints(self) -> list[Fingerprints]:
+        """Returns the run's first fingerprints, then those of each resume that changed the settings or the code."""
+        return read_fingerprints(self._latest())
+
+    def verify(
+        self,
+        key: keys.KeyFile | None = None,
+        *,
+        since: "RunPath | StoredRun | None" = None,
+        deep: bool = False,
+        checkpoints: bool = False,
+        progress: OnBatch | None = None,
+    ) -> Verdict:
+        """Checks every file against the run's signature. Damage is listed in the verdict, and is not raised.
+
+        Args:
+            key: The public key that must have signed the run, or a file that holds that key.
+            since: An earlier copy, or its `checkpoint` file, that this run must extend.
+            deep: Also decode all text, and check it against the signer's commitments.
+            checkpoints: Also check that no file of the saved weights was changed or added.
+            progress: Called with the number of batches checked so far, and the total.
+        """
+        expected = None if key is None else keys.public_key(key)
+        earlier = since.path if isinstance(since, StoredRun) else None if since is None else Path(since).expanduser()
+        return checks.verify(self._location, expected, earlier, deep=deep, checkpoints=checkpoints, progress=progress)
+
+    def sql(self, query: str) -> "pd.DataFrame":
+        """Verifies the run, then returns the query's result. docs/queries.md lists the tables.
+
+        Raises LedgerError if the run is damaged, and NibbleError if the query cannot run.
+        """
+        from nibble.audit.query.sql import execute, to_frame  # DuckDB and pandas are slow to import
+
+        with execute(self._verified("queried"), query) as result:
+            return to_frame(result)
+
+    def _alive(self) -> bool:
+        """Returns whether a process still has the run open for writing."""
+        folder = self._location.run_folder
+        return folder is not None and disk.is_held(disk.rank_lock(folder, 0))
+
+    def _latest(self) -> Reader:
+        """Returns a reader at the newest commit. It checks each data file only when that file is read."""
+        with self._mutex:
+            reader, self._reader = self._reader or Reader(self._location.ledger), None
+            reader.advance()  # if it raises, the half-read history is dropped
+            self._reader = reader
+            return reader
+
+    def _verified(self, purpose: str) -> Reader:
+        """Checks every file, text included, and returns the reader. `purpose` completes the error message."""
+        return self._inspected(purpose, deep=True)[0]
+
+    def _inspected(self, purpose: str, *, deep: bool) -> tuple[Reader, bool]:
+        """Checks the files that are new or were touched. Returns the reader, and whether the run is sealed."""
+        with self._mutex:
+            found = inspect(self._location.ledger, deep=deep, earlier=self._inspections.get(deep))
+            self._inspections[deep] = found
+        return checks.require_intact(found, str(self.path), purpose), found.sealed
+
+
+def open_all(runs: Iterable[RunPath | StoredRun]) -> dict[str, StoredRun]:
+    """Opens several runs, and names each by the shortest end of its path that tells it from the others."""
+    given = [runs] if isinstance(runs, str | os.PathLike | StoredRun) else list(runs)
+    opened = [run if isinstance(run, StoredRun) else StoredRun(run) for run in given]
+    paths = [(run._location.run_folder or run.path).resolve() for run in opened]
+    if not paths or len(set(paths)) < len(paths):
+        raise LedgerError("give at least one run, and each run once")
+    depth = next(n for n in itertools.count(1) if len({path.parts[-n:] for path in paths}) == len(paths))
+    return {one_line(str(Path(*path.parts[-depth:]))): run for path, run in zip(paths, opened, strict=True)}
