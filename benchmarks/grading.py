@@ -48,16 +48,16 @@ async def wait_a_second(answer: str) -> float:
     return await asyncio.sleep(1, 1.0)
 
 
-def row(label: str, values: list[float], unit: str, target: str) -> None:
+def row(label: str, values: list[float], unit: str) -> None:
     spread = f"{statistics.median(values):.3g} {unit} ({min(values):.3g} to {max(values):.3g})"
-    print(f"| {label} | {spread} | {target} |", flush=True)
+    print(f"| {label} | {spread} |", flush=True)
 
 
 def main() -> None:
-    print("| measure | result | target, at most |\n| --- | --- | --- |")
+    print("| measure | result |\n| --- | --- |")
     instant = grade_many(lambda answer, reference: 1.0, 5000)
-    row("The pool's cost for a rollout of 2 KB", [total / 5000 * 1e3 for total in instant], "ms", "1 ms")
-    row("256 async rewards that each wait 1 s", grade_many(wait_a_second, 256), "s", "2 s")
+    row("The pool's cost for a rollout of 2 KB", [total / 5000 * 1e3 for total in instant], "ms")
+    row("256 async rewards that each wait 1 s", grade_many(wait_a_second, 256), "s")
     sandbox = Sandbox()
     sandbox.check()
     works: list[Callable[[], object]] = [
@@ -66,14 +66,9 @@ def main() -> None:
         lambda: code_reward("def f(): return 1", "assert f() == 1"),
     ]
     bare, boxed, tested = map(list, zip(*([seconds(work) * 1e3 for work in works] for _ in range(40)), strict=True))
-    row("A bare interpreter's start", bare, "ms", "")
-    row(
-        "An empty program in the sandbox",
-        boxed,
-        "ms",
-        f"1.5x that and 20 ms: {1.5 * statistics.median(bare) + 20:.3g} ms",
-    )
-    row("`code_reward` with one assertion", tested, "ms", "")
+    row("A bare interpreter's start", bare, "ms")
+    row("An empty program in the sandbox", boxed, "ms")
+    row("`code_reward` with one assertion", tested, "ms")
 
 
 if __name__ == "__main__":

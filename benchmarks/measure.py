@@ -15,14 +15,14 @@ from benchmarks.contenders import Work
 from nibble.config.machine import this_machine
 
 _SAMPLE_SECONDS = 1.0
-_KEEPERS = ("nibble-driver", "nibble-monitor")  # they record and monitor; the driver also schedules
+_KEEPERS = ("nibble-run", "nibble-monitor")  # they record and monitor; the orchestrator also schedules
 
 
 @dataclass(frozen=True)
 class Result:
     work: Work
     peak_bytes: int
-    keeping_share: float  # of the run's processor time, spent in the driver and the monitor
+    keeping_share: float  # of the run's processor time, spent in the orchestrator and the monitor
 
     @property
     def speed(self) -> float:
@@ -46,8 +46,8 @@ def measure(name: str, *arguments: object) -> Result:
             peak = max(peak, sum(memory for _, _, memory in seen.values()))
             last |= {pid: (role, seconds) for pid, (role, seconds, _) in seen.items()}
             if not any(role == "nibble-monitor" for role, _ in last.values()):
-                # The driver imports torch for its workers, before there is a ledger.
-                first = {pid: seconds for pid, (role, seconds) in last.items() if role == "nibble-driver"}
+                # The orchestrator imports torch for its workers, before there is a ledger.
+                first = {pid: seconds for pid, (role, seconds) in last.items() if role == "nibble-run"}
             time.sleep(_SAMPLE_SECONDS)
         output.seek(0)
         lines = output.read().splitlines()

@@ -166,21 +166,21 @@ def against_jsonl(folder: Path, text: str, rollouts: int) -> None:
         )
         shutil.rmtree(place)
 
-    def compare(label: str, ours: str, theirs: str, unit: str, target: str) -> None:
+    def compare(label: str, ours: str, theirs: str, unit: str) -> None:
         ratios = [measured[ours] / measured[theirs] for measured in rounds]
         mine, other = (statistics.median(measured[name] for measured in rounds) for name in (ours, theirs))
         spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        row(label, f"{mine:.3g} {unit}", f"JSONL: {other:.3g} {unit}", spread, target)
+        row(label, f"{mine:.3g} {unit}", f"JSONL: {other:.3g} {unit}", spread)
 
-    compare(f"Record {rollouts:,} rollouts of 2 KB, {STEP} a step", "record", "append", "s", "2x")
-    compare("The same, waiting for a signed commit at every step", "record, flushed", "append", "s", "")
-    compare("Disk, with a commit for every step", "ledger size", "JSONL size", "MB", "0.5x")
-    compare("Verify, against parsing", "verify", "parse", "s", "1.5x")
-    compare("Verify, with a commit for every step", "verify, flushed", "parse", "s", "1.5x")
-    compare("The same with `--deep`, which decodes all text", "verify, deep", "parse", "s", "")
+    compare(f"Record {rollouts:,} rollouts of 2 KB, {STEP} a step", "record", "append", "s")
+    compare("The same, waiting for a signed commit at every step", "record, flushed", "append", "s")
+    compare("Disk, with a commit for every step", "ledger size", "JSONL size", "MB")
+    compare("Verify, against parsing", "verify", "parse", "s")
+    compare("Verify, with a commit for every step", "verify, flushed", "parse", "s")
+    compare("The same with `--deep`, which decodes all text", "verify, deep", "parse", "s")
     latencies = np.array(log_latencies(folder / "latency", run)) * 1e6
-    row("One call of `log`, median", f"{np.median(latencies):.1f} µs", "", "", "25 µs")
-    row("One call of `log`, 99th percentile", f"{np.percentile(latencies, 99):.1f} µs", "", "", "")
+    row("One call of `log`, median", f"{np.median(latencies):.1f} µs", "", "")
+    row("One call of `log`, 99th percentile", f"{np.percentile(latencies, 99):.1f} µs", "", "")
 
 
 def at_scale(folder: Path, text: str, rollouts: int, size: int, label: str) -> list[float]:
@@ -191,11 +191,9 @@ def at_scale(folder: Path, text: str, rollouts: int, size: int, label: str) -> l
         each_step = record(out, steps(text, count, size), flush=True)
         measured.append((time.perf_counter() - began, *verify_apart(out)))
         shutil.rmtree(out)
-    for index, (name, unit, target) in enumerate(
-        [("Record", "s", "10x"), ("Verify", "s", "10x"), ("Peak memory to verify", "MB", "500 MB")]
-    ):
+    for index, (name, unit) in enumerate([("Record", "s"), ("Verify", "s"), ("Peak memory to verify", "MB")]):
         tenth, whole = measured[0][index], measured[1][index]
-        row(f"{name} {label}", f"{whole:.3g} {unit}", f"a tenth: {tenth:.3g} {unit}", f"{whole / tenth:.1f}x", target)
+        row(f"{name} {label}", f"{whole:.3g} {unit}", f"a tenth: {tenth:.3g} {unit}", f"{whole / tenth:.1f}x")
     return each_step
 
 
@@ -207,7 +205,6 @@ def commit_cost(label: str, each_step: list[float]) -> None:
         f"{last:.2f} ms",
         f"first tenth: {first:.2f} ms",
         f"{last / first:.2f}x",
-        "1x",
     )
 
 
@@ -223,8 +220,8 @@ def main() -> None:
         os.environ["NIBBLE_HOME"] = str(folder / "home")
         record(folder / "warm", steps(text, STEP))  # imports, and the key
         verify(folder / "warm")
-        row("measure", "nibble", "compared with", "ratio", "target, at most")
-        row(*["---"] * 5)
+        row("measure", "nibble", "compared with", "ratio")
+        row(*["---"] * 4)
         against_jsonl(folder, text, rollouts)
         for count, size, label in (
             (rollouts * 10, STEP, f"{rollouts * 10:,} rollouts"),

@@ -80,7 +80,7 @@ def main() -> None:
     crowded = _beside_busy_processes(arguments.updates)
     print(f"Beside two busy processes it is {statistics.median(mine) / crowded.speed:.2f}x slower.")
     shares = [100 * result.keeping_share for result in ours]
-    print(f"Its driver and monitor take {spread(shares, unit='%')} of the run's processor time.")
+    print(f"Its orchestrator and monitor take {spread(shares, unit='%')} of the run's processor time.")
 
 
 if __name__ == "__main__":

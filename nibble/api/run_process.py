@@ -52,7 +52,7 @@ def run_job(job: Job, backend: Backend, shutdown: Shutdown, on_started: Callable
         cleanup.callback(backend.close, job)
         try:
             warnings = [*(text for spec in job.environments.values() for text in spec.warnings), *backend.check(job)]
-            name_this_process("nibble-driver")
+            name_this_process("nibble-run")
             # Until here SIGTERM kills this process, which has created nothing.
             signal.signal(signal.SIGTERM, lambda *_: shutdown.ask_to_stop())
             fingerprints, rule = (job.config_fingerprint, job.env_fingerprint), job.settings.monitor.rule

@@ -72,6 +72,32 @@ def test_a_pause_lasts_until_the_environment_is_healthy_again(arguments, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("broken", [down, lambda: 0.0], ids=["outage", "zeros"])
+def test_a_pause_outlives_the_learner(arguments, tmp_path, family, broken):
+    def count(kind):
+        return len(run.sql(f"from events where kind = '{kind}'"))
+
+    def half_broken():
+        return broken() if broken is not down or random.random() < 0.5 else random.random()
+
+    schedule = ENDLESS | {"checkpoint_every": 2}
+    run = breaking(arguments, tmp_path / "flag", half_broken, monitor={"on_alarm": "pause"}, schedule=schedule)
+    try:
+        until(lambda: count("paused") and count("probe") >= 2)
+        syncs = count("weights")
+        family("nibble-learner")[0].kill()
+        until(lambda: count("replaced") and count("weights") > syncs)
+        probes, steps = count("probe"), len(run.sql("from steps"))
+        until(lambda: count("probe") >= probes + 3 or len(run.sql("from steps")) > steps)
+        since_replaced = "from steps where time > (select time from events where kind = 'replaced')"
+        assert len(run.sql(since_replaced)) == 0
+        (tmp_path / "flag").unlink()
+        until(lambda: len(run.sql(since_replaced)))
+    finally:
+        run.stop()
+
+
+@pytest.mark.slow
 def test_a_noisy_judge_and_a_policy_that_really_gets_worse_raise_no_alarm(arguments):
     def reward(answer):
         return len(set(answer)) / 8 + random.gauss(0, 0.15)

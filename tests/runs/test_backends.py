@@ -60,6 +60,26 @@ def test_it_stops_at_a_checkpoint_and_resumes(call):
     assert column(run.path, "select count(*) from rollouts where trained") == [12 * 16]
 
 
+@pytest.mark.slow
+def test_the_checkpoint_that_an_alarm_names_outlives_the_newer_ones(call, tmp_path):
+    def reward(answer):
+        time.sleep(0.02)
+        if (tmp_path / "broken").exists() and len(set(answer)) % 2:
+            raise nibble.SandboxError("down")
+        return len(set(answer))
+
+    schedule = {"updates": 1000, "checkpoint_every": 1, "keep_checkpoints": 1}
+    run = nibble.train(**call | {"reward": reward, "schedule": schedule, "optimizer": {"lr": 1e-6}})
+    try:
+        until(lambda: len(run.sql("from steps")) >= 4)
+        (tmp_path / "broken").touch()
+        until(lambda: len(run.sql("from steps where step > 8 + (select min(step) from alarms)")))
+    finally:
+        run.stop()
+    [named] = column(run.path, "select checkpoint from alarms")
+    assert set(run.path.glob("checkpoints/step-*")) == {run.path / named, run.checkpoint}
+
+
 def test_trl_refuses_what_it_cannot_honour_and_its_config_claims_none_of_it(arguments):
     asked = {"backend": "trl", "algorithm": "ppo", "cache": {"gigabytes": 1}, "schedule": {"max_staleness": 2}}
     with pytest.raises(nibble.ConfigError) as caught:
@@ -67,7 +87,7 @@ def test_trl_refuses_what_it_cannot_honour_and_its_config_claims_none_of_it(argu
     fields = {problem.partition(":")[0] for problem in caught.value.problems}
     assert fields - {"backend"} == {"algorithm", "cache.gigabytes", "schedule.max_staleness", "tools"}
     if importlib.util.find_spec("trl"):
-        manifest = prepare(arguments | {"backend": "trl"}).config.manifest
+        manifest = prepare(arguments | {"backend": "trl"}).config_fingerprint.manifest
         assert (b'"max_staleness":0' in manifest, b"keep_on_update" in manifest) == (True, False)
 
 

@@ -133,6 +133,36 @@ def test_a_learner_that_hangs_in_the_users_loss_is_replaced_and_its_stack_shows_
     assert "in hanging_loss" in (run.path / "logs/learner.log").read_text()
 
 
+@pytest.mark.parametrize("failure", ["killed", pytest.param("raises", marks=pytest.mark.slow)])
+def test_a_run_that_fails_while_it_is_stopping_is_sealed_as_failed(failure, arguments, tmp_path, family):
+    def waiting_loss(logprobs, advantages):
+        if (tmp_path / "hold").exists():
+            (tmp_path / "held").touch()
+            while (tmp_path / "hold").exists():
+                time.sleep(0.02)
+            raise ValueError("no loss")
+        return -advantages * logprobs
+
+    arguments |= {"schedule": {"updates": 1000, "patience": 1000}, "monitor": False}
+    run = nibble.train(**arguments, loss={"objective": waiting_loss})
+    until(lambda: len(run.sql("from steps")))
+    (tmp_path / "hold").touch()
+    until((tmp_path / "held").exists)
+    family("nibble-run")[0].terminate()
+    time.sleep(1)  # so that the run is stopping by the time it fails
+    family("nibble-learner")[0].kill() if failure == "killed" else (tmp_path / "hold").unlink()
+    with pytest.raises(nibble.RunError, match="the learner"):
+        run.wait()
+    assert run.status == "failed"
+
+
+def test_a_resume_refuses_a_checkpoint_with_an_added_file(arguments):
+    run = nibble.train(**arguments | {"monitor": False}).wait()
+    (run.checkpoint / "adapter_config.json").write_text("{}")
+    with pytest.raises(nibble.NibbleError, match=r"adapter_config\.json was added"):
+        nibble.train(**arguments | {"monitor": False}, resume=True)
+
+
 @pytest.mark.slow
 def test_workers_that_wait_for_a_slow_grader_are_not_replaced_and_checkpoints_come_by_time(arguments):
     def slow(answer, prompt):

@@ -22,44 +22,9 @@ import nibble
 from nibble.cli import app
 from tests.core.ledger.samples import column, rows
 from tests.docs.samples import run, sample
+from tests.runs.serving import ASK, TOKEN, Server, adapters
 from tests.tiny import VOCABULARY, save_tiny, teach
 from tests.waiting import until
-
-ASK = [{"role": "user", "content": "2+2?"}]
-TOKEN = "a-token-for-the-tests"
-
-
-class Server:
-    def __init__(self, out, *words):
-        command = [Path(sys.executable).with_name("nibble"), "serve", f"out={out}", "gpus=0", "--port=0", *words]
-        self.out, self.process = out, subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-        self.address = re.search(r"http://\S+/v1", self.process.stdout.readline())[0]
-        self.openai = openai.OpenAI(base_url=self.address, api_key=TOKEN, max_retries=0)
-        self.client = nibble.Client(self.address, TOKEN)
-
-    def chat(self, model="a", messages=ASK, **more):
-        return self.openai.chat.completions.create(model=model, messages=messages, **more)
-
-    def group(self, model="a", n=4):
-        reply = self.chat(model, n=n)
-        return [{"responses": [f"{reply.id}:{c.index}"], "reward": len(set(c.message.content))} for c in reply.choices]
-
-    def post(self, route, body, **headers):
-        data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        return httpx.post(self.address + route, content=data, headers={"authorization": f"Bearer {TOKEN}"} | headers)
-
-    def versions(self):
-        return {model.id: model.version for model in self.openai.models.list()}
-
-    def close(self):
-        self.process.send_signal(signal.SIGTERM)
-        self.process.communicate()
-        return self.process.returncode
-
-
-def adapters(tiny):
-    tuning = ["lora.rank=2", "optimizer.lr=3e-3", "sampling.max_new_tokens=12", "placement.precision=fp32"]
-    return (f"model={tiny}", *tuning, "schedule.max_staleness=1", "--adapter=a", "--adapter=b", f"--token={TOKEN}")
 
 
 @pytest.fixture(scope="module")

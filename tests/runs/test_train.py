@@ -285,10 +285,10 @@ def test_killing_the_users_process_stops_the_run(tiny, tmp_path, family):
 
 
 @pytest.mark.slow
-def test_killing_the_driver_leaves_an_intact_ledger_and_no_process(arguments, family):
+def test_killing_the_orchestrator_leaves_an_intact_ledger_and_no_process(arguments, family):
     run = nibble.train(**arguments | ENDLESS)
     until(lambda: has_updated(run.path))
-    family("nibble-driver")[0].kill()
+    family("nibble-run")[0].kill()
     with pytest.raises(nibble.RunError, match="left the ledger unsealed"):
         run.wait()
     until(lambda: not family())

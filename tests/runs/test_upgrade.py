@@ -1,5 +1,7 @@
 """Runs that the first release began, with its own code from this repository's history, resume from the same call."""
 
+import contextlib
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ from nibble.core.fingerprint import differences
 from nibble.core.fingerprint.upgrades import without_upgrade
 from nibble.core.values import canonical
 from tests.core.ledger.samples import column
+from tests.runs.serving import Server
 
 RELEASE, ROOT = "54800d1", Path(__file__).parents[2]
 CALL = """
@@ -29,9 +32,9 @@ run.wait()
 """
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
-def test_a_run_of_the_first_release_resumes_and_says_that_it_was_upgraded(algorithm, tiny, tmp_path):
+@pytest.fixture
+def old(tmp_path):
+    """A folder with the first release's code."""
     archive = subprocess.run(["git", "archive", RELEASE, "nibble"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("this copy lacks the repository's history")
@@ -39,6 +42,29 @@ def test_a_run_of_the_first_release_resumes_and_says_that_it_was_upgraded(algori
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=old, check=True)
     (old / "nibble_rl-0.1.0.dist-info").mkdir()
     (old / "nibble_rl-0.1.0.dist-info/METADATA").write_text("Name: nibble-rl\nVersion: 0.1.0\n")
+    return old
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [(), ("lora.rank=2", "--adapter=tiny", "--adapter=b")], ids=["whole", "adapters"])
+def test_a_server_of_the_first_release_resumes_with_its_weights(words, old, tiny, tmp_path):
+    words = f"model={shutil.copytree(tiny, tmp_path / 'tiny')}", "sampling.max_new_tokens=8", "optimizer.lr=1e-2", *words
+    logprobs = []
+    for code in (old, ROOT):
+        with contextlib.closing(Server(tmp_path / "run", *words, "placement.precision=fp32", "resume=true", code=code)) as server:
+            for update in range(2):
+                reply = server.chat("tiny", seed=1, logprobs=True, max_tokens=1)
+                logprobs.append(reply.choices[0].logprobs.content[0].logprob)
+                if update == 0:
+                    server.client.train([server.group("tiny", n=8)])
+    assert logprobs[2] == pytest.approx(logprobs[1], abs=1e-4)
+    assert logprobs[1] != pytest.approx(logprobs[0], abs=1e-3)
+    assert column(tmp_path / "run", "select version from steps") == [1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_a_run_of_the_first_release_resumes_and_says_that_it_was_upgraded(algorithm, old, tiny, tmp_path):
     for code in (old, ROOT):
         call = CALL.format(model=str(tiny), algorithm=algorithm)
         subprocess.run([sys.executable, "-c", call, code], cwd=tmp_path, check=True)
