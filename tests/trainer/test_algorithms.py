@@ -127,6 +127,14 @@ def test_rank_one_lora_trains_an_adapter_that_engine_export_and_peft_agree_on(fa
         np.testing.assert_allclose(plain_logprobs(loaded, probe[:1], probe[1:]), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_lora_finds_its_target_layers_in_a_model_whose_parameters_are_frozen(family):
+    """Several adapters share one base model, which is frozen before any of them is added."""
+    learner = make_learner(tiny_model(family).requires_grad_(False), lora={"rank": 2, "targets": ["q_proj"]})
+    expected = [f"{layer}.self_attn.q_proj.lora_{factor}.default.weight" for layer in (0, 1) for factor in "AB"]
+    assert [name.partition(".layers.")[2] for name in learner.masters] == expected
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "settings", [{"loss": {"kl": 0.1}}, {"algorithm": "ppo"}, {"algorithm": "ppo", "lora": {"rank": 2}}]
@@ -173,6 +181,6 @@ def test_an_engine_that_ran_out_of_memory_gives_the_same_answers_in_smaller_batc
     for _ in range(5):
         engine.step()
     assert engine.shrink() == 4
-    found = {(answer.group, answer.index): answer.tokens.tolist() for answer in drain(engine)}
+    found = {(answer.request, answer.index): answer.tokens.tolist() for answer in drain(engine)}
     expected = generate(make_engine(model, max_new_tokens=12, stop=()), requests)
-    assert found == {(answer.group, answer.index): answer.tokens.tolist() for answer in expected}
+    assert found == {(answer.request, answer.index): answer.tokens.tolist() for answer in expected}

@@ -1,4 +1,4 @@
-"""What the driver may expect of any engine. Each runs in its real process, and vLLM with a real server."""
+"""What the orchestrator may expect of any engine. Each runs in its real process, and vLLM with a real server."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ from tests.trainer.test_engine import plain_logprobs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-HEAT, LIMIT, CLOSE = 1.3, 1500, 2e-3
+TEMPERATURE, LIMIT, CLOSE = 1.3, 1500, 2e-3
 PROBE = np.arange(5, 25, dtype=np.int32)
 PROMPT = np.random.default_rng(0).integers(4, 1000, 300).astype(np.int32)  # several blocks of a prefix cache
 SHAPE = {"vocab_size": 1000, "hidden_size": 128, "num_attention_heads": 2, "max_position_embeddings": 2048}
@@ -39,7 +39,7 @@ class Running:
                 "reward": lambda answer: 0,
                 "dataset": ["a"],
                 "gpus": min(1, torch.cuda.device_count()),
-                "sampling": {"temperature": HEAT, "max_new_tokens": LIMIT},
+                "sampling": {"temperature": TEMPERATURE, "max_new_tokens": LIMIT},
                 "cache": {"gigabytes": 0.5},
                 "placement": {"transfer": "files", "precision": "fp32"} | placement,
             }
@@ -69,7 +69,7 @@ class Running:
 
     def collect(self, asked):
         group, count = asked
-        while len(found := [answer for answer in self.finished if answer.group == group]) < count:
+        while len(found := [answer for answer in self.finished if answer.request == group]) < count:
             self.hear(m.Generated)
         return sorted(found, key=lambda answer: answer.index)
 
@@ -95,7 +95,9 @@ def engine(request, tmp_path_factory):
 
 def assert_drawn_from(reference, answers):
     for answer in answers:
-        np.testing.assert_allclose(answer.logprobs, plain_logprobs(reference, PROMPT, answer.tokens, HEAT), atol=CLOSE)
+        np.testing.assert_allclose(
+            answer.logprobs, plain_logprobs(reference, PROMPT, answer.tokens, TEMPERATURE), atol=CLOSE
+        )
 
 
 def test_it_starts_with_the_model_that_it_was_given(engine):
@@ -131,7 +133,7 @@ def test_an_answer_spans_an_update_with_its_cache_kept(engine):
         ids = torch.tensor([[*PROMPT, *answer.tokens[:-1]]])
         before = old(input_ids=ids[:, : len(PROMPT) + cut - 1], use_cache=True)
         after = engine.model(input_ids=ids[:, len(PROMPT) + cut - 1 :], cache=before.cache)
-        logits = torch.cat([before.logits[0, len(PROMPT) - 1 :], after.logits[0]]) / HEAT
+        logits = torch.cat([before.logits[0, len(PROMPT) - 1 :], after.logits[0]]) / TEMPERATURE
         expected = logits.log_softmax(-1)[range(len(logits)), answer.tokens.tolist()]
         np.testing.assert_allclose(answer.logprobs, expected, atol=CLOSE)
 
@@ -143,12 +145,12 @@ def test_after_an_update_it_agrees_with_a_fresh_model_on_a_prompt_that_it_has_ca
     assert_drawn_from(engine.model, engine.collect(engine.ask(3, 20)))
 
 
-def test_it_hands_over_unfinished_answers_and_can_go_on(engine):
+def test_an_abort_returns_unfinished_answers_and_the_engine_can_go_on(engine):
     group, count = engine.ask(12, LIMIT)
     engine.collect(engine.ask(1, 8))
     engine.child.send(m.Abort())
     aborted = engine.hear(m.Aborted).answers
-    assert sorted(a.index for a in aborted + engine.finished if a.group == group) == list(range(count))
+    assert sorted(a.index for a in aborted + engine.finished if a.request == group) == list(range(count))
     assert {answer.error for answer in aborted} == {None}
     assert_drawn_from(engine.model, [max(aborted, key=lambda answer: len(answer.tokens))])
     assert engine.collect(engine.ask(1, 3))[0].length > 0

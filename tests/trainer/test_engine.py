@@ -12,7 +12,7 @@ from nibble.trainer.inference.runner_choice import paged_runner, unpaged_reason
 from nibble.trainer.inference.runners import PlainRunner
 from nibble.trainer.inference.sampling import sample
 from nibble.trainer.inference.torch_engine import TorchEngine
-from nibble.trainer.messages import GenerationRequest
+from nibble.trainer.messages import Answer, GenerationRequest
 from nibble.trainer.models.families import slow_path_reason
 from tests.tiny import END, FAST, OTHER_END, VOCABULARY, tiny_model
 
@@ -24,9 +24,9 @@ def make_engine(model, *, blocks=400, longest=512, running=64, cache=None, stop=
     return TorchEngine(runner, sampling, cache or Cache(), frozenset(stop), running)
 
 
-def request(group, length, size=3):
+def request(group, length, size=3, **options):
     prompt = np.random.default_rng(group).integers(4, len(VOCABULARY), length).astype(np.int32)
-    return GenerationRequest(group, prompt, tuple((group, index) for index in range(size)))
+    return GenerationRequest(group, prompt, tuple((group, index) for index in range(size)), **options)
 
 
 def drain(engine):
@@ -39,7 +39,7 @@ def drain(engine):
 def generate(engine, requests):
     for each in requests:
         engine.add(each)
-    return sorted(drain(engine), key=lambda answer: (answer.group, answer.index))
+    return sorted(drain(engine), key=lambda answer: (answer.request, answer.index))
 
 
 @torch.no_grad()
@@ -64,7 +64,7 @@ def test_logprobs_match_transformers_as_answers_join_and_leave(family, device):
     assert len(answers) == 12
     assert {answer.complete for answer in answers} == {True, False}
     for answer in answers:
-        expected = plain_logprobs(model, requests[answer.group].prompt, answer.tokens, 1.3)
+        expected = plain_logprobs(model, requests[answer.request].prompt, answer.tokens, 1.3)
         np.testing.assert_allclose(answer.logprobs, expected, atol=1e-4)
 
 
@@ -171,7 +171,7 @@ def test_ignore_eos_runs_every_answer_to_the_limit():
     assert any(END in answer.tokens for answer in answers)
 
 
-def test_abort_hands_over_unfinished_answers():
+def test_abort_returns_unfinished_answers():
     engine = make_engine(tiny_model("llama"), stop=(), running=3)
     engine.add(request(0, 4))
     engine.add(request(1, 4))
@@ -179,6 +179,50 @@ def test_abort_hands_over_unfinished_answers():
         engine.step()
     assert [len(answer.tokens) for answer in engine.abort()] == [5, 5, 5, 0, 0, 0]
     assert not engine.busy
+
+
+@pytest.mark.parametrize("keep_cache", [True, False])
+def test_streamed_pieces_give_each_token_but_the_last_once_even_across_an_update(keep_cache):
+    engine = make_engine(tiny_model("llama"), stop=(), max_new_tokens=9, cache=Cache(keep_on_update=keep_cache))
+    engine.add(request(0, 4, size=1, stream=True))
+    pieces = []
+    for step in range(8):
+        if step == 3:
+            engine.load(dict(tiny_model("llama", seed=1).named_parameters()), version=1)
+        engine.step()
+        pieces += engine.take_streamed()
+    streamed, [whole] = Answer.join(pieces), engine.step()
+    assert streamed.tokens.tolist() == whole.tokens[:8].tolist()
+    assert streamed.logprobs.tolist() == whole.logprobs[:8].tolist()
+    assert streamed.versions.tolist() == [0] * 3 + [1] * 5
+
+
+def test_only_a_request_that_asks_for_it_is_streamed():
+    engine = make_engine(tiny_model("llama"), stop=())
+    engine.add(request(0, 4, size=1))
+    engine.add(request(1, 4, size=1, stream=True))
+    engine.step()
+    assert [piece.request for piece in engine.take_streamed()] == [1]
+
+
+@pytest.mark.parametrize(("key", "length"), [((0, 1), 5), ((1, 0), 0)], ids=["running", "waiting"])
+def test_a_cancelled_answer_ends_with_what_it_has_and_the_others_go_on_unchanged(key, length, device):
+    model, requests = tiny_model("llama").to(device), [request(0, 4), request(1, 4)]
+    whole = generate(make_engine(model, stop=(), max_new_tokens=12), requests)
+    expected = {(answer.request, answer.index): answer.tokens.tolist() for answer in whole}
+    engine = make_engine(model, stop=(), max_new_tokens=12, running=3)
+    for each in requests:
+        engine.add(each)
+    for _ in range(5):
+        engine.step()
+    assert engine.cancel(key).tokens.tolist() == expected.pop(key)[:length]
+    assert {(answer.request, answer.index): answer.tokens.tolist() for answer in drain(engine)} == expected
+
+
+def test_cancelling_an_answer_that_has_ended_returns_nothing():
+    engine = make_engine(tiny_model("llama"), max_new_tokens=2)
+    generate(engine, [request(0, 4)])
+    assert engine.cancel((0, 0)) is None
 
 
 def test_logits_that_are_not_finite_are_an_error_and_no_answer(device):

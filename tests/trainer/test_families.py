@@ -47,7 +47,7 @@ def test_the_engine_samples_what_transformers_scores_before_and_after_an_update(
     for version in (1, 2):
         answers = generate(engine, requests)
         for answer in answers:
-            expected = plain_logprobs(model, requests[answer.group].prompt, answer.tokens)
+            expected = plain_logprobs(model, requests[answer.request].prompt, answer.tokens)
             np.testing.assert_allclose(answer.logprobs, expected, atol=5e-4)
         learner.update([TrainingGroup(requests[0].prompt, tuple(answers[:3]), (1.0, -1.0, 0.5))])
         engine.load(dict(learner.weights()), version)

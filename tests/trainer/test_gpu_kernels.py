@@ -88,7 +88,7 @@ def test_decoding_is_right_when_sequences_are_long_enough_to_be_split(dtype, gap
     requests = [request(0, 5000), request(1, 700, size=9), request(2, 3)]
     answers = generate(make_engine(model, longest=8192, max_new_tokens=40, stop=()), requests)
     for answer in answers:
-        expected = plain_logprobs(model.float(), requests[answer.group].prompt, answer.tokens)
+        expected = plain_logprobs(model.float(), requests[answer.request].prompt, answer.tokens)
         assert np.abs(answer.logprobs - expected).mean() < gap
 
 

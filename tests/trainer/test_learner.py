@@ -238,7 +238,7 @@ def test_kl_is_measured_from_the_starting_model_and_trains_tied_groups():
 def test_later_minibatches_are_clipped_around_the_policy_at_the_start_of_the_update():
     model = tiny_model("llama")
     example = make_examples(model)[2]
-    twice = [example, replace(example, answers=tuple(replace(a, group=9) for a in example.answers))]
+    twice = [example, replace(example, answers=tuple(replace(a, request=9) for a in example.answers))]
     assert make_learner(model, optimizer={"lr": 0.02}).update(twice)["clip_fraction"] == 0
     assert make_learner(model, optimizer={"lr": 0.02}, batch={"minibatches": 2}).update(twice)["clip_fraction"] > 0.2
 
@@ -253,5 +253,5 @@ def test_a_gradient_that_is_not_finite_is_reported_and_not_applied():
 
 def test_micro_batches_keep_to_the_budget_and_keep_groups_whole_where_they_fit():
     items = [Item(e.prompt, a, 1.0, 1.0) for e in make_examples(tiny_model("llama")) for a in e.answers]
-    batches = [[(i.answer.group, i.answer.index) for i in batch] for batch in micro_batches(items, 30, True)]
+    batches = [[(i.answer.request, i.answer.index) for i in batch] for batch in micro_batches(items, 30, True)]
     assert batches == [[(0, 0), (0, 1), (0, 2), (1, 0), (1, 1)], [(2, 0)], [(2, 1), (2, 2), (2, 3)]]

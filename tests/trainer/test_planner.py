@@ -54,9 +54,9 @@ def test_70b_on_512_gpus_has_tensor_parallel_engines_and_whole_nodes():
 
 
 def test_70b_on_one_gpu_is_refused_with_fixes_that_work():
-    told = refusal(70e9, 1)
-    with_lora, alone = (int(part.split()[0].rstrip(",")) for part in told.split("gpus=")[1:])
-    assert "does not fit 1 GPU of 85.0 GB" in told
+    message = refusal(70e9, 1)
+    with_lora, alone = (int(part.split()[0].rstrip(",")) for part in message.split("gpus=")[1:])
+    assert "does not fit 1 GPU of 85.0 GB" in message
     assert plan(70e9, with_lora, lora={"rank": 16}).gpus < plan(70e9, alone).gpus
     assert "does not fit" in refusal(70e9, with_lora - 1, lora={"rank": 16})
 
@@ -117,6 +117,6 @@ def test_the_command_plans_for_this_machine_and_for_another(tiny):
     assert (here.exit_code, "through shared memory" in here.output) == (0, True)
     there = CliRunner().invoke(app, ["plan", "--parameters", "7b", "--gpu", "H100", "gpus=8", "--json"])
     assert json.loads(there.output)["gpus"] == 8
-    for words, told in [(["--parameters", "7"], "135m or 70b"), (["--parameters", "7b", "--gpu", "x"], "a100")]:
+    for words, message in [(["--parameters", "7"], "135m or 70b"), (["--parameters", "7b", "--gpu", "x"], "a100")]:
         wrong = CliRunner().invoke(app, ["plan", *words])
-        assert (wrong.exit_code, told in wrong.output) == (2, True)
+        assert (wrong.exit_code, message in wrong.output) == (2, True)

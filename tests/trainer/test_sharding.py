@@ -40,7 +40,7 @@ def train(case, ranks, folder, resume=None):
     case.pop("shards", None)
     model = tiny_model(family)
     examples = make_examples(model)
-    # The driver has left failed rollouts out already, so groups are uneven. One answer here needs no pass.
+    # The orchestrator has left failed rollouts out already, so groups are uneven. One answer here needs no pass.
     examples[0] = replace(examples[0], advantages=(0.0, *examples[0].advantages[1:]))
     if only:
         examples = [replace(examples[1], answers=examples[1].answers[:1], advantages=(1.0,))]

@@ -18,5 +18,5 @@ def test_progress_starts_the_count_again():
     assert first_alarm(watchdog, {0: 10}, range(9, 100)) == (20, [0])
 
 
-def test_time_in_which_the_driver_did_not_run_is_not_held_against_a_worker():
+def test_time_in_which_the_orchestrator_did_not_run_is_not_held_against_a_worker():
     assert first_alarm(Watchdog(0), {0: 10}, [1, 2, 5000, 5001]) is None

@@ -66,11 +66,12 @@ class AdapterEngines:
     def take_preemptions(self) -> int:
         return sum(engine.take_preemptions() for engine in self._engines.values())
 
-    def end(self, key: Key) -> Answer | None:
-        return next((answer for engine in self._engines.values() if (answer := engine.end(key))), None)
+    def cancel(self, key: Key) -> Answer | None:
+        return next((answer for engine in self._engines.values() if (answer := engine.cancel(key))), None)
 
     def abort(self) -> list[Answer]:
-        return [answer for engine in self._engines.values() for answer in engine.abort()]
+        ended, self._ended = self._ended, []
+        return ended + [answer for engine in self._engines.values() for answer in engine.abort()]
 
     def _in_turn(self) -> Iterator[TorchEngine]:
         """Yields each engine while its own adapter is the one that the hooks apply."""

@@ -104,7 +104,7 @@ class TorchEngine:
         count, self.preemptions = self.preemptions, 0
         return count
 
-    def end(self, key: Key) -> Answer | None:
+    def cancel(self, key: Key) -> Answer | None:
         """Takes one unfinished answer out."""
         for sequence in [*self._running, *self._waiting]:
             if sequence.key == key and sequence in self._running:

@@ -52,7 +52,7 @@ def main(connection: Connection) -> None:
                         message = f"the KV cache was full, and {count} answers were recomputed; raise cache.gigabytes"
                         connection.send(m.Notice("preempted", message))
                 case m.Cancel(request_id, index):
-                    if answer := engine.end((request_id, index)):
+                    if answer := engine.cancel((request_id, index)):
                         connection.send(m.Generated([answer]))
                 case m.Abort():
                     connection.send(m.Aborted(engine.abort()))
