@@ -119,9 +119,8 @@ class _Copy:
             data = canonical(statement.model_dump())
             yield layout.DISCLOSURE, data
             yield layout.DISCLOSURE_SIGNATURE, self._signer.sign(trust.disclosure_text(run, data))
-        elif reader.disclosure:
-            yield layout.DISCLOSURE, reader.read(layout.DISCLOSURE, layout.MAX_DISCLOSURE_BYTES)
-            yield layout.DISCLOSURE_SIGNATURE, reader.read(layout.DISCLOSURE_SIGNATURE, layout.MAX_NOTE_BYTES)
+        else:
+            yield from reader.disclosure_files.items()
 
     def _batches(self, excerpts: dict[str, str]) -> Iterator[tuple[str, bytes]]:
         reader = self._reader

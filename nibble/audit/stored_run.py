@@ -16,6 +16,7 @@ from nibble.core import keys
 from nibble.core.errors import LedgerError
 from nibble.core.ledger import disk
 from nibble.core.ledger.inspection import Inspection, OnBatch, inspect
+from nibble.core.ledger.merkle import Tree
 from nibble.core.ledger.readback import seal_reason
 from nibble.core.ledger.reader import Reader
 from nibble.core.terminal import one_line
@@ -27,13 +28,17 @@ RunPath = str | os.PathLike[str]
 
 
 class StoredRun:
-    """The run in a folder or a published archive. Each call sees the run's newest commit."""
+    """The run in a folder or a published archive. Each call sees the run's newest commit.
+
+    The run may grow between calls. If it is replaced or rolled back, they raise LedgerError until `verify` passes.
+    """
 
     def __init__(self, path: RunPath) -> None:
         self.path = Path(path).expanduser().absolute()
         self._location = Location(self.path)
         self._mutex = threading.RLock()
         self._reader: Reader | None = None
+        self._seen = 0, Tree().root  # the size and root of the history that this object has accepted so far
         self._inspections: dict[bool, Inspection] = {}  # the latest deep one, and the latest shallow one
 
     def __repr__(self) -> str:
@@ -94,7 +99,11 @@ class StoredRun:
         """
         expected = None if key is None else keys.public_key(key)
         earlier = since.path if isinstance(since, StoredRun) else None if since is None else Path(since).expanduser()
-        return checks.verify(self._location, expected, earlier, deep=deep, checkpoints=checkpoints, progress=progress)
+        found = checks.verify(self._location, expected, earlier, deep=deep, checkpoints=checkpoints, progress=progress)
+        if found.intact and found.root:
+            with self._mutex:
+                self._seen, self._reader = (found.entries, bytes.fromhex(found.root)), None
+        return found
 
     def sql(self, query: str) -> "pd.DataFrame":
         """Verifies the run, then returns the query's result. docs/queries.md lists the tables.
@@ -116,8 +125,22 @@ class StoredRun:
         with self._mutex:
             reader, self._reader = self._reader or Reader(self._location.ledger), None
             reader.advance()  # if it raises, the half-read history is dropped
-            self._reader = reader
+            self._reader = self._accept(reader)
             return reader
+
+    def _own_reader(self) -> Reader:
+        """Returns a new reader at the newest commit, for a caller that advances it to follow the run."""
+        with self._mutex:
+            reader = Reader(self._location.ledger)
+            reader.advance()
+            return self._accept(reader)
+
+    def _accept(self, reader: Reader) -> Reader:
+        """Returns the reader, or raises LedgerError unless its history extends what this object has read before."""
+        if not reader.history.starts_with(*self._seen):
+            raise LedgerError(f"{self.path} no longer holds the run that was read from it before; verify it again")
+        self._seen = reader.history.tree.size, reader.history.tree.root
+        return reader
 
     def _verified(self, purpose: str) -> Reader:
         """Checks every file, text included, and returns the reader. `purpose` completes the error message."""
@@ -128,7 +151,7 @@ class StoredRun:
         with self._mutex:
             found = inspect(self._location.ledger, deep=deep, earlier=self._inspections.get(deep))
             self._inspections[deep] = found
-        return checks.require_intact(found, str(self.path), purpose), found.sealed
+            return self._accept(checks.require_intact(found, str(self.path), purpose)), found.sealed
 
 
 def open_all(runs: Iterable[RunPath | StoredRun]) -> dict[str, StoredRun]:

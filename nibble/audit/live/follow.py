@@ -13,7 +13,7 @@ from nibble.audit.query.tables import TABLES, column_name
 from nibble.audit.stored_run import StoredRun
 from nibble.core.ledger.columns import Kind, split_field
 from nibble.core.ledger.readback import Read, as_logged, read_records, seal_reason
-from nibble.core.ledger.reader import Reader, StoredBatch
+from nibble.core.ledger.reader import StoredBatch
 from nibble.core.outcomes import is_failure
 
 Row = dict[str, Any]
@@ -39,7 +39,7 @@ class RunChanges:
 class Follower:
     def __init__(self, run: StoredRun, alive: Callable[[], bool] | None = None) -> None:
         self._alive = alive or run._alive
-        self.reader = Reader(run._location.ledger)
+        self.reader = run._own_reader()
         self._run = run  # an unpacked archive lasts as long as its run
         self._read = 0  # batches
         self._reason: str | None = None
@@ -79,7 +79,7 @@ class Follower:
 
     def poll(self) -> RunChanges:
         """What was committed since the last poll. The first gives the run so far."""
-        if self.reader.advance():
+        if self.reader.advance() or not self._read:
             self._reason = seal_reason(self.reader)
         seal = self.reader.history.seal
         news = RunChanges(status=seal.status if seal else "open", reason=self._reason)

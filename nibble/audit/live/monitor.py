@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 
 from nibble.audit.stored_run import StoredRun
-from nibble.core.ledger.reader import Reader
 from nibble.detect import Alarm
 from nibble.detect.alarm_reader import AlarmReader
 from nibble.detect.announcements import Announcer
@@ -18,7 +17,7 @@ def monitor(
 ) -> list[Alarm]:
     """Shows each alarm and warning as it comes, and gives them all once the run has ended. Writes nothing."""
     run._verified("monitored")
-    replay, announcer = AlarmReader(Reader(run._location.ledger), instead=instead), Announcer()
+    replay, announcer = AlarmReader(run._own_reader(), instead=instead), Announcer()
     hook = Webhook(webhook, run.path.name, None, show) if webhook else None
 
     def tell(found: list[Alarm]) -> None:

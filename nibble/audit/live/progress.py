@@ -3,11 +3,13 @@
 import statistics
 from collections import deque
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from typing import Any
 
 from nibble.audit.live.follow import RunChanges
 from nibble.audit.report.summary import Evaluation, duration, gpu_price, number, setting
-from nibble.audit.stored_run import StoredRun
+from nibble.audit.verify.fingerprints import read_config
+from nibble.core.ledger.reader import Reader
 from nibble.core.terminal import one_line
 from nibble.detect.alarm_reader import AlarmReader
 from nibble.detect.announcements import Announcement
@@ -21,10 +23,10 @@ def chance(probability: float) -> str:
 
 
 class RunProgress:
-    def __init__(self, run: StoredRun) -> None:
-        config = run.config
+    def __init__(self, name: str, reader: Reader) -> None:
+        config = read_config(reader)
         updates = setting(config, "schedule", "updates") or setting(config, "max_steps")
-        self.name, self.started = one_line(run.path.name), run.started
+        self.name, self.started = one_line(name), datetime.fromisoformat(reader.history.start.time)
         self.updates = updates if isinstance(updates, int) and updates > 0 else None
         gpus = number(setting(config, "gpus"))
         self.hourly = None if gpus is None else gpus * gpu_price(config)  # dollars

@@ -26,7 +26,8 @@ _ELSEWHERE = "To stop it, press Ctrl-C where it was started, or send that proces
 
 def watch(run: StoredRun, alive: Callable[[], bool], *, notices: bool = True, stopping: str = _ELSEWHERE) -> None:
     """Shows what the run has done so far and then follows it, until it has ended or Ctrl-C is pressed."""
-    follower, progress = Follower(run, alive), RunProgress(run)
+    follower = Follower(run, alive)
+    progress = RunProgress(run.path.name, follower.reader)
     replay, announcer = AlarmReader(follower.reader, text=notices), Announcer()
     try:
         print(f"watching {plain(str(run.path))}", flush=True)

@@ -1,5 +1,8 @@
 """Runs a query over verified runs, in a DuckDB that can reach nothing but their listed files.
 
+The query reads private copies, each made from bytes whose digest has just been checked. So a file that changes after
+the run was verified cannot change the result.
+
 DuckDB is handed Arrow datasets and no paths: it would expand wildcards in a path, and take a column from a
 folder named `key=value`.
 """
@@ -8,6 +11,7 @@ import contextlib
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -45,11 +49,13 @@ def execute(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.
 
 
 @contextlib.contextmanager
-def database(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.DuckDBPyConnection]:
+def database(
+    runs: Reader | Mapping[str, Reader], query: str, *, rollout_text: bool = True
+) -> Iterator[duckdb.DuckDBPyConnection]:
     """With the tables that `query` names."""
-    with tempfile.TemporaryDirectory(prefix="nibble-") as spill, duckdb.connect(config=_settings(spill)) as db:
+    with tempfile.TemporaryDirectory(prefix="nibble-") as scratch, duckdb.connect(config=_settings(scratch)) as db:
         try:
-            _create_views(db, {"": runs} if isinstance(runs, Reader) else runs, query)
+            _create_views(db, {"": runs} if isinstance(runs, Reader) else runs, query, Path(scratch), rollout_text)
             db.execute("SET GLOBAL TimeZone = 'UTC'")
             # In a notebook without ipywidgets the bar is off already, and DuckDB refuses to set it.
             with contextlib.suppress(duckdb.InvalidInputException):
@@ -92,16 +98,18 @@ def decode_cell(cell: str, sql_type: str) -> Any:
     return cell
 
 
-def _settings(spill: str) -> dict[str, Any]:
+def _settings(scratch: str) -> dict[str, Any]:
     return {
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
         "python_enable_replacements": False,  # else a query could read the caller's variables
-        "temp_directory": spill,
+        "temp_directory": f"{scratch}/spill",
     }
 
 
-def _create_views(db: duckdb.DuckDBPyConnection, runs: Mapping[str, Reader], query: str) -> None:
+def _create_views(
+    db: duckdb.DuckDBPyConnection, runs: Mapping[str, Reader], query: str, scratch: Path, rollout_text: bool
+) -> None:
     db.execute("CREATE SCHEMA files; USE memory.files")
     named_groups = any(stored.batch.named_groups for reader in runs.values() for stored in reader.batches)
     named = [name for name in TABLES if name in query.lower()]  # a view takes time to make
@@ -112,9 +120,10 @@ def _create_views(db: duckdb.DuckDBPyConnection, runs: Mapping[str, Reader], que
         fields = dict.fromkeys(
             field for held in batches.values() for batch in held for field in batch.fields.get(table.kind, ())
         )
+        with_text = table.needs_text(fields) and (rollout_text or name != "rollouts")
         parts = []
         for number, (run, reader) in enumerate(runs.items()):
-            source = _register(db, f"{name}_{number}", reader, table.kind, named_groups)
+            source = _register(db, f"{name}_{number}", reader, table.kind, scratch, named_groups, with_text)
             rows = tables.view(name, source, fields, reserved=["run"] if run else [])
             parts.append(f"SELECT {tables.literal(run)} AS run, * FROM ({rows})" if run else rows)
         db.execute(f"CREATE VIEW main.{name} AS {' UNION ALL '.join(parts)}")
@@ -136,11 +145,28 @@ def _holding(reader: Reader, kind: Kind) -> list[LedgerBatch]:
     return [stored.batch for stored in reader.batches if kind in stored.batch.counts.records]
 
 
+def _checked_copy(reader: Reader, name: str, scratch: Path) -> str:
+    """Copies a data file into a private folder, and returns the copy's path. Raises DamageError if the file changed."""
+    path = scratch / Path(name).name  # which is its digest
+    try:
+        if not path.exists():
+            path.write_bytes(reader.data(name))
+    except OSError as error:
+        raise QueryError(f"cannot copy the run to {scratch}: {error.strerror}; set TMPDIR to a larger disk") from None
+    return str(path)
+
+
 def _register(
-    db: duckdb.DuckDBPyConnection, prefix: str, reader: Reader, kind: Kind, named_groups: bool
+    db: duckdb.DuckDBPyConnection,
+    prefix: str,
+    reader: Reader,
+    kind: Kind,
+    scratch: Path,
+    named_groups: bool,
+    with_text: bool,
 ) -> RegisteredRun:
     def add(label: str, names: list[str | None], columns: Mapping[str, pa.DataType]) -> str:
-        paths = [str(reader.folder / name) for name in dict.fromkeys(names) if name]
+        paths = [_checked_copy(reader, name, scratch) for name in dict.fromkeys(names) if name]
         files = ds.FileSystemDataset.from_paths(
             paths, pa.schema(columns), ds.ParquetFileFormat(), pyarrow.fs.LocalFileSystem()
         )
@@ -157,7 +183,7 @@ def _register(
     }
     return RegisteredRun(
         facts=add("facts", [batch.facts_file for batch in batches], columns),
-        text=add("text", [reader.text_file(batch) for batch in batches], TEXT),
+        text=add("text", [reader.text_file(batch) for batch in batches if with_text], TEXT),
         settlements=add("settlements", [batch.facts_file for batch in settling], FACTS),
         sessions=_hide(db, f"{prefix}_sessions", pa.table(sessions)),
         positions={name: name if name in FACTS else f"field_{place}" for place, name in enumerate(columns)},

@@ -17,6 +17,11 @@ class Table:
     def fixed(self) -> list[str]:
         return [*self.columns, *self.also]
 
+    def needs_text(self, fields: Iterable[str]) -> bool:
+        """Returns whether any fixed column, or any of the logged `fields`, is stored in the text files."""
+        fixed = any(expression.startswith("t.") for expression in self.columns.values())
+        return fixed or any(split_field(field)[0] not in (*FACT_TYPES, "null") for field in fields)
+
 
 def _facts(*names: str) -> dict[str, str]:
     return {name: f'f."{name}"' for name in names}

@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import duckdb
 
 from nibble.audit.query.sql import database
 from nibble.audit.stored_run import StoredRun
+from nibble.audit.verify.fingerprints import read_config
 from nibble.audit.verify.verdict import Verdict, verdict_of
 from nibble.core.ledger.reader import Reader
 from nibble.detect.alarm_reader import AlarmReader
@@ -23,7 +25,8 @@ _FACTS = """create temp table facts as select id, step, group_id::varchar as gro
 
 @dataclass(frozen=True)
 class ReportData:
-    run: StoredRun
+    path: Path
+    config: dict[str, Any]
     reader: Reader
     verdict: Verdict
     replay: AlarmReader
@@ -40,9 +43,9 @@ def load_report_data(run: StoredRun, *, warnings: bool = False) -> Iterator[Repo
     reader, sealed = run._inspected("reported on", deep=False)
     verdict = verdict_of(reader, sealed=sealed, problems=[])
     replay = AlarmReader(reader, text=(read_text := warnings and verdict.rollouts <= _READS_TEXT))
-    with database(reader, "rollouts steps evals events") as db:
+    with database(reader, "rollouts steps evals events", rollout_text=False) as db:
         with ThreadPoolExecutor(1) as beside:  # DuckDB lets go of the interpreter's lock
             loading = beside.submit(db.execute, _FACTS)
             replay.catch_up()
             loading.result()
-        yield ReportData(run, reader, verdict, replay, read_text, db)
+        yield ReportData(run.path, read_config(reader), reader, verdict, replay, read_text, db)

@@ -20,6 +20,7 @@ from nibble.audit.report.curves import curves
 from nibble.audit.report.data import ReportData
 from nibble.audit.report.sample import sample
 from nibble.audit.report.summary import Report, hours_to_first_alarm, number, setting
+from nibble.audit.verify.fingerprints import read_fingerprints
 
 _ROLLOUT_BYTES, _CODE_CHARACTERS, _EVENTS = 6_000_000, 300_000, 200
 _SCRIPTS = ("elements.js", "charts.js", "browser.js", "report.js")
@@ -34,7 +35,6 @@ def asset(name: str) -> str:
 
 def describe(name: str, found: ReportData, report: Report, runs: int) -> dict[str, Any]:
     """All that the page shows of one of its `runs`. It holds no path of this machine."""
-    config = found.run.config
     return {
         "name": name,
         "text": str(dataclasses.replace(report, path=name)),
@@ -42,8 +42,8 @@ def describe(name: str, found: ReportData, report: Report, runs: int) -> dict[st
         "verdict": found.verdict.to_dict(),
         "caveats": caveats(found.verdict),
         "started": found.reader.history.start.time,
-        "gpus": number(setting(config, "gpus")),
-        "config": config,
+        "gpus": number(setting(found.config, "gpus")),
+        "config": found.config,
         "code": _code(found),
         "curves": curves(found),
         "warnings": [dataclasses.asdict(each) for each in found.replay.warnings()] if found.read_text else None,
@@ -55,7 +55,7 @@ def describe(name: str, found: ReportData, report: Report, runs: int) -> dict[st
 
 
 def _code(found: ReportData) -> dict[str, Any] | None:
-    env = found.run.fingerprints()[-1].env
+    env = read_fingerprints(found.reader)[-1].env
     if env is None:
         return None
     try:

@@ -126,7 +126,7 @@ class Assumptions:
 
 
 def build_report(found: "ReportData", assumed: Assumptions) -> Report:
-    run, config, imported = found.run, found.run.config, found.verdict.imported
+    config, imported = found.config, found.verdict.imported
     hours = None if imported else _hours(found.reader.history.entries)
     gpus = number(setting(config, "gpus"))
     price = gpu_price(config) if assumed.gpu_hour is None else assumed.gpu_hour
@@ -138,7 +138,7 @@ def build_report(found: "ReportData", assumed: Assumptions) -> Report:
         and (trained or not (select coalesce(bool_or(trained), false) from facts)) group by step order by step"""
     )
     return Report(
-        path=str(run.path),
+        path=str(found.path),
         imported=imported,
         status=found.verdict.status or "open",
         reason=seal_reason(found.reader),

@@ -45,7 +45,7 @@ def inspect(
     found.problems += _changed(reader, sorted(fingerprints - reader.withheld))
     for done, stored in enumerate(reader.batches, 1):
         names = [name for name in (stored.batch.facts_file, reader.text_file(stored.batch)) if name]
-        mark = (reader.history.leaves[stored.index], *map(stamps.get, names))
+        mark = (reader.history.leaves[stored.index], *names, *map(stamps.get, names))
         try:
             if not (earlier and mark in earlier.passed):
                 _check_batch(reader, stored, deep)

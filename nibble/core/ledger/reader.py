@@ -37,13 +37,14 @@ class Reader:
         self.batches: list[StoredBatch] = []
         self.signed = b""  # the checkpoint that `history` rests on
         self.disclosure: Disclosure | None = None
+        self.disclosure_files: dict[str, bytes] = {}  # the bytes that `disclosure` was checked from
         self.withheld: frozenset[str] = frozenset()
         self._world_size, self._session = 1, -1
         self._sound: set[int] = set()  # the entries whose facts have kept the rules
 
     def advance(self) -> list[Entry]:
         """Takes in the entries that were committed since the last call, and gives them."""
-        signed = self.read(layout.CHECKPOINT, layout.MAX_NOTE_BYTES)
+        signed = self._read(layout.CHECKPOINT, layout.MAX_NOTE_BYTES)
         if signed == self.signed and self.history.entries:
             return []
         known = len(self.history.entries)
@@ -60,15 +61,14 @@ class Reader:
 
     def _read_disclosure(self) -> None:
         if any(os.path.lexists(self.folder / name) for name in (layout.DISCLOSURE, layout.DISCLOSURE_SIGNATURE)):
-            self.disclosure = trust.open_disclosure(
-                self.history,
-                self.read(layout.DISCLOSURE, layout.MAX_DISCLOSURE_BYTES),
-                self.read(layout.DISCLOSURE_SIGNATURE, layout.MAX_NOTE_BYTES),
-            )
+            data = self._read(layout.DISCLOSURE, layout.MAX_DISCLOSURE_BYTES)
+            signature = self._read(layout.DISCLOSURE_SIGNATURE, layout.MAX_NOTE_BYTES)
+            self.disclosure = trust.open_disclosure(self.history, data, signature)
+            self.disclosure_files = {layout.DISCLOSURE: data, layout.DISCLOSURE_SIGNATURE: signature}
             self.withheld = frozenset(self.disclosure.withheld)
 
     def manifest(self, index: int) -> bytes:
-        return self.read(layout.entry_file(index), layout.MAX_MANIFEST_BYTES)
+        return self._read(layout.entry_file(index), layout.MAX_MANIFEST_BYTES)
 
     def facts(self, stored: StoredBatch) -> pa.Table:
         batch, data = stored.batch, self.data(stored.batch.facts_file)
@@ -97,7 +97,7 @@ class Reader:
 
     def data(self, name: str) -> bytes:
         """A file that is named by its digest."""
-        data = self.read(name, layout.MAX_FINGERPRINT_BYTES if name.endswith(".json") else layout.MAX_DATA_BYTES)
+        data = self._read(name, layout.MAX_FINGERPRINT_BYTES if name.endswith(".json") else layout.MAX_DATA_BYTES)
         trust.check_digest(name, data)
         return data
 
@@ -107,11 +107,11 @@ class Reader:
         for entry in self.history.entries:
             names += [layout.entry_file(entry.index), *entry.files]
         if self.disclosure:
-            names += [layout.DISCLOSURE, layout.DISCLOSURE_SIGNATURE]
+            names += self.disclosure_files
             names += map(layout.excerpt_file, self.disclosure.excerpts.values())
         return [name for name in dict.fromkeys([*names, layout.CHECKPOINT]) if name not in self.withheld]
 
-    def read(self, name: str, limit: int) -> bytes:
+    def _read(self, name: str, limit: int) -> bytes:
         return read_file(self.folder / name, name, limit)
 
 

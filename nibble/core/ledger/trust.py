@@ -9,6 +9,7 @@
 7. Only text is ever withheld, and only by a disclosure that the same key signed for this root.
 8. A sealed ledger holds no other file.
 
+No file is trusted on the strength of an earlier read: whoever reads one again checks its digest again.
 A broken rule raises DamageError, which names the file. Rules 5 and 6 work on arrays, in rows.py.
 """
 
@@ -83,7 +84,10 @@ class History:
 
     def advance(self, signed: bytes, manifest: Callable[[int], bytes]) -> None:
         """Rules 1 to 3: takes in the entries that a signed checkpoint adds."""
-        start = self.entries[0] if self.entries else parse_entry(entry_file(0), manifest(0))
+        first = (
+            b"" if self.entries else manifest(0)
+        )  # read once, so that the entry that gives the key is the one hashed
+        start = self.entries[0] if self.entries else parse_entry(entry_file(0), first)
         if not isinstance(start, Start):
             raise DamageError(entry_file(0), f"holds entry {start.index}, not the start of a run")
         head = open_checkpoint(signed, start)
@@ -91,7 +95,7 @@ class History:
             raise DamageError(CHECKPOINT, f"was rolled back to {head.size} entries")
         entries, leaves = [], []
         for index in range(self.tree.size, head.size):
-            data = manifest(index)
+            data = manifest(index) if index else first
             entries.append(_placed(parse_entry(entry_file(index), data), index, start.run))
             leaves.append(merkle.leaf_hash(data))
         if self.tree.extended(leaves).root != head.root:
@@ -129,6 +133,10 @@ class History:
         session.first_step = min(steps, default=None)
         self.next_id = max(self.next_id, batch.last_id + 1)
         self.totals = Counts.total([self.totals, batch.counts])
+
+    def starts_with(self, size: int, root: bytes) -> bool:
+        """Returns whether this history's first `size` entries have the given Merkle root."""
+        return (self.tree if size == self.tree.size else merkle.Tree().extended(self.leaves[:size])).root == root
 
     def withholdable(self) -> set[str]:
         text = {entry.batch.text_file for entry in self.entries if isinstance(entry, WithBatch)}
