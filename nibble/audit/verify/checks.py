@@ -1,15 +1,13 @@
 """Runs the checks of `nibble verify`: the ledger, its signer, an earlier copy, and the saved weights."""
 
-from pathlib import Path, PurePosixPath
-
-import pyarrow.compute as pc
+from pathlib import Path
 
 from nibble.audit.archive import is_archive_name
 from nibble.audit.location import Location
 from nibble.audit.verify.verdict import Verdict, verdict_of
+from nibble.audit.verify.weights import check_weights
 from nibble.core.errors import LedgerError
-from nibble.core.ledger import disk, layout, trust
-from nibble.core.ledger.columns import Kind
+from nibble.core.ledger import layout, trust
 from nibble.core.ledger.inspection import Inspection, OnBatch, inspect
 from nibble.core.ledger.layout import CHECKPOINT, DamageError
 from nibble.core.ledger.notes import PublicKey
@@ -44,10 +42,13 @@ def verify(
         if earlier is not None:
             trust.check_extends(history, earlier, f"the earlier {CHECKPOINT} ({since})")
             extends = str(since)
+        if checkpoints and not found.problems:
+            weights = check_weights(found.reader, location.run_folder)
+            matched, problems = weights.matched, problems + weights.problems
+            if weights.absent:
+                notes.append(f"checkpoint files that are recorded but not here: {_some(weights.absent)}")
     except DamageError as damage:
         problems.append(damage)
-    if checkpoints and not found.problems:
-        matched = _check_checkpoints(found.reader, location.run_folder, problems, notes)
     checks = {"signer_checked": signer_checked, "deep": deep, "extends": extends, "checkpoint_files": matched}
     notes = [one_line(note) for note in notes]
     return verdict_of(found.reader, sealed=found.sealed, problems=_sentences(problems), notes=notes, **checks)
@@ -70,31 +71,6 @@ def _earlier_checkpoint(since: Path) -> bytes:
         return read_file(since.resolve(), str(since), layout.MAX_NOTE_BYTES)
     copy = Location(since)
     return read_file(copy.ledger / CHECKPOINT, f"{since}: {CHECKPOINT}", layout.MAX_NOTE_BYTES)
-
-
-def _check_checkpoints(reader: Reader, folder: Path | None, problems: list[DamageError], notes: list[str]) -> int:
-    recorded: dict[str, object] = {}  # a file that was saved twice is held to its later digest
-    for stored in reader.batches:
-        if Kind.CHECKPOINT in stored.batch.counts.records:
-            rows = reader.facts(stored).filter(pc.field("kind") == Kind.CHECKPOINT.value).to_pylist()
-            recorded |= {row.get("name") or "": row.get("sha256") for row in rows}
-    matched, absent = 0, []
-    for name, digest in recorded.items():
-        path = PurePosixPath(name)
-        try:
-            if path.is_absolute() or ".." in path.parts or "\0" in name:
-                problems.append(DamageError(name, "is recorded with a path that leaves the run's folder"))
-            elif folder is None or not (folder / path).is_file():
-                absent.append(name)
-            elif disk.digest(folder / path) != digest:
-                problems.append(DamageError(name, "was changed: its SHA-256 is not the one that was recorded"))
-            else:
-                matched += 1
-        except OSError as error:
-            problems.append(DamageError(name, f"cannot be read: {error.strerror}"))
-    if absent:
-        notes.append(f"checkpoint files that are recorded but not here: {_some(absent)}")
-    return matched
 
 
 def _some(names: list[str]) -> str:

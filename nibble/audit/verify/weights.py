@@ -1,0 +1,67 @@
+"""Compares the saved weights in a run's folder with the digests that its ledger recorded for them."""
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from nibble.core.ledger import disk
+from nibble.core.ledger.columns import Kind
+from nibble.core.ledger.layout import DamageError
+from nibble.core.ledger.readback import read_records
+from nibble.core.ledger.reader import Reader
+
+
+@dataclass
+class WeightsCheck:
+    matched: int = 0  # files
+    absent: list[str] = field(default_factory=list)  # no failure, since old checkpoints are deleted
+    problems: list[DamageError] = field(default_factory=list)
+
+
+def check_weights(reader: Reader, run_folder: Path | None) -> WeightsCheck:
+    """Finds the checkpoint files that were changed, deleted or added. A published copy has no `run_folder`."""
+    found = WeightsCheck()
+    digests: dict[str, str | None] = {}  # a file that was saved twice is held to its later digest
+    parents: defaultdict[int, set[str]] = defaultdict(set)  # by step
+    for stored in reader.batches:
+        for record in read_records(reader, stored, [Kind.CHECKPOINT]):
+            path = PurePosixPath(name := record.facts.get("name") or "")
+            if path.is_absolute() or ".." in path.parts or "\0" in name:
+                found.problems.append(DamageError(name, "is recorded with a path that leaves the run's folder"))
+            else:
+                digests[name] = record.facts.get("sha256")
+                parents[record.facts["step"]].add(posixpath.dirname(name))
+    for name, digest in digests.items():
+        try:
+            if run_folder is None or not (run_folder / name).is_file():
+                found.absent.append(name)
+            elif disk.digest(run_folder / name) != digest:
+                found.problems.append(DamageError(name, "was changed: its SHA-256 is not the one that was recorded"))
+            else:
+                found.matched += 1
+        except OSError as error:
+            found.problems.append(DamageError(name, f"cannot be read: {error.strerror}"))
+    if run_folder is not None:
+        # The ledger names files and not folders. A step's checkpoint is the deepest folder that has all its files,
+        # unless that is the home of all checkpoints, as when an actor and a critic were recorded side by side.
+        shared = {posixpath.commonpath(list(names)) for names in parents.values()} - {"checkpoints"}
+        folders = shared.union(*parents.values()) - {""}
+        present = {name for folder in folders for name in _files_and_links(run_folder, folder, found.problems)}
+        cause = "was added after its checkpoint was recorded, and may change what loads"
+        found.problems += [DamageError(name, cause) for name in sorted(present - digests.keys())]
+    return found
+
+
+def _files_and_links(run_folder: Path, folder: str, problems: list[DamageError]) -> Iterator[str]:
+    """Yields the name of everything under `folder` but real folders. One that cannot be listed goes in `problems`."""
+
+    def unlisted(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            problems.append(DamageError(folder, f"cannot be listed: {error.strerror}"))
+
+    for parent, folders, files in os.walk(run_folder / folder, onerror=unlisted):
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        yield from (Path(parent, name).relative_to(run_folder).as_posix() for name in files + links)
