@@ -1,1 +1,1 @@
-"""A run's settings: what there is, how they are read, their defaults, and which of them clash."""
+"""A run's settings: their definitions, how they are read, their defaults, and which of them conflict."""

@@ -1,4 +1,4 @@
-"""The algorithms, each a preset over one loss, and the user's own functions for it."""
+"""Defines each algorithm as a preset of settings, and finds the settings that an algorithm would ignore."""
 
 import pickle
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def with_preset(settings: Settings) -> Settings:
-    """What the user set stands."""
+    """Returns the settings with the algorithm's preset filled in wherever the user gave no value."""
     filled = {}
     for name, values in _PRESETS[settings.algorithm].items():
         section = getattr(settings, name)
@@ -42,6 +42,7 @@ def with_preset(settings: Settings) -> Settings:
 
 
 def algorithm_clashes(s: Settings) -> Iterator[tuple[str, str]]:
+    """Yields (setting, problem) for each setting that the chosen algorithm or objective would ignore or break on."""
     usual = with_preset(Settings(algorithm=s.algorithm))
 
     def changed(section: str, *names: str) -> Iterator[str]:
@@ -72,7 +73,7 @@ def algorithm_clashes(s: Settings) -> Iterator[tuple[str, str]]:
 
 
 class PickledFunction:
-    """A function of the user's, on its way to the process that calls it."""
+    """A user's function that stays pickled until it is first called, in whichever process that happens."""
 
     def __init__(self, pickled: bytes) -> None:
         self._pickled = pickled

@@ -13,7 +13,7 @@ _MIN_UPDATES = 25  # enough for a small dataset to show whether it is learned
 
 
 def default_lr(parameters: int) -> float:
-    """A power law between two anchors: 1e-5, which SmolLM2-135M learns at, and the 1e-6 usual for billions."""
+    """Returns the learning rate for a model of this size: 1e-5 at 135M parameters, falling by a power law to 1e-6."""
     lr = 1e-5 * (135e6 / max(parameters, 1)) ** 0.75
     return float(f"{min(max(lr, 1e-6), 1e-5):.0e}")
 
@@ -25,7 +25,7 @@ def uses_bf16(s: Settings, machine: Machine) -> bool:
 
 
 def with_defaults(settings: Settings, model: Model | None, rows: int, machine: Machine) -> Settings:
-    """`model` is None when it was not found, and the other settings are still to be checked."""
+    """Returns the settings with their defaults filled in, for a dataset of `rows`. `model` is None if not found."""
     settings = with_preset(settings)
     gpus = machine.gpus if settings.gpus is None else settings.gpus
     context = (model and model.context) or 2**20
@@ -50,7 +50,7 @@ def with_defaults(settings: Settings, model: Model | None, rows: int, machine: M
 
 
 def clashes(settings: Settings, model: Model | None, machine: Machine) -> Iterator[tuple[str, str]]:
-    """Settings, with defaults filled in, that cannot hold together or would be ignored: (field, problem)."""
+    """Yields (setting, problem) for each setting that conflicts or would be ignored. Call `with_defaults` first."""
     s = settings
     if s.gpus and machine.gpu_trouble:
         fix = "update the NVIDIA driver, install a torch for the CUDA version that `nvidia-smi` shows, or set gpus=0"
@@ -66,16 +66,11 @@ def clashes(settings: Settings, model: Model | None, machine: Machine) -> Iterat
         yield "batch.minibatches", f"each needs a prompt, and batch.prompts is {s.batch.prompts}; lower it"
     if model and model.context:
         answer, prompt = s.sampling.max_new_tokens, s.sampling.max_prompt_tokens
+        context = f"the model's context of {model.context}"
         if answer >= model.context:
-            yield (
-                "sampling.max_new_tokens",
-                f"{answer} leaves no room for a prompt in the model's context of {model.context}; lower it",
-            )
+            yield "sampling.max_new_tokens", f"{answer} leaves no room for a prompt in {context}; lower it"
         elif answer + prompt > model.context:
-            yield (
-                "sampling.max_prompt_tokens",
-                f"with sampling.max_new_tokens it passes the model's context of {model.context}; "
-                f"set it to {model.context - answer} or less",
-            )
+            fix = f"set it to {model.context - answer} or less"
+            yield "sampling.max_prompt_tokens", f"with sampling.max_new_tokens it passes {context}; {fix}"
         if s.turns.max_tokens > model.context:
             yield "turns.max_tokens", f"passes the model's context; set it to {model.context} or less"

@@ -17,17 +17,20 @@ from nibble.env.tools import load_tools
 
 T = TypeVar("T")
 
-_SHARED = ("reward", "tools", "env")  # given at the top, they serve each of `envs` that has none of its own
+_SHARED = ("reward", "tools", "env")  # as arguments of `train`, these are the defaults for each of `envs`
 _KEYS = ("dataset", *_SHARED, "weight")
-_MOST_LEFT_OUT = 0.05  # of a dataset's rows, for want of a reference. More than this is a mistake, not a few gaps.
-_NAMED = 10  # of those rows, in the warning
+_MOST_LEFT_OUT = 0.05  # the fraction of rows that may lack a reference; more than this is a mistake
+_ROWS_NAMED = 10  # how many of those rows the warning names
 
 
 class Problems(dict[str, str]):
-    """By field."""
+    """The mistakes found in a call so far: a message for each, by the name of the setting."""
 
     def load(self, field: str, load: Callable[[Any], T], source: Any, example: str | None = None) -> T | None:
-        """With an `example`, the field is required."""
+        """Returns `load(source)`, or None if `source` is None or raises `NibbleError`, which is recorded for `field`.
+
+        With an `example` of what to give, the field is required, and a `source` of None is recorded as missing.
+        """
         if source is None:
             if example:
                 self.setdefault(field, f"missing; give {example}")
@@ -41,15 +44,15 @@ class Problems(dict[str, str]):
 
 @dataclass(frozen=True)
 class EnvironmentSpec:
-    """What the trainer knows of an environment. The code itself runs only in worker processes."""
+    """What the trainer knows about an environment. The environment's code runs only in worker processes."""
 
     dataset: Dataset
     held_out: Dataset | None
     weight: float
     has_reward: bool
-    grouped: bool
+    grouped: bool  # the reward scores a group's answers together
     has_game: bool
-    tools: tuple[dict[str, Any], ...]  # schemas
+    tools: tuple[dict[str, Any], ...]  # the tools' JSON schemas
     warnings: tuple[str, ...] = ()
 
     @property
@@ -58,7 +61,7 @@ class EnvironmentSpec:
 
     @property
     def has_canaries(self) -> bool:
-        """A group reward's scores are relative, and a game's come from state that is gone."""
+        """Whether an earlier answer can be graded again alone, which a group reward or a game rules out."""
         return self.has_reward and not self.grouped and not self.has_game
 
     def identity(self) -> dict[str, Any]:
@@ -73,8 +76,9 @@ EnvironmentSpecs = Mapping[str | None, EnvironmentSpec]
 def load_environments(
     arguments: Mapping[str, Any], evaluation: Any, problems: Problems
 ) -> tuple[dict[str | None, EnvironmentSpec], dict[str | None, Environment]]:
-    sources, environments = {}, {}
-    for name, (given, held_out) in _named(arguments, evaluation, problems).items():
+    """Returns each environment's spec and its code, by name (None without `envs`). Mistakes go into `problems`."""
+    specs, environments = {}, {}
+    for name, (given, held_out) in _by_name(arguments, evaluation, problems).items():
         prefix, eval_field = ("", "eval.dataset") if name is None else (f"envs.{name}.", f"eval.dataset.{name}")
         if held_out is None:
             held_out = default_evaluation(given.get("dataset"))
@@ -101,27 +105,27 @@ def load_environments(
             reward, schemas = environment.reward, tuple(tool.schema for tool in environment.tools)
             grouped = reward is not None and reward.grouped
             game = bool(environment.game)
-            sources[name] = EnvironmentSpec(
+            specs[name] = EnvironmentSpec(
                 dataset, held_out, weight, bool(reward), grouped, game, schemas, tuple(warnings)
             )
-    return sources, environments
+    return specs, environments
 
 
 def _with_references(dataset: Dataset, environment: Environment, field: str, warnings: list[str]) -> Dataset:
-    """Leaves out the rows that lack a reference which the reward needs, if they are few, and adds a warning."""
+    """Returns the dataset without rows that lack a reference the reward needs, if they are few, and adds a warning."""
     empty = {number: row for number, row in enumerate(dataset.rows) if environment.lacks_only_a_reference(row)}
     if not 0 < len(empty) <= _MOST_LEFT_OUT * len(dataset.rows):
         return dataset
-    places = ", ".join(row.place for row in list(empty.values())[:_NAMED]) + ", ..." * (len(empty) > _NAMED)
+    places = ", ".join(row.place for row in list(empty.values())[:_ROWS_NAMED]) + ", ..." * (len(empty) > _ROWS_NAMED)
     warnings.append(f"{field}: {len(empty)} of {len(dataset.rows)} rows have no reference and are left out ({places})")
     numbers = tuple(number for number in range(len(dataset.rows)) if number not in empty)
     return replace(dataset, rows=tuple(dataset.rows[number] for number in numbers), numbers=numbers)
 
 
-def _named(
+def _by_name(
     arguments: Mapping[str, Any], evaluation: Any, problems: Problems
 ) -> dict[str | None, tuple[Mapping[str, Any], Any]]:
-    """Each environment's arguments, and what it is evaluated on."""
+    """Returns each environment's arguments and evaluation dataset, by name. Mistakes go into `problems`."""
     envs = arguments.get("envs")
     if envs is None:
         return {None: (arguments, evaluation)}

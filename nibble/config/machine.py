@@ -47,14 +47,14 @@ GPUS = {
 
 @dataclass(frozen=True)
 class Machine:
-    """One machine, or a cluster of them."""
+    """The hardware of one machine, or of a whole cluster."""
 
     cores: int
     gpus: int
     memory: float = float("inf")  # bytes, of one machine
-    gpu: Gpu = GPUS["a100"]  # the smallest
+    gpu: Gpu = GPUS["a100"]  # the GPU with the least memory
     gpus_per_node: int = 8
-    bf16: bool = False  # whether the CPU has instructions for it
+    bf16: bool = False  # whether the CPU has bf16 instructions
     gpu_trouble: str | None = None  # why torch cannot use the GPUs that it counts
 
 

@@ -38,6 +38,8 @@ _HUB_SECONDS = 10
 
 @dataclass(frozen=True)
 class Model:
+    """Where a model's weights are, and what its configuration files say about it."""
+
     source: str  # a hub id or an absolute folder: what transformers loads
     revision: str | None  # the hub's commit; None for a folder
     shape: Shape
@@ -48,7 +50,7 @@ class Model:
     recurrent: bool = False  # some layers carry a state, in place of keys and values
 
     def identity(self) -> dict[str, str]:
-        """What the config fingerprint holds. A folder counts by its content, wherever it lies."""
+        """Returns what identifies the model in the config fingerprint: its hub id and commit, or its files' hash."""
         if self.revision is not None:
             return {"id": self.source, "revision": self.revision}
         digest = hashlib.sha256()
@@ -59,6 +61,7 @@ class Model:
 
 
 def find_model(name: object) -> Model:
+    """Returns the model for a short name, a Hugging Face id or a folder. Raises `ModelError` if it is unusable."""
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
         raise ModelError(f"got {name!r:.60}; give a short name, a Hugging Face id or a folder")
     text, path = str(name), Path(name).expanduser()
@@ -84,7 +87,7 @@ def _in_folder(folder: Path) -> Model:
 
 
 def _template(path: Path) -> bytes:
-    """Without what precedes it in tokenizer_config.json, where tokens that go unused are listed too."""
+    """Returns a file's bytes from its chat template on, since tokenizer_config.json first lists unused tokens too."""
     return path.read_bytes().rpartition(b'"chat_template"')[2]
 
 

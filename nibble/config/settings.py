@@ -14,7 +14,7 @@ from nibble.core.ledger.manifests import MonitorRule
 
 
 def _plain_number(value: Any) -> Any:
-    """numpy's numbers are numbers; True is not."""
+    """Converts a number such as numpy's to a Python int or float. Returns a bool or any other value unchanged."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return value
     return int(value) if isinstance(value, numbers.Integral) else float(value)
@@ -41,8 +41,8 @@ class Sampling(Section):
     max_new_tokens: Int = Field(
         default=_AUTO,
         ge=1,
-        description="The longest answer. Default: 256 on the CPU; on GPUs 1,024, or 8,192 for a model that thinks "
-        "before it answers; at most half the model's context.",
+        description="The most tokens in an answer. Default: 256 on the CPU; on GPUs 1,024, or 8,192 for a model that "
+        "thinks before it answers; at most half the model's context.",
     )
     max_prompt_tokens: Int = Field(
         default=_AUTO,
@@ -55,10 +55,8 @@ class Sampling(Section):
 
 class Batch(Section):
     prompts: Int = Field(default=_AUTO, ge=1, description="Prompts in an update. Default: 8 on the CPU, 64 on GPUs.")
-    answers_per_prompt: Int = Field(default=8, ge=1, description="The size of a group.")
-    minibatches: Int = Field(
-        default=1, ge=1, description="Gradient steps in an update, each on a share of its prompts."
-    )
+    answers_per_prompt: Int = Field(default=8, ge=1, description="Answers sampled for each prompt: a group.")
+    minibatches: Int = Field(default=1, ge=1, description="Gradient steps in an update, each on a part of its prompts.")
     drop_ties: bool = Field(
         default=False, description="Replace a group whose rewards all tie with a new prompt (dynamic sampling)."
     )
@@ -71,22 +69,24 @@ class Batch(Section):
 
 
 class Schedule(Section):
-    updates: Int = Field(default=_AUTO, ge=1, description="Default: one pass over the dataset, and at least 25.")
+    updates: Int = Field(default=_AUTO, ge=1, description="How many updates. Default: one epoch, and at least 25.")
     max_staleness: Int = Field(
         default=2, ge=0, description="How many updates old a trained token may be. 0 is synchronous RL."
     )
-    checkpoint_every: Int = Field(default=50, ge=1, description="Updates between checkpoints. The last always has one.")
+    checkpoint_every: Int = Field(
+        default=50, ge=1, description="Updates between checkpoints. The last update also has one."
+    )
     checkpoint_minutes: Float = Field(
         default=30.0,
         gt=0,
-        description="Also save when one more update would end this long after the last checkpoint.",
+        description="Also save if the next update would end this many minutes after the last checkpoint.",
     )
     stall_seconds: Float = Field(
         default=900.0,
         gt=0,
         description="An engine or a learner that has work, and shows no progress for this long, is replaced.",
     )
-    keep_checkpoints: Int = Field(default=3, ge=1, description="Older checkpoints are deleted.")
+    keep_checkpoints: Int = Field(default=3, ge=1, description="How many of the newest checkpoints are kept.")
     patience: Int = Field(
         default=25, ge=1, description="Stop after this many updates in a row in which every group's rewards tie."
     )
@@ -100,7 +100,7 @@ class Optimizer(Section):
         "ten times that with LoRA.",
     )
     schedule: Literal["constant", "linear", "cosine"] = Field(
-        default="constant", description="How the learning rate falls to 0 over the run: `linear` or `cosine`."
+        default="constant", description="Whether the learning rate is `constant`, or falls to 0: `linear`, `cosine`."
     )
     warmup: Int = Field(default=0, ge=0, description="Updates over which the learning rate first rises.")
     beta1: Float = Field(default=0.9, ge=0, lt=1, description="AdamW's decay of the gradient's mean.")
@@ -121,20 +121,20 @@ def _named_or_own(*names: str) -> Any:
 class Loss(Section):
     advantage: Annotated[str | Callable[..., Any], _named_or_own("standardized", "centered", "leave_one_out")] = Field(
         default="standardized",
-        description="A reward less its group's mean: over the std (`standardized`), as it is (`centered`), or less "
-        "the others' mean (`leave_one_out`). Or your own function.",
+        description="The reward minus its group's mean (`centered`), that over the group's standard deviation "
+        "(`standardized`), the reward minus the other answers' mean (`leave_one_out`), or your own function.",
     )
     objective: Annotated[str | Callable[..., Any], _named_or_own("clip", "sequence_clip", "clipped_weight")] = Field(
         default="clip",
-        description="Clip each token's ratio (`clip`), each answer's (`sequence_clip`), or only the gradient's "
-        "weight (`clipped_weight`). Or your own function.",
+        description="Clip each token's probability ratio as in PPO (`clip`), each answer's as in GSPO "
+        "(`sequence_clip`), or only the gradient's weight as in CISPO (`clipped_weight`); or give your own function.",
     )
     entropy: Float = Field(default=0.0, ge=0, description="Weight of a bonus for entropy.")
     overlong: Float = Field(
         default=0.0,
         ge=0,
         le=1,
-        description="Over this last share of `max_new_tokens`, a penalty on the reward rises from 0 to 1.",
+        description="Over this last fraction of `max_new_tokens`, a penalty on the reward rises from 0 to 1.",
     )
     kl: Float = Field(default=0.0, ge=0, description="Weight of the KL penalty against the starting model.")
     clip_low: Float = Field(
@@ -153,8 +153,8 @@ class Critic(Section):
     lr: Float = Field(default=_AUTO, gt=0, description="The learning rate of PPO's critic. Default: `optimizer.lr`.")
     baseline: Literal["group", "update"] = Field(
         default=_AUTO,
-        description="The critic predicts the gap from this mean reward: of the other answers to the same prompt "
-        "(`group`), or of the whole update (`update`). Default: `group`.",
+        description="The mean reward to which the critic's prediction is added: that of the other answers to the "
+        "same prompt (`group`), or of the whole update (`update`). Default: `group`.",
     )
     gamma: Float = Field(default=1.0, gt=0, le=1, description="The discount for each token.")
     lam: Float = Field(default=1.0, ge=0, le=1, description="GAE's lambda.")
@@ -179,8 +179,8 @@ class Cache(Section):
     gigabytes: Float | None = Field(
         default=None,
         gt=0,
-        description="Each engine's KV cache. Default: an eighth of the machine's memory on the CPU, and on "
-        "GPUs what the rest leaves.",
+        description="The size of each engine's KV cache. Default: an eighth of the machine's memory on the CPU, "
+        "and on GPUs whatever memory is left.",
     )
 
 
@@ -196,7 +196,7 @@ def _path_as_text(value: Any) -> Any:
 
 class Placement(Section):
     engine: Literal["auto", "torch", "vllm"] = Field(
-        default="auto", description="What generates. `auto` is `vllm` on GPUs where it is found, and else `torch`."
+        default="auto", description="The inference engine. `auto` is `vllm` on GPUs if installed, or else `torch`."
     )
     engines: Int = Field(default=_AUTO, ge=1, description="Engine replicas. Default: the planner's choice.")
     learners: Int = Field(
@@ -210,7 +210,7 @@ class Placement(Section):
         description="How weights reach the engines: by NCCL or CUDA IPC (`direct`), or through `files` in `out`. "
         "`auto` is the fastest that can work.",
     )
-    # Where things are is no part of the config fingerprint, and an address may hold a password.
+    # These three locations are left out of the config fingerprint, and an address may hold a password.
     vllm: Annotated[str, BeforeValidator(_path_as_text)] | None = Field(
         default=None, exclude=True, description="The `vllm` command, if it is not the one on PATH."
     )
@@ -229,19 +229,19 @@ class Placement(Section):
     )
     precision: Literal["auto", "bf16", "fp32"] = Field(
         default="auto",
-        description="Of matrix products. `auto` is bf16 where the hardware has it. Master weights are fp32.",
+        description="The precision of matrix products. `auto` is bf16 if the hardware has it. Master weights are fp32.",
     )
 
 
 class Turns(Section):
-    limit: Int = Field(default=8, ge=1, description="The model's turns in a rollout with `tools` or `env`.")
+    limit: Int = Field(default=8, ge=1, description="The most model turns in a rollout with `tools` or `env`.")
     max_tokens: Int = Field(
         default=_AUTO,
         ge=2,
-        description="Of the whole conversation. `sampling.max_new_tokens` is for each turn. Default: 2,048 and four "
-        "times that, within the model's context.",
+        description="The most tokens in a whole conversation. Default: 2,048 plus four times "
+        "`sampling.max_new_tokens`, which limits each turn; at most the model's context.",
     )
-    timeout: Float = Field(default=60.0, gt=0, description="Seconds for one tool call, `reset` or `step`.")
+    timeout: Float = Field(default=60.0, gt=0, description="Seconds allowed for one tool call, `reset` or `step`.")
 
 
 class Grading(Section):
@@ -257,9 +257,9 @@ class Grading(Section):
 
 
 class Monitor(Section):
-    alarm: Float = Field(default=0.999, gt=0, lt=1, description="The probability of a fault that raises an alarm.")
+    alarm: Float = Field(default=0.999, gt=0, lt=1, description="Raise an alarm once a fault is this probable.")
     healthy: Float = Field(
-        default=0.02, gt=0, lt=1, description="The share of rollouts that fail when nothing is wrong."
+        default=0.02, gt=0, lt=1, description="The fraction of rollouts that fail when nothing is wrong."
     )
     on_alarm: Literal["warn", "pause", "stop"] = Field(
         default="warn",
@@ -267,16 +267,16 @@ class Monitor(Section):
         "at a checkpoint (`stop`).",
     )
     webhook: Annotated[str, AfterValidator(_web_address)] | None = Field(
-        default=None, exclude=True, repr=False, description="Alarms are posted here. It never reaches the ledger."
+        default=None, exclude=True, repr=False, description="A URL to post alarms to. It is kept out of the ledger."
     )
     canaries: Int = Field(
         default=8,
         ge=0,
         le=128,
-        description="Earlier answers that are graded again after each update, for each environment.",
+        description="How many earlier answers of each environment are graded again after each update.",
     )
     silence: Float = Field(
-        default=120.0, gt=0, description="A gap between records of fewer seconds than this is never a silence."
+        default=120.0, gt=0, description="A gap between records raises no alarm if it is under this many seconds."
     )
 
     @property
@@ -290,7 +290,9 @@ class Eval(Section):
         description="Held-out prompts, in any form that `dataset` takes; with `envs`, a dict of those by name. "
         "Default: `aime2024` for `deepscaler`, which False turns off.",
     )
-    every: Int | None = Field(default=None, ge=1, description="Updates between evaluations, beside the first and last.")
+    every: Int | None = Field(
+        default=None, ge=1, description="Updates between evaluations, besides the first and last."
+    )
     samples: Int = Field(default=1, ge=1, description="Answers to each prompt, drawn with the `sampling` settings.")
     threshold: Float = Field(default=1.0, description="An answer is right when its reward is at least this.")
 
@@ -301,9 +303,9 @@ class Cost(Section):
 
 class Settings(Section):
     algorithm: Literal["grpo", "ppo", "rloo", "dr_grpo", "dapo", "gspo", "cispo"] = Field(
-        default="grpo", description="A preset of the `loss` and `batch` settings. Those that you give stand."
+        default="grpo", description="A preset of the `loss` and `batch` settings. Values that you give win."
     )
-    gpus: Int = Field(default=_AUTO, ge=0, description="0 is the CPU. Default: all that the machine has.")
+    gpus: Int = Field(default=_AUTO, ge=0, description="How many GPUs to use; 0 trains on the CPU. Default: all.")
     seed: Int = Field(default=0, ge=0, lt=2**63, description="Seeds the order of prompts and the sampling.")
     backend: str = Field(default="bundled", description="The trainer: `bundled`, `trl`, or one that a package adds.")
     sampling: Sampling = Sampling()
@@ -322,11 +324,11 @@ class Settings(Section):
     cost: Cost = Cost()
 
     def value(self, name: str) -> Any:
-        """By its dotted name."""
+        """Returns the value of the setting with this dotted name, such as `loss.kl`."""
         return functools.reduce(getattr, name.split("."), self)
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
-        """A copy with these values, by their dotted names, unchecked."""
+        """Returns a copy with new values for these dotted names. The values are not validated."""
         update: dict[str, Any] = {}
         for name, value in changes.items():
             section, _, key = name.partition(".")

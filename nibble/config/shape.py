@@ -9,19 +9,21 @@ _UNTIED = ("llama", "qwen", "mistral", "mixtral", "gpt_oss")  # in transformers,
 
 @dataclass(frozen=True)
 class Shape:
-    width: int
+    """The dimensions of a decoder-only transformer."""
+
+    width: int  # the hidden size
     layers: int
     heads: int
     kv_heads: int
-    head: int  # the width of one
-    inner: int  # of the feed-forward layers; with experts, of them all
+    head: int  # the size of one attention head
+    inner: int  # the feed-forward layer's hidden size, summed over its experts
     vocabulary: int
-    tied: bool = False
+    tied: bool = False  # the output head shares the embeddings' weights
     used: float = 1.0  # the share of `inner` that one token passes through, which is less with experts
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Shape":
-        """From a config.json."""
+        """Returns the shape that the contents of a model's config.json describe."""
         width = config.get("hidden_size") or config.get("n_embd") or 0
         heads = config.get("num_attention_heads") or config.get("n_head") or 1
         experts = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts")
@@ -40,13 +42,13 @@ class Shape:
 
     @classmethod
     def typical(cls, parameters: float) -> "Shape":
-        """The nearest well-known model, with as many layers as give this size."""
+        """Returns the shape of the nearest well-known model, with as many layers as give this many parameters."""
         near = min(_KNOWN, key=lambda shape: max(shape.parameters / parameters, parameters / shape.parameters))
         return replace(near, layers=max(1, round((parameters - near.embeddings) / near.layer)))
 
     @property
     def layer(self) -> int:
-        """Its parameters."""
+        """The number of parameters in one decoder layer."""
         return 2 * self.width * self.head * (self.heads + self.kv_heads) + 3 * self.width * self.inner
 
     @property
@@ -55,7 +57,7 @@ class Shape:
 
     @property
     def active(self) -> float:
-        """The parameters that one token is multiplied by: of the experts only its own, and no embeddings."""
+        """The number of parameters that multiply one token, so without idle experts and the input embeddings."""
         return self.layers * (self.layer - 3 * self.width * self.inner * (1 - self.used)) + self.width * self.vocabulary
 
     @property

@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from nibble.config.settings import Section, Settings
 
-# Of `train`, beside `Settings`. They are the caller's to read.
+# The arguments of `train` that are not part of `Settings`. The caller reads them.
 _ARGUMENTS = ("model", "reward", "dataset", "tools", "env", "envs", "out", "resume", "allow_changes")
 
 # What other trainers call the same setting.
@@ -39,7 +39,7 @@ _TYPES = {
 
 
 def fields(section: type[Section] = Settings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every setting, by its dotted name."""
+    """Yields every setting's dotted name, such as `loss.kl`, with its Pydantic field."""
     for name, field in section.model_fields.items():
         if isinstance(field.default, Section):
             yield from fields(type(field.default), f"{prefix}{name}.")
@@ -48,7 +48,7 @@ def fields(section: type[Section] = Settings, prefix: str = "") -> Iterator[tupl
 
 
 def read_settings(given: Mapping[str, Any]) -> tuple[Settings, dict[str, str]]:
-    """The settings, with defaults in place of mistakes, and the mistakes by field. None means the default."""
+    """Returns the settings, and a message for each invalid one by name. Invalid values and None get the default."""
     known = dict(fields()).keys() | Settings.model_fields.keys()
     values: dict[str, Any] = {}
     for name, value in given.items():
@@ -57,7 +57,7 @@ def read_settings(given: Mapping[str, Any]) -> tuple[Settings, dict[str, str]]:
         if isinstance(value, Mapping):
             values[name] = {str(k): v for k, v in value.items() if v is not None or f"{name}.{k}" not in known}
         elif name == "monitor" and isinstance(value, bool):
-            continue  # on or off, which is the caller's to heed
+            continue  # it turns the monitor on or off, which the caller handles
         elif value is not None or name not in known:
             values[name] = value
     try:

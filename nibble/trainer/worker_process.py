@@ -1,4 +1,4 @@
-"""What every engine and learner process does first and last. No torch here."""
+"""The start-up and error reporting that every engine and learner process shares. Nothing here imports torch."""
 
 import contextlib
 import faulthandler
@@ -14,7 +14,7 @@ from nibble.trainer.messages import Failed, Progress, WorkerSetup
 
 
 class Heartbeat:
-    """Tells the driver that a worker has made progress. It is cheap to call, since it sends only now and then."""
+    """Call it to tell the orchestrator that a worker has made progress. It sends rarely, so a call is cheap."""
 
     def __init__(self, send: Callable[[object], None], setup: WorkerSetup) -> None:
         self._send, self._seconds, self._last = send, setup.settings.schedule.stall_seconds / 10, 0.0
@@ -25,16 +25,17 @@ class Heartbeat:
             self._send(Progress())
 
 
-def plain_failure(error: Exception, setup: WorkerSetup) -> Failed:
+def plain_failure(error: Exception) -> Failed:
     return Failed(str(error) if isinstance(error, NibbleError) else f"{type(error).__name__}: {error}")
 
 
 @contextlib.contextmanager
 def worker_process(
-    connection: Connection, explain: Callable[[Exception, WorkerSetup], Failed] = plain_failure
+    connection: Connection, explain: Callable[[Exception, WorkerSetup], Failed] | None = None
 ) -> Iterator[WorkerSetup]:
+    """Sets up this process and yields its `WorkerSetup`. An exception in the block is sent as a `Failed` message."""
     die_with_parent()
-    # A cluster sends it to every process, and the driver acts on it.
+    # A cluster sends SIGTERM to every process, and only the orchestrator should act on it.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     setup: WorkerSetup = connection.recv()
     name_this_process(f"nibble-{setup.role}")
@@ -44,6 +45,6 @@ def worker_process(
         yield setup
     except (EOFError, ConnectionError):
         raise
-    except Exception as error:  # noqa: BLE001 - the driver seals the ledger with it as the reason
+    except Exception as error:  # noqa: BLE001 - the orchestrator records it as the reason for the failure
         traceback.print_exc()
-        connection.send(explain(error, setup))
+        connection.send(explain(error, setup) if explain else plain_failure(error))

@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from nibble.config.settings import Loss, Optimizer
 from nibble.trainer.learner import scoring
 from nibble.trainer.learner.loss import policy_loss
-from nibble.trainer.learner.trainable import lr_share
+from nibble.trainer.learner.trainable import lr_factor
 from tests.tiny import save_tiny, tiny_model
 from tests.trainer.test_engine import drain, generate, make_engine, plain_logprobs, request
-from tests.trainer.test_learner import distance, gradient, make_examples, make_learner, plain_gradient
+from tests.trainer.test_learner import distance, gradient, make_groups, make_learner, plain_gradient
 
 
 def by_hand(ratios, advantages, lengths, **settings):
@@ -60,11 +60,11 @@ def test_an_objective_of_the_users_gets_its_arguments_by_name():
 
 
 def test_schedules_warm_up_and_decay():
-    def shares(**settings):
-        return [lr_share(Optimizer(**settings), update, 5) for update in range(1, 6)]
+    def factors(**settings):
+        return [lr_factor(Optimizer(**settings), update, 5) for update in range(1, 6)]
 
-    assert shares(schedule="linear", warmup=1) == [0.5, 1, 0.75, 0.5, 0.25]
-    assert shares(schedule="cosine", warmup=1) == pytest.approx([0.5, 1, 0.85355, 0.5, 0.14645], abs=1e-5)
+    assert factors(schedule="linear", warmup=1) == [0.5, 1, 0.75, 0.5, 0.25]
+    assert factors(schedule="cosine", warmup=1) == pytest.approx([0.5, 1, 0.85355, 0.5, 0.14645], abs=1e-5)
 
 
 def test_the_entropy_bonus_raises_the_entropy_of_a_policy_whose_groups_all_tie():
@@ -73,7 +73,7 @@ def test_the_entropy_bonus_raises_the_entropy_of_a_policy_whose_groups_all_tie()
 
     def sample():
         answers = generate(make_engine(learner.model, max_new_tokens=8, temperature=0.8, stop=()), [asked])
-        return replace(make_examples(model)[0], prompt=asked.prompt, answers=answers, advantages=(0.0,) * 32)
+        return replace(make_groups(model)[0], prompt=asked.prompt, answers=answers, advantages=(0.0,) * 32)
 
     before = -np.mean([answer.logprobs for answer in sample().answers])
     for _ in range(8):
@@ -84,25 +84,25 @@ def test_the_entropy_bonus_raises_the_entropy_of_a_policy_whose_groups_all_tie()
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_ppo_starts_from_the_mean_reward_and_its_critic_learns_the_rest(family):
     model = tiny_model(family)
-    examples = make_examples(model)
-    mean = np.mean([reward for example in examples for reward in example.advantages])
-    centered = [replace(e, advantages=tuple(np.array(e.advantages) - mean)) for e in examples]
+    groups = make_groups(model)
+    mean = np.mean([reward for group in groups for reward in group.advantages])
+    centered = [replace(e, advantages=tuple(np.array(e.advantages) - mean)) for e in groups]
     learner = make_learner(model, algorithm="ppo", critic={"lr": 0.01}, batch={"micro_tokens": 25})
-    assert distance(gradient(learner, examples), plain_gradient(model, centered)) < 1e-4
+    assert distance(gradient(learner, groups), plain_gradient(model, centered)) < 1e-4
     assert list(learner.advantages.values()) == pytest.approx([a for e in centered for a in e.advantages], abs=1e-5)
-    losses = [learner.update(examples)["value_loss"] for _ in range(25)]
+    losses = [learner.update(groups)["value_loss"] for _ in range(25)]
     assert losses[-1] < losses[0] / 3
 
 
 def test_an_untrained_critic_with_the_group_baseline_gives_leave_one_out_advantages():
     model = tiny_model("llama")
-    first, second, _ = make_examples(model)
-    examples = [
+    first, second, _ = make_groups(model)
+    groups = [
         replace(first, advantages=(1.0, 0.0, 0.5)),
         replace(second, answers=second.answers[:1], advantages=(2.5,)),
     ]
     learner = make_learner(model, algorithm="ppo", critic={"baseline": "group"})
-    learner.update(examples)
+    learner.update(groups)
     assert list(learner.advantages.values()) == pytest.approx([0.75, -0.75, 0.0, 2.5 - 1.0], abs=1e-5)
 
 
@@ -111,10 +111,10 @@ def test_rank_one_lora_trains_an_adapter_that_engine_export_and_peft_agree_on(fa
     import peft
 
     model = transformers.AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "base", family))
-    examples, probe = make_examples(model), np.int32([5, 9, 12, 7, 30])
+    groups, probe = make_groups(model), np.int32([5, 9, 12, 7, 30])
     learner = make_learner(model, lora={"rank": 1}, loss={"kl": 0.1})
     assert all(".lora_" in name for name in learner.masters)
-    kls = [learner.update(examples)["kl"] for _ in range(3)]
+    kls = [learner.update(groups)["kl"] for _ in range(3)]
     assert (kls[0], kls[2] > 1e-4, learner._reference) == (pytest.approx(0, abs=1e-6), True, None)
     learner.save(tmp_path / "out", last=True)
     engine = make_engine(model)
@@ -141,13 +141,13 @@ def test_lora_finds_its_target_layers_in_a_model_whose_parameters_are_frozen(fam
 )
 def test_a_restored_learner_goes_on_exactly_as_the_first(settings, dtype, tmp_path):
     model = tiny_model("llama")
-    examples = make_examples(model)
+    groups = make_groups(model)
     first, second = (make_learner(model, dtype, **settings) for _ in range(2))
-    first.update(examples)
+    first.update(groups)
     first.save(tmp_path)
     first.save_state(tmp_path / "state")
     second.restore(tmp_path / "state", lambda: transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
-    assert first.update(examples) == second.update(examples)
+    assert first.update(groups) == second.update(groups)
     assert all(torch.equal(master, second.masters[name]) for name, master in first.masters.items())
     assert second.model.lm_head.weight is second.model.model.embed_tokens.weight
 
@@ -157,7 +157,7 @@ def test_out_of_memory_is_survived_with_the_same_gradient_by_policy_reference_an
     """With 0, even one answer fits only under activation checkpointing."""
     model, notices, real = tiny_model("llama"), [], scoring.hidden_states
     settings = {"algorithm": "ppo", "loss": {"kl": 0.1}, "batch": {"minibatches": 2}}
-    expected = gradient(make_learner(model, **settings), make_examples(model))
+    expected = gradient(make_learner(model, **settings), make_groups(model))
 
     def cramped(model, tokens, positions, *more):
         recompute = all(getattr(layer.forward, "func", None) is checkpoint for layer in model.model.layers)
@@ -167,7 +167,7 @@ def test_out_of_memory_is_survived_with_the_same_gradient_by_policy_reference_an
         return real(model, tokens, positions, *more)
 
     monkeypatch.setattr(scoring, "hidden_states", cramped)
-    assert distance(gradient(make_learner(model, notices=notices, **settings), make_examples(model)), expected) < 1e-3
+    assert distance(gradient(make_learner(model, notices=notices, **settings), make_groups(model)), expected) < 1e-3
     assert {notice.kind for notice in notices} == {"out_of_memory"}
     assert rows or "activation checkpointing" in notices[-1].message
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from nibble.trainer.learner import unpacked
-from nibble.trainer.learner.scoring import Item, score
+from nibble.trainer.learner.scoring import Example, score
 from nibble.trainer.learner.update import Learner
 from nibble.trainer.messages import TrainingGroup
 from nibble.trainer.models import attention, decoder
@@ -16,7 +16,7 @@ from tests.trainer.test_engine import generate, make_engine, plain_logprobs, req
 from tests.trainer.test_learner import (
     distance,
     gradient,
-    make_examples,
+    make_groups,
     make_learner,
     make_settings,
     plain_gradient,
@@ -30,14 +30,14 @@ UNPACKED = ["gpt2", "gemma2", "granite", "cohere", "phi"]  # capped, divided and
 def test_packed_logprobs_and_gradients_match_transformers(family, device, monkeypatch):
     monkeypatch.setattr(attention, "_QUERY_BLOCK", 5)
     model = tiny_model(family).to(device)
-    examples = make_examples(model)
-    items = [Item(example.prompt, answer, 1.0, 1.0) for example in examples for answer in example.answers]
+    groups = make_groups(model)
+    items = [Example(group.prompt, answer, 1.0, 1.0) for group in groups for answer in group.answers]
     expected = np.concatenate([plain_logprobs(model, item.prompt, item.answer.tokens) for item in items])
     assert slow_path_reason(model.config) is None
     np.testing.assert_allclose(score(make_learner(model).model, items, 1.0).detach().cpu(), expected, atol=2e-4)
     for micro_tokens in (1000, 1):  # the second checkpoints every layer
         learner = make_learner(model, batch={"micro_tokens": micro_tokens})
-        assert distance(gradient(learner, examples), plain_gradient(model, examples)) < 2e-4
+        assert distance(gradient(learner, groups), plain_gradient(model, groups)) < 2e-4
 
 
 @pytest.mark.parametrize("family", EVERY)
@@ -68,18 +68,18 @@ def test_in_bf16_engine_and_learner_agree(family, device):
 def test_a_model_that_cannot_be_packed_never_holds_whole_logits(family, monkeypatch):
     monkeypatch.setattr(unpacked, "LOGITS_IN_FP32", 4 * len(VOCABULARY))
     model, rows = tiny_model(family), []
-    examples, learner = make_examples(model), make_learner(model, batch={"micro_tokens": 15})
+    groups, learner = make_groups(model), make_learner(model, batch={"micro_tokens": 15})
     learner.model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[-2]))
     assert slow_path_reason(model.config)
-    assert distance(gradient(learner, examples), plain_gradient(model, examples)) < 1e-4
+    assert distance(gradient(learner, groups), plain_gradient(model, groups)) < 1e-4
     assert max(rows) == 4
 
 
 def test_a_model_that_changes_its_logits_in_an_unknown_way_is_still_scored_rightly():
     model = tiny_model("gpt2")
     model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits * 3))
-    examples = make_examples(model)
-    assert distance(gradient(make_learner(model), examples), plain_gradient(model, examples)) < 1e-4
+    groups = make_groups(model)
+    assert distance(gradient(make_learner(model), groups), plain_gradient(model, groups)) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -88,13 +88,13 @@ def test_a_long_answer_checkpoints_only_the_layers_that_do_not_fit(
     family, held, planned_for, checkpointed, monkeypatch
 ):
     model, calls, real = tiny_model(family, num_hidden_layers=4), [], decoder.checkpoint
-    longest = make_examples(model)[2]
-    examples = [TrainingGroup(longest.prompt, longest.answers[:1], (1.0,))]  # 31 tokens
-    expected = plain_gradient(model, examples)
+    longest = make_groups(model)[2]
+    groups = [TrainingGroup(longest.prompt, longest.answers[:1], (1.0,))]  # 31 tokens
+    expected = plain_gradient(model, groups)
     monkeypatch.setattr(decoder, "checkpoint", lambda *given, **more: calls.append(1) or real(*given, **more))
     plan = Checkpointing(held_tokens=held, longest=planned_for)
     learner = Learner(model, make_settings(batch={"micro_tokens": 10}), torch.float32, print, checkpointing=plan)
-    assert distance(gradient(learner, examples), expected) < 1e-4
+    assert distance(gradient(learner, groups), expected) < 1e-4
     assert len(calls) == checkpointed
 
 
@@ -113,6 +113,6 @@ def test_a_rehearsal_changes_nothing(settings):
     rehearsed.rehearse(prompt_tokens=10, answer_tokens=50)
     assert {40, 59} <= set(fed)
     for _ in range(2):
-        assert rehearsed.update(make_examples(model)) == fresh.update(make_examples(model))
+        assert rehearsed.update(make_groups(model)) == fresh.update(make_groups(model))
         rehearsed.rehearse(prompt_tokens=10, answer_tokens=50, optimizer=False)
     assert all(torch.equal(master, fresh.masters[name]) for name, master in rehearsed.masters.items())

@@ -13,7 +13,7 @@ from nibble.trainer.models.logprobs import head_logprobs
 from nibble.trainer.models.packing import Pack, PromptTree
 from tests.tiny import tiny_model
 from tests.trainer.test_engine import generate, make_engine, plain_logprobs, request
-from tests.trainer.test_learner import distance, gradient, make_examples, make_learner, plain_gradient
+from tests.trainer.test_learner import distance, gradient, make_groups, make_learner, plain_gradient
 
 pytestmark = pytest.mark.gpu
 
@@ -95,10 +95,10 @@ def test_decoding_is_right_when_sequences_are_long_enough_to_be_split(dtype, gap
 def test_a_compiled_learner_has_the_gradient_of_transformers(monkeypatch):
     monkeypatch.setattr(decoder, "_WORTH_COMPILING", 0)
     model = tiny_model("qwen2").cuda()
-    examples, learner = make_examples(model), make_learner(model, torch.bfloat16, batch={"micro_tokens": 30})
+    groups, learner = make_groups(model), make_learner(model, torch.bfloat16, batch={"micro_tokens": 30})
     learner.compile()
     assert learner._compiled
-    assert distance(gradient(learner, examples), plain_gradient(model, examples)) < 0.06
+    assert distance(gradient(learner, groups), plain_gradient(model, groups)) < 0.06
 
 
 def test_a_compiled_engine_has_the_logprobs_of_transformers_after_an_update(monkeypatch):

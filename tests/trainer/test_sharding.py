@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nibble.core.processes import ChildProcess
-from nibble.trainer.learner.minibatches import FILLER, deal
+from nibble.trainer.learner.minibatches import FILLER, assign_to_ranks
 from nibble.trainer.learner.ranks import Ranks
-from nibble.trainer.learner.scoring import Item
+from nibble.trainer.learner.scoring import Example
 from nibble.trainer.learner.update import Learner
 from nibble.trainer.messages import Answer
 from tests.tiny import tiny_model
-from tests.trainer.test_learner import distance, make_examples, make_settings
+from tests.trainer.test_learner import distance, make_groups, make_settings
 
 CASES = {
     "grpo": {},
@@ -39,17 +39,17 @@ def train(case, ranks, folder, resume=None):
     family, dtype, only = case.pop("family", "llama"), case.pop("dtype", torch.float32), case.pop("only", 0)
     case.pop("shards", None)
     model = tiny_model(family)
-    examples = make_examples(model)
+    groups = make_groups(model)
     # The orchestrator has left failed rollouts out already, so groups are uneven. One answer here needs no pass.
-    examples[0] = replace(examples[0], advantages=(0.0, *examples[0].advantages[1:]))
+    groups[0] = replace(groups[0], advantages=(0.0, *groups[0].advantages[1:]))
     if only:
-        examples = [replace(examples[1], answers=examples[1].answers[:1], advantages=(1.0,))]
+        groups = [replace(groups[1], answers=groups[1].answers[:1], advantages=(1.0,))]
     start = model if ranks.leader else tiny_model(family, seed=7)  # only the leader's weights may count
     learner = Learner(copy.deepcopy(start), make_settings(**case), dtype, lambda notice: None, ranks)
     if resume:
         learner.restore(resume / "state", lambda: type(model).from_pretrained(resume))
     for _ in range(1 if resume else 2):
-        metrics = learner.update(examples if ranks.leader else [])
+        metrics = learner.update(groups if ranks.leader else [])
     gradients = [ranks.whole(p.grad).flatten() for part in learner._parts.values() for p in part.masters.values()]
     learner.save(folder)
     learner.save_state(folder / "state")
@@ -59,17 +59,17 @@ def train(case, ranks, folder, resume=None):
 
 
 def serve(connection):
-    from nibble.trainer.learner.sharding import Sharded, meet
+    from nibble.trainer.learner.sharding import ShardedRanks, join_process_group
 
     torch.set_num_threads(1)
     file, rank, kind = connection.recv()
     device = torch.device(kind, rank) if kind == "cuda" else torch.device(kind)
     if kind == "cuda":
         torch.cuda.set_device(device)
-    meet(file, rank, 2, device)
+    join_process_group(file, rank, 2, device)
     while True:
         case, *rest = connection.recv()
-        connection.send(train(case, Sharded(device, case.get("shards", 2)), *rest))
+        connection.send(train(case, ShardedRanks(device, case.get("shards", 2)), *rest))
 
 
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -126,14 +126,14 @@ def items_of(lengths):
     def answer(length):
         return Answer(0, 0, np.ones(length, np.int32), np.zeros(length), np.zeros(length), True)
 
-    return [Item(np.full(3, n // 4), answer(length), 1.0, 1.0) for n, length in enumerate(lengths)]
+    return [Example(np.full(3, n // 4), answer(length), 1.0, 1.0) for n, length in enumerate(lengths)]
 
 
 @given(st.lists(st.integers(1, 200), min_size=1, max_size=40), st.integers(2, 9), st.integers(1, 600))
 @settings(derandomize=True, max_examples=100, deadline=None)
 def test_every_answer_is_dealt_once_and_every_rank_makes_as_many_passes(lengths, ranks, budget):
     items = items_of(lengths)
-    hands = deal(items, ranks, budget, share_prompts=True)
+    hands = assign_to_ranks(items, ranks, budget, share_prompts=True)
     dealt = [item for hand in hands for batch in hand for item in batch]
     assert sorted(map(id, items)) == sorted(id(item) for item in dealt if item is not FILLER)
     assert len({len(hand) for hand in hands}) == 1
@@ -142,6 +142,6 @@ def test_every_answer_is_dealt_once_and_every_rank_makes_as_many_passes(lengths,
 
 def test_ranks_are_balanced_by_tokens_and_not_by_answers():
     lengths = np.random.default_rng(0).geometric(1 / 500, 512).clip(max=4000)
-    hands = deal(items_of(lengths), 8, 8192, share_prompts=True)
+    hands = assign_to_ranks(items_of(lengths), 8, 8192, share_prompts=True)
     loads = [sum(len(item.answer.tokens) for batch in hand for item in batch) for hand in hands]
     assert max(loads) < 1.1 * np.mean(loads)

@@ -13,20 +13,20 @@ import numpy as np
 from torch import Tensor
 
 from nibble.config.settings import Lora
-from nibble.trainer.inference.runners import Key
+from nibble.trainer.inference.runners import AnswerKey
 from nibble.trainer.inference.torch_engine import TorchEngine
 from nibble.trainer.messages import Answer, Floats, GenerationRequest, Ints
 from nibble.trainer.weight_sync.files import LoraFactors, read_lora_factors
 
 
 class AdapterEngines:
-    """Has the methods of one `TorchEngine` that the worker calls, and passes each on to the adapters' engines."""
+    """Stands in for one `TorchEngine` in the worker, and passes each call on to the engines of the adapters."""
 
     def __init__(self, model: Any, engines: Mapping[str, TorchEngine], lora: Lora) -> None:
         self._model, self._engines, self._lora = model, engines, lora
         self._factors: dict[str, LoraFactors] = {}  # by adapter; empty until the first `load_adapters`
         self._active: LoraFactors = {}
-        self._ended: list[Answer] = []  # in this step, kept in case a later engine runs out of memory
+        self._ended: list[Answer] = []  # answers that ended in this step, kept in case a later engine fails
         self._stepping = next(iter(engines.values()))
 
     @property
@@ -38,7 +38,7 @@ class AdapterEngines:
         self._engines[request.adapter].add(request)
 
     def load_adapters(self, folder: Path, version: int) -> None:
-        """Takes every adapter's new weights, from the subfolder that has its name."""
+        """Loads each adapter's new weights from the subfolder of `folder` that has the adapter's name."""
         first_load = not self._factors
         for name, engine in self._engines.items():
             self._factors[name] = read_lora_factors(folder / name, self._lora, self._model.device, self._model.dtype)
@@ -66,7 +66,7 @@ class AdapterEngines:
     def take_preemptions(self) -> int:
         return sum(engine.take_preemptions() for engine in self._engines.values())
 
-    def cancel(self, key: Key) -> Answer | None:
+    def cancel(self, key: AnswerKey) -> Answer | None:
         return next((answer for engine in self._engines.values() if (answer := engine.cancel(key))), None)
 
     def abort(self) -> list[Answer]:
@@ -74,7 +74,7 @@ class AdapterEngines:
         return ended + [answer for engine in self._engines.values() for answer in engine.abort()]
 
     def _in_turn(self) -> Iterator[TorchEngine]:
-        """Yields each engine while its own adapter is the one that the hooks apply."""
+        """Yields each adapter's engine, after making the model's hooks apply that adapter."""
         for name, engine in self._engines.items():
             self._active = self._factors.get(name, {})
             yield engine

@@ -1,4 +1,4 @@
-"""Keeps account of a GPU's KV cache: which blocks each running sequence holds. It is numpy alone.
+"""Tracks which blocks of a GPU's KV cache each running sequence holds, in numpy alone.
 
 A sequence has a seat, which is its row in the tables. The row lists its prompt's blocks, which its whole group
 shares, and then its answer's. A step costs a few array operations, however many sequences run.
@@ -17,10 +17,10 @@ Longs = NDArray[np.int64]
 
 
 class BlockTables:
-    """Seat 0 and block 0 are never given out. The rows that pad a batch read and write there."""
+    """Allocates KV cache blocks to sequences. Seat 0 and block 0 are reserved for the rows that pad a batch."""
 
     def __init__(self, blocks: int, seats: int, longest: int) -> None:
-        """Gives out `blocks` blocks to at most `seats` sequences, each of at most `longest` tokens."""
+        """Manages `blocks` blocks for at most `seats` sequences, each of at most `longest` tokens."""
         self.tables = np.zeros((seats + 1, min(blocks, blocks_for(longest) + 1)), np.int32)
         self._blocks = blocks
         self.clear()
@@ -29,15 +29,15 @@ class BlockTables:
         self._free_blocks = list(range(self._blocks, 0, -1))
         self._free_seats = list(range(len(self.tables) - 1, 0, -1))
         self._prompts, self._answers = np.zeros((2, len(self.tables)), np.int64)  # their lengths, by seat
-        self._sharers: Counter[int] = Counter()  # of a prompt, by its first block
+        self._sharers: Counter[int] = Counter()  # how many sequences use a prompt, by its first block
 
     @property
     def spare(self) -> int:
-        """The blocks that will be free once every running sequence has taken its next token."""
+        """The number of blocks that will be free once every running sequence has taken its next token."""
         return len(self._free_blocks) - int(np.count_nonzero((self._prompts > 0) & (self._answers % BLOCK == 0)))
 
     def start(self, trees: Sequence[PromptTree]) -> tuple[list[int], Longs]:
-        """Seats each branch. Returns the seats, and the slots of the trees' tokens in the order of a `Pack`."""
+        """Allocates a seat and blocks to each branch. Returns the seats, and each token's slot in `Pack` order."""
         seats, slots = [], []
         for tree in trees:
             shared = self._take(blocks_for(len(tree.prompt)))
@@ -52,7 +52,7 @@ class BlockTables:
         return seats, np.concatenate(slots)
 
     def extend(self, seats: Longs) -> tuple[Longs, Longs]:
-        """Makes room for one more token at each seat.
+        """Allocates a cache slot for one more token of each sequence in `seats`.
 
         Returns the new tokens' positions, their prompts' lengths and their slots, as [3, seats]. Also returns the
         entries of `tables` that changed, as their flat indices and their values: [2, changes].

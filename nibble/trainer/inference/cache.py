@@ -25,9 +25,9 @@ def blocks_for(tokens: int) -> int:
 
 @dataclass(eq=False)
 class Span:
-    """The cached tokens of one prompt or one answer."""
+    """The place in the KV cache of the tokens of one prompt or one answer."""
 
-    shared: bool
+    shared: bool  # true for a prompt, which its whole group reads
     first: int = 0  # the position of its first token
     length: int = 0
     blocks: list[int] = field(default_factory=list)
@@ -48,7 +48,7 @@ class PagedCache:
         self._owners, self._bottom, self._top = {}, 0, self.blocks
 
     def grow(self, span: Span, tokens: int) -> list[int]:
-        """Makes room for more tokens, and returns their slots."""
+        """Lengthens a span by this many tokens. Returns their slots: a block's number times `BLOCK`, plus an offset."""
         start, span.length = span.length, span.length + tokens
         while len(span.blocks) < blocks_for(span.length):
             assert self.free > 0, "the engine preempts before the cache is full"
@@ -62,7 +62,7 @@ class PagedCache:
         return [span.blocks[token // BLOCK] * BLOCK + token % BLOCK for token in range(start, span.length)]
 
     def release(self, span: Span) -> None:
-        """Frees a span. The block at the edge of its side moves into each hole."""
+        """Frees a span's blocks. Each hole is filled with the last block of its side, so that no side has gaps."""
         while span.blocks:
             hole = span.blocks.pop()
             if span.shared:
@@ -80,13 +80,13 @@ class PagedCache:
         return flat // BLOCK, flat % BLOCK
 
     def write(self, layer: int, address: tuple[Tensor, Tensor], keys: Tensor, values: Tensor) -> None:
-        """Keys and values are [tokens, kv heads, dim]."""
+        """Stores one layer's keys and values [tokens, kv heads, dim] at the blocks and offsets in `address`."""
         blocks, offsets = address
         self._pool[0, layer][blocks, :, offsets] = keys.float()
         self._pool[1, layer][blocks, :, offsets] = values.float()
 
     def reader(self, sequences: Sequence[tuple[Span, Span]]) -> "CacheReader":
-        """For one decoding step of these (prompt, answer) pairs, which are all that the cache holds."""
+        """Returns a reader for one decoding step. `sequences` must list every cached (prompt, answer) pair."""
         rows: dict[Span, list[int]] = {}
         for row, spans in enumerate(sequences):
             for span in spans:
@@ -110,13 +110,15 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class _Side:
+    """One end of the pool: the blocks of all prompts, or those of all answers."""
+
     pool: Tensor  # [2, layers, blocks, kv heads, BLOCK, dim]
     readers: Tensor  # [blocks, readers]: the sequences that attend to each block
     bias: Tensor  # [blocks, 1, 1, BLOCK]: minus infinity on empty slots
     distances: Tensor  # [blocks, readers]: from the block's first token to the reader's query
 
     def attend(self, layer: Layer, queries: Tensor) -> tuple[Tensor, Tensor]:
-        """For each block and reader: attention within the block, and the log of its softmax's denominator.
+        """Returns, for each block and reader, attention within that block and the log of its softmax's denominator.
 
         `queries` is [sequences + 1, kv heads, heads per kv head, dim].
         """
@@ -146,7 +148,7 @@ class CacheReader:
         self._rows = torch.cat([side.readers.flatten() for side in sides])
 
     def attend(self, layer: Layer, queries: Tensor, kv_heads: int) -> Tensor:
-        """[sequences, heads, dim], from queries of the same shape."""
+        """Returns attention over the cache [sequences, heads, dim], for one query of each sequence in that shape."""
         count, heads, dim = queries.shape
         padded = torch.cat([queries, queries[:1]]).mul_(layer.scale).view(count + 1, kv_heads, -1, dim)
         parts = [side.attend(layer, padded) for side in self._sides]

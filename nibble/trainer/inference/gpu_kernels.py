@@ -12,10 +12,10 @@ from torch import Tensor
 
 from nibble.trainer.models.attention import Layer
 
-_PROGRAMS = 2048  # that attention aims to start, which is several for each multiprocessor
+_PROGRAMS = 2048  # how many kernel instances attention aims to start: several for each multiprocessor
 _FEWEST_SPLITS, _MOST_SPLITS = 4, 64
 _SHORTEST_SPLIT = 256  # tokens; a shorter one costs more to start and to merge than to read
-_TILE_BYTES = 16384  # of keys, read in one turn of the inner loop
+_TILE_BYTES = 16384  # the size of the keys that one turn of the inner loop reads
 _WARPS, _STAGES = 4, 3
 _NO_WINDOW = 2**30
 
@@ -35,10 +35,10 @@ def store(pool: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
 def attend(
     layer: Layer, queries: Tensor, pool: Tensor, tables: Tensor, seats: Tensor, prompts: Tensor, positions: Tensor
 ) -> Tensor:
-    """Attends with one query [sequences, heads, dim] for each sequence, whose own key is in the pool already.
+    """Returns attention [sequences, heads, dim] for queries of that shape, whose own keys are in the pool already.
 
-    A sequence's row in `tables` is its seat. That row lists its prompt's blocks, then its answer's, so an answer
-    begins in a new block. `prompts` are the prompts' lengths, and `positions` the queries' places.
+    `seats` gives each sequence's row in `tables`. That row lists the prompt's blocks and then the answer's, so an
+    answer begins in a new block. `prompts` holds the prompts' lengths, and `positions` the queries' positions.
     """
     (count, heads, dim), (_, _, kv_heads, block, _) = queries.shape, pool.shape
     splits = min(max(triton.next_power_of_2(_PROGRAMS // (count * kv_heads)), _FEWEST_SPLITS), _MOST_SPLITS)
@@ -107,7 +107,7 @@ def _attend(
     block: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Attends to one split of one sequence, with the `fan` heads that share one KV head.
+    """Computes attention over one split of one sequence, for the `fan` query heads that share one KV head.
 
     Writes the result and the log of its softmax's denominator. `tall` and `wide` are `fan` and `dim`, padded.
     """

@@ -12,7 +12,7 @@ from nibble.trainer.inference import gpu_kernels
 from nibble.trainer.inference.block_tables import BlockTables
 from nibble.trainer.inference.cache import BLOCK
 from nibble.trainer.inference.runners import (
-    Key,
+    AnswerKey,
     blocks_to_start,
     cache_shape,
     copy_parameters,
@@ -31,20 +31,20 @@ _GRAPH_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 896)
 
 class GpuRunner:
     def __init__(self, model: Any, blocks: int, most_running: int, longest: int) -> None:
-        """Takes over `model`. Runs at most `most_running` sequences, each of at most `longest` tokens."""
+        """Changes `model` in place. Runs at most `most_running` sequences, each of at most `longest` tokens."""
         prepare(model)
         self.model, self._device = model, model.device
         layers, heads, dim = cache_shape(model)
         self._pool = torch.empty(layers, 2, blocks + 1, heads, BLOCK, dim, dtype=model.dtype, device=self._device)
         self._blocks = BlockTables(blocks, most_running, longest)
         self._tables = to_device(self._blocks.tables, self._device)
-        self._seats: dict[Key, int] = {}
+        self._seats: dict[AnswerKey, int] = {}
         self._sizes = [*(rows for rows in _GRAPH_ROWS if rows < most_running), most_running]
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}  # each with its input and output
 
     @torch.no_grad()
     def capture(self) -> None:
-        """Records a decoding step for each batch size. After this, weights may change only in place."""
+        """Records a CUDA graph of a decoding step for each batch size. Afterwards, weights may change only in place."""
         memory = torch.cuda.graph_pool_handle()
         for rows in reversed(self._sizes):  # the largest first, so that the others fit in its memory
             step, graph = torch.zeros(5, rows, dtype=torch.int64, device=self._device), torch.cuda.CUDAGraph()
@@ -56,14 +56,14 @@ class GpuRunner:
     def fits(self, trees: Sequence[PromptTree]) -> bool:
         return blocks_to_start(trees) <= self._blocks.spare
 
-    def start(self, trees: Sequence[PromptTree], keys: Sequence[Key]) -> Tensor:
+    def start(self, trees: Sequence[PromptTree], keys: Sequence[AnswerKey]) -> Tensor:
         seats, places = self._blocks.start(trees)
         self._seats.update(zip(keys, seats, strict=True))
         self._tables[seats] = to_device(self._blocks.tables[seats], self._device)
         slots = to_device(places, self._device)
         return prefill(self.model, trees, lambda layer, *new: gpu_kernels.store(self._pool[layer], slots, *new))
 
-    def extend(self, keys: Sequence[Key], tokens: Sequence[int]) -> Tensor:
+    def extend(self, keys: Sequence[AnswerKey], tokens: Sequence[int]) -> Tensor:
         count = len(keys)
         rows = self._sizes[bisect.bisect_left(self._sizes, count)]
         step = np.zeros((5, rows), np.int64)
@@ -81,7 +81,7 @@ class GpuRunner:
         logits: Tensor = self.model.lm_head(hidden[:count])
         return logits
 
-    def release(self, key: Key) -> None:
+    def release(self, key: AnswerKey) -> None:
         self._blocks.release(self._seats.pop(key))
 
     def clear(self) -> None:
@@ -95,7 +95,7 @@ class GpuRunner:
         copy_parameters(self.model, weights)
 
     def _decode(self, step: Tensor) -> Tensor:
-        """Returns the hidden state [rows, width] after one more token of each sequence."""
+        """Returns hidden states [rows, width] after one more token of each sequence. `step` is [5, rows]."""
         tokens, seats, positions, prompts, slots = step
 
         def attend(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

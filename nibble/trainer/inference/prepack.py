@@ -1,6 +1,7 @@
-"""Keeps a frozen model's matrices in oneDNN's own layout, which a plain product would build again on each call.
+"""Speeds up decoding on the CPU by keeping the model's weight matrices in oneDNN's own memory layout.
 
-With the few rows of a decoding step, that copy costs as much as the product.
+A plain matrix product converts the weight on every call. With the few rows of a decoding step, that conversion costs as
+much as the product.
 """
 
 from collections.abc import Mapping
@@ -28,7 +29,7 @@ class PrepackedLinear(nn.Module):
 
 
 def prepack(model: Any) -> list[PrepackedLinear]:
-    """Replaces the model's linear layers, where oneDNN can run them, and returns the new ones."""
+    """Replaces the model's linear layers with prepacked ones, and returns those: none if oneDNN cannot run them."""
     if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return []
     if model.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():

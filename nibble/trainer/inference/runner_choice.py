@@ -9,7 +9,7 @@ from nibble.trainer.placement.memory import MOST_RUNNING
 
 
 def unpaged_reason(config: Any) -> str | None:
-    """Says why this model must generate with transformers' own cache. Returns None when nibble's will do."""
+    """Returns why this model cannot use nibble's paged KV cache, or None if it can."""
     recurrent = "this model's recurrent layers keep a state that nibble's cache cannot hold"
     return slow_path_reason(config) or (recurrent if is_recurrent(config) else None)
 

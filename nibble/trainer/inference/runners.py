@@ -1,4 +1,4 @@
-"""Computes next-token logits for the engine: the fast way over a paged cache, or through plain transformers."""
+"""Runners compute next-token logits for the torch engine, with nibble's paged KV cache or with transformers' own."""
 
 import inspect
 from collections import defaultdict
@@ -19,29 +19,31 @@ from nibble.trainer.models.families import body_of
 from nibble.trainer.models.hardware import to_device
 from nibble.trainer.models.packing import Pack, PromptTree
 
-Key = tuple[int, int]  # a sequence: its group, and its index there
+AnswerKey = tuple[int, int]  # identifies an answer: its request's id, and its index in that request
 
 
 class Runner(Protocol):
+    """Runs the model's forward passes, and holds the KV cache of the sequences that are being generated."""
+
     def fits(self, trees: Sequence[PromptTree]) -> bool:
-        """Whether the running sequences can take their next step, and these can start too."""
+        """Returns whether the cache has room for these prompts and for every running sequence's next token."""
 
-    def start(self, trees: Sequence[PromptTree], keys: Sequence[Key]) -> Tensor:
-        """Caches the trees. Returns the logits after each branch, [keys, vocabulary]."""
+    def start(self, trees: Sequence[PromptTree], keys: Sequence[AnswerKey]) -> Tensor:
+        """Starts a sequence for each branch of the trees. Returns their next-token logits [keys, vocabulary]."""
 
-    def extend(self, keys: Sequence[Key], tokens: Sequence[int]) -> Tensor:
-        """Gives every running sequence one more token. Returns the logits after it, [keys, vocabulary]."""
+    def extend(self, keys: Sequence[AnswerKey], tokens: Sequence[int]) -> Tensor:
+        """Appends one token to every running sequence. Returns their next-token logits [keys, vocabulary]."""
 
-    def release(self, key: Key) -> None: ...
+    def release(self, key: AnswerKey) -> None: ...
 
     def clear(self) -> None:
-        """Releases everything, even after a call that failed halfway."""
+        """Frees the cache of every sequence, even after a call that failed halfway."""
 
     def score(self, tokens: Ints) -> Tensor:
-        """The logits after each token of one sequence, which is not cached: [tokens, vocabulary]."""
+        """Returns the logits [tokens, vocabulary] after each token of one sequence, without using the cache."""
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        """Takes new weights, and leaves what is cached as it is."""
+        """Copies new weights into the model, by parameter name. The KV cache stays as it is."""
 
 
 def block_bytes(model: Any) -> int:
@@ -56,7 +58,7 @@ def cache_shape(model: Any) -> tuple[int, int, int]:
 
 
 def blocks_to_start(trees: Sequence[PromptTree]) -> int:
-    """Counts each branch with its next token, or it could be preempted before it has made one."""
+    """Returns the cache blocks needed to start these trees and give each branch one more token."""
     return sum(blocks_for(len(t.prompt)) + sum(blocks_for(len(b) + 1) for b in t.branches) for t in trees)
 
 
@@ -67,7 +69,10 @@ def copy_parameters(model: Any, weights: Mapping[str, Tensor]) -> None:
 
 
 def prefill(model: Any, trees: Sequence[PromptTree], store: Callable[[int, Tensor, Tensor], None]) -> Tensor:
-    """Returns the logits after each branch. `store` is given each layer's number, keys and values."""
+    """Runs the model over whole trees, and returns the logits [branches, vocabulary] after each branch.
+
+    `store` is called with each layer's index, keys and values, to put them in the cache.
+    """
     pack = Pack(trees, model.device)
 
     def attend(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -81,28 +86,28 @@ def prefill(model: Any, trees: Sequence[PromptTree], store: Callable[[int, Tenso
 
 
 def score_packed(model: Any, tokens: Ints) -> Tensor:
-    """Returns a prepared model's logits after each token of one sequence."""
+    """Returns the logits [tokens, vocabulary] after each token of one sequence, for a model that can be packed."""
     pack = Pack([PromptTree(tokens, [])], model.device)
     logits: Tensor = model.lm_head(hidden_states(model, pack.tokens, pack.positions, pack.attend))
     return logits
 
 
 class PagedRunner:
-    """The runner on the CPU, for a model that can be packed. It takes over the model."""
+    """The `Runner` on the CPU, for a model that can use the paged KV cache. It changes the model in place."""
 
     def __init__(self, model: Any, blocks: int) -> None:
         prepare(model)
         self.model = model
         self._cache = PagedCache(blocks, *cache_shape(model))
         self._prepacked = prepack(model)
-        self._spans: dict[Key, tuple[Span, Span]] = {}
+        self._spans: dict[AnswerKey, tuple[Span, Span]] = {}
         self._sharers: dict[Span, int] = {}
 
     def fits(self, trees: Sequence[PromptTree]) -> bool:
         growing = sum(answer.length % BLOCK == 0 for _, answer in self._spans.values())
         return growing + blocks_to_start(trees) <= self._cache.free
 
-    def start(self, trees: Sequence[PromptTree], keys: Sequence[Key]) -> Tensor:
+    def start(self, trees: Sequence[PromptTree], keys: Sequence[AnswerKey]) -> Tensor:
         slots, unassigned = [], iter(keys)
         for tree in trees:
             prompt = Span(shared=True)
@@ -115,7 +120,7 @@ class PagedRunner:
         address = self._cache.address(slots)
         return prefill(self.model, trees, lambda layer, *new: self._cache.write(layer, address, *new))
 
-    def extend(self, keys: Sequence[Key], tokens: Sequence[int]) -> Tensor:
+    def extend(self, keys: Sequence[AnswerKey], tokens: Sequence[int]) -> Tensor:
         spans = [self._spans[key] for key in keys]
         positions = [prompt.length + answer.length for prompt, answer in spans]
         address = self._cache.address([self._cache.grow(answer, 1)[0] for _, answer in spans])
@@ -129,7 +134,7 @@ class PagedRunner:
         logits: Tensor = self.model.lm_head(hidden_states(self.model, ids, places, attend))
         return logits
 
-    def release(self, key: Key) -> None:
+    def release(self, key: AnswerKey) -> None:
         prompt, answer = self._spans.pop(key)
         self._cache.release(answer)
         self._sharers[prompt] -= 1
@@ -152,18 +157,18 @@ class PagedRunner:
 
 @dataclass(eq=False)
 class _Cohort:
-    """Sequences of one length that started together, and so need no padding."""
+    """Sequences of equal length that started together, so that they run as one batch with no padding."""
 
-    keys: list[Key]
+    keys: list[AnswerKey]
     cache: Any = None
 
 
 class PlainRunner:
-    """Any causal model of transformers, with that model's own cache. A finished row idles until its cohort ends."""
+    """The `Runner` for any causal model, with transformers' own cache. A batch is freed when all its rows end."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self._cohorts: dict[Key, _Cohort] = {}
+        self._cohorts: dict[AnswerKey, _Cohort] = {}
         # transformers renamed this between 5.17 and 5.27, and a state-space model has a name of its own.
         taken = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in taken), "past_key_values")
@@ -171,26 +176,26 @@ class PlainRunner:
     def fits(self, trees: Sequence[PromptTree]) -> bool:
         return True
 
-    def start(self, trees: Sequence[PromptTree], keys: Sequence[Key]) -> Tensor:
+    def start(self, trees: Sequence[PromptTree], keys: Sequence[AnswerKey]) -> Tensor:
         sequences = (np.concatenate([tree.prompt, branch]).tolist() for tree in trees for branch in tree.branches)
-        by_length: defaultdict[int, dict[Key, list[int]]] = defaultdict(dict)
+        by_length: defaultdict[int, dict[AnswerKey, list[int]]] = defaultdict(dict)
         for key, tokens in zip(keys, sequences, strict=True):
             by_length[len(tokens)][key] = tokens
-        logits: dict[Key, Tensor] = {}
+        logits: dict[AnswerKey, Tensor] = {}
         for members in by_length.values():
             cohort = _Cohort(list(members))
             self._cohorts.update(dict.fromkeys(members, cohort))
             logits |= self._feed(cohort, list(members.values()))
         return torch.stack([logits[key] for key in keys])
 
-    def extend(self, keys: Sequence[Key], tokens: Sequence[int]) -> Tensor:
+    def extend(self, keys: Sequence[AnswerKey], tokens: Sequence[int]) -> Tensor:
         given = dict(zip(keys, tokens, strict=True))
-        logits: dict[Key, Tensor] = {}
+        logits: dict[AnswerKey, Tensor] = {}
         for cohort in dict.fromkeys(self._cohorts[key] for key in keys):
             logits |= self._feed(cohort, [[given.get(key, 0)] for key in cohort.keys])
         return torch.stack([logits[key] for key in keys])
 
-    def release(self, key: Key) -> None:
+    def release(self, key: AnswerKey) -> None:
         del self._cohorts[key]
 
     def clear(self) -> None:
@@ -204,7 +209,7 @@ class PlainRunner:
     def load(self, weights: Mapping[str, Tensor]) -> None:
         copy_parameters(self.model, weights)
 
-    def _feed(self, cohort: _Cohort, tokens: list[list[int]]) -> dict[Key, Tensor]:
+    def _feed(self, cohort: _Cohort, tokens: list[list[int]]) -> dict[AnswerKey, Tensor]:
         ids = torch.tensor(tokens, device=self.model.device)
         output = self.model(input_ids=ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cohort.cache})
         cohort.cache = output[self._cache_name]

@@ -1,4 +1,4 @@
-"""Draws the next token of each sequence."""
+"""Samples the next token of each sequence from its logits."""
 
 from typing import NamedTuple
 
@@ -11,29 +11,30 @@ from nibble.trainer.models.hardware import to_device
 from nibble.trainer.models.logprobs import rows_at_once, scaled_logits
 
 
-class Draw(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     logprob: float  # under the distribution that it was drawn from; NaN when the logits were not finite
-    kept: Ints | None
+    kept: Ints | None  # with top_p below 1, the ids that the token was drawn from
 
 
-def sample(logits: Tensor, uniforms: Floats, temperature: float, top_p: float) -> list[Draw]:
-    """Inverts each row's distribution at its own uniform number, so a draw depends on no other row.
+def sample(logits: Tensor, uniforms: Floats, temperature: float, top_p: float) -> list[SampledToken]:
+    """Samples one token for each row of `logits` [sequences, vocabulary], given a uniform random number for each.
 
-    `logits` is [sequences, vocabulary]. On the CPU this is also many times faster than `torch.multinomial`.
+    Each row's cumulative distribution is inverted at its own number, so a token depends on no other row. On the CPU
+    this is also many times faster than `torch.multinomial`.
     """
     numbers = to_device(uniforms, logits.device)
     if logits.is_cuda and top_p == 1:
         from nibble.trainer.models import logit_kernels
 
         tokens, logprobs = logit_kernels.draw(logits, numbers, temperature).tolist()
-        return [Draw(int(token), logprob, None) for token, logprob in zip(tokens, logprobs, strict=True)]
+        return [SampledToken(int(token), logprob, None) for token, logprob in zip(tokens, logprobs, strict=True)]
     size = rows_at_once(logits)
     pieces = zip(logits.split(size), numbers.split(size), strict=True)
     return [draw for piece, own in pieces for draw in _sample(piece, own, temperature, top_p)]
 
 
-def _sample(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> list[Draw]:
+def _sample(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> list[SampledToken]:
     probabilities = scaled_logits(logits, temperature, None).softmax(-1)
     kept: list[Ints | None] = [None] * len(logits)
     if top_p < 1:
@@ -53,4 +54,4 @@ def _sample(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) 
         tokens = torch.where(chosen > 0, tokens, probabilities.argmax(-1, keepdim=True))
         chosen = probabilities.gather(1, tokens)
     logprobs = (chosen / total).log_()
-    return [Draw(*fields) for fields in zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), kept, strict=True)]
+    return [SampledToken(*fields) for fields in zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), kept, strict=True)]

@@ -11,18 +11,17 @@ import torch
 from torch import Tensor
 
 from nibble.config.settings import Cache, Sampling
-from nibble.trainer.inference.runners import Key, Runner
-from nibble.trainer.inference.sampling import Draw, sample
+from nibble.trainer.inference.runners import AnswerKey, Runner
+from nibble.trainer.inference.sampling import SampledToken, sample
 from nibble.trainer.messages import Answer, Floats, GenerationRequest, Ints
 from nibble.trainer.models.logprobs import chosen_logprobs
 from nibble.trainer.models.packing import PromptTree
-
-_PREFILL_TOKENS = 2048  # started in one step, which bounds its memory and how long running answers wait
+from nibble.trainer.placement.memory import PREFILL_TOKENS
 
 
 @dataclass(eq=False)
 class _Sequence:
-    key: Key
+    key: AnswerKey
     prompt: Ints
     random: np.random.Generator
     limit: int
@@ -45,6 +44,8 @@ class _Sequence:
 
 
 class TorchEngine:
+    """Generates answers. Queue requests with `add`, and call `step` for as long as it is `busy`."""
+
     def __init__(
         self, runner: Runner, sampling: Sampling, cache: Cache, stop_tokens: frozenset[int], max_running: int
     ) -> None:
@@ -61,9 +62,9 @@ class TorchEngine:
         return bool(self._running or self._waiting)
 
     def add(self, request: GenerationRequest) -> None:
-        usual = self._sampling
-        limit = request.max_new_tokens or usual.max_new_tokens
-        sampling = (request.temperature or usual.temperature, request.top_p or usual.top_p)
+        defaults = self._sampling
+        limit = request.max_new_tokens or defaults.max_new_tokens
+        sampling = (request.temperature or defaults.temperature, request.top_p or defaults.top_p)
         new = [
             _Sequence((request.id, index), request.prompt, np.random.default_rng(seed), limit, sampling, request.stream)
             for index, seed in enumerate(request.seeds)
@@ -71,7 +72,7 @@ class TorchEngine:
         self._waiting.extendleft(reversed(new)) if request.urgent else self._waiting.extend(new)
 
     def load(self, weights: Mapping[str, Tensor] | None, version: int) -> None:
-        """Unfinished answers go on under the new weights. With None, the model has been changed in another way."""
+        """Switches to new weights, under which unfinished answers go on. With None, only the version changes."""
         if weights is not None:
             self._runner.load(weights)
         self.version = version
@@ -80,14 +81,14 @@ class TorchEngine:
 
     @torch.no_grad()
     def probe(self, tokens: Ints) -> Floats:
-        """The log-probabilities of a fixed sequence after its first token, with nothing cached."""
+        """Returns the log-probabilities [tokens - 1] of a sequence after its first token, with nothing cached."""
         logits = self._runner.score(tokens[:-1])
         targets = torch.from_numpy(tokens[1:]).long().to(logits.device)
         return chosen_logprobs(logits, targets, 1.0, None).cpu().numpy()
 
     @property
     def running(self) -> int:
-        """How many answers get a token at each step."""
+        """The number of answers that get a token at each step."""
         return len(self._running)
 
     def take_streamed(self) -> list[Answer]:
@@ -104,19 +105,20 @@ class TorchEngine:
         count, self.preemptions = self.preemptions, 0
         return count
 
-    def cancel(self, key: Key) -> Answer | None:
-        """Takes one unfinished answer out."""
+    def cancel(self, key: AnswerKey) -> Answer | None:
+        """Ends one answer now, and returns it as far as it has got. Returns None if it has already ended."""
         for sequence in [*self._running, *self._waiting]:
-            if sequence.key == key and sequence in self._running:
-                self._running.remove(sequence)
-                self._runner.release(key)
-                return sequence.answer()
             if sequence.key == key:
-                self._waiting.remove(sequence)
+                if sequence in self._running:
+                    self._running.remove(sequence)
+                    self._runner.release(key)
+                else:
+                    self._waiting.remove(sequence)
                 return sequence.answer()
         return None
 
     def abort(self) -> list[Answer]:
+        """Ends every running and waiting answer now, and returns each as far as it has got."""
         while self._running:
             self._preempt()
         answers = [sequence.answer() for sequence in self._waiting]
@@ -125,7 +127,7 @@ class TorchEngine:
 
     @torch.no_grad()
     def step(self) -> list[Answer]:
-        """Starts waiting answers if there is room, else gives each running one a token. Returns those that ended."""
+        """Starts waiting answers if there is room, or else extends the running ones. Returns those that ended."""
         if groups := self._admit():
             batch = [sequence for group in groups for sequence in group]
             self._running += batch
@@ -139,8 +141,8 @@ class TorchEngine:
                 return []
             logits = self._runner.extend([s.key for s in batch], [s.drawn[-1] for s in batch])
         uniforms = np.array([s.random.random(dtype=np.float32) for s in batch], np.float32)
-        draws = _draw(logits, uniforms, [sequence.temperature_and_top_p for sequence in batch])
-        ended = {s: answer for s, draw in zip(batch, draws, strict=True) if (answer := self._append(s, draw))}
+        sampled = _sample_rows(logits, uniforms, [sequence.temperature_and_top_p for sequence in batch])
+        ended = {s: answer for s, draw in zip(batch, sampled, strict=True) if (answer := self._append(s, draw))}
         for sequence in ended:
             self._runner.release(sequence.key)
         if ended:
@@ -148,14 +150,14 @@ class TorchEngine:
         return list(ended.values())
 
     def shrink(self) -> int:
-        """After a step ran out of memory. Gives how many answers may now run at once: 0 if not even one can."""
+        """Halves the batch after a step ran out of memory. Returns the new limit, or 0 if one answer was too many."""
         self._max_running = min(self._max_running, len(self._running)) // 2
         self._waiting.extendleft(reversed(self._running))
         self._running = []
         self._runner.clear()
         return self._max_running
 
-    def _append(self, sequence: _Sequence, draw: Draw) -> Answer | None:
+    def _append(self, sequence: _Sequence, draw: SampledToken) -> Answer | None:
         if not math.isfinite(draw.logprob):
             return sequence.answer(error="the model's logits are not finite")
         sequence.drawn.append(draw.token)
@@ -169,11 +171,11 @@ class TorchEngine:
         return None
 
     def _admit(self) -> list[list[_Sequence]]:
-        """Takes waiting sequences in order. Those that share a prompt wait until they can start together."""
+        """Removes from the queue the sequences that can start now, and returns them grouped by prompt."""
         groups: list[list[_Sequence]] = []
         trees: list[PromptTree] = []
         room = self._max_running - len(self._running)
-        while self._waiting and sum(tree.size for tree in trees) < _PREFILL_TOKENS:
+        while self._waiting and sum(tree.size for tree in trees) < PREFILL_TOKENS:
             group = self._next_group()
             alone = not groups and not self._running  # nothing will end and make room, so start what fits
             while group and not (len(group) <= room and self._runner.fits([*trees, _tree(group)])):
@@ -196,21 +198,21 @@ class TorchEngine:
         return group
 
     def _preempt(self) -> None:
-        """The youngest answer gives up its cache, and later computes it again from its tokens."""
+        """Frees the cache of the youngest running answer, and puts that answer first in the queue."""
         sequence = self._running.pop()
         self._runner.release(sequence.key)
         self._waiting.appendleft(sequence)
 
 
-def _draw(logits: Tensor, uniforms: Floats, settings: Sequence[tuple[float, float]]) -> list[Draw]:
+def _sample_rows(logits: Tensor, uniforms: Floats, settings: Sequence[tuple[float, float]]) -> list[SampledToken]:
     """Samples a token for each row of `logits`, with that row's own temperature and top_p."""
     if len(set(settings)) == 1:
         return sample(logits, uniforms, *settings[0])
-    draws: dict[int, Draw] = {}
+    sampled: dict[int, SampledToken] = {}
     for shared in set(settings):
         rows = [row for row, own in enumerate(settings) if own == shared]
-        draws |= zip(rows, sample(logits[rows], uniforms[rows], *shared), strict=True)
-    return [draws[row] for row in range(len(settings))]
+        sampled |= zip(rows, sample(logits[rows], uniforms[rows], *shared), strict=True)
+    return [sampled[row] for row in range(len(settings))]
 
 
 def _tree(group: Sequence[_Sequence]) -> PromptTree:

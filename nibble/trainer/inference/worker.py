@@ -21,6 +21,7 @@ from nibble.trainer.worker_process import Heartbeat
 
 
 def main(connection: Connection) -> None:
+    """Runs a torch engine until the orchestrator closes the connection."""
     with torch_worker_process(connection) as (setup, device, dtype, cores):
         model = load_model(setup.model, dtype).to(device)
         shared = {} if setup.weights_fd is None else SharedWeights(setup.weights_fd, model, dtype).tensors
@@ -30,9 +31,9 @@ def main(connection: Connection) -> None:
         report_progress = Heartbeat(connection.send, setup)
         while True:
             if not engine.busy:
-                cores.rest()
+                cores.mark_idle()
             if engine.busy and not connection.poll():
-                cores.work()
+                cores.mark_busy()
                 _step(engine, connection)
                 report_progress()
                 continue
@@ -41,7 +42,7 @@ def main(connection: Connection) -> None:
                     for request in requests:
                         engine.add(request)
                 case m.LoadWeights(version, weights):
-                    cores.work()
+                    cores.mark_busy()
                     if isinstance(engine, AdapterEngines):
                         assert isinstance(weights, Path)
                         engine.load_adapters(weights, version)
@@ -59,7 +60,7 @@ def main(connection: Connection) -> None:
 
 
 def _step(engine: TorchEngine | AdapterEngines, connection: Connection) -> None:
-    """Decodes one step and sends what it produced. If memory runs out, fewer answers run at once from then on."""
+    """Decodes one step and sends the results. If memory runs out, fewer answers run at once from then on."""
     try:
         ended = engine.step()
     except (RuntimeError, MemoryError) as error:
@@ -72,17 +73,20 @@ def _step(engine: TorchEngine | AdapterEngines, connection: Connection) -> None:
             connection.send(m.Generated(ended))
         return
     free_memory()  # outside the `except` block, whose traceback would keep the tensors alive
-    connection.send(m.Notice("out_of_memory", f"the engine computes its answers again, {room} at a time"))
+    connection.send(
+        m.Notice("out_of_memory", f"the engine ran out of memory, and goes on with {room} answers at a time")
+    )
 
 
 def _make_engine(model: Any, setup: m.WorkerSetup) -> TorchEngine | AdapterEngines:
     settings, most_running = setup.settings, MOST_RUNNING[bool(setup.gpus)]
 
-    def one() -> TorchEngine:
+    def new_engine() -> TorchEngine:
         runner = _make_runner(model, setup)
         return TorchEngine(runner, settings.sampling, settings.cache, setup.stop_tokens, most_running)
 
-    return AdapterEngines(model, {name: one() for name in setup.adapters}, settings.lora) if setup.adapters else one()
+    engines = {name: new_engine() for name in setup.adapters}
+    return AdapterEngines(model, engines, settings.lora) if engines else new_engine()
 
 
 def _make_runner(model: Any, setup: m.WorkerSetup) -> Runner:

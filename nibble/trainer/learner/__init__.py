@@ -1,1 +1,1 @@
-"""The process, or several, that turns graded answers into new weights."""
+"""The learner: one process, or one for each GPU, that turns graded answers into new weights."""

@@ -1,4 +1,4 @@
-"""LoRA, through peft. The torch engine is sent merged weights, and vLLM the adapter."""
+"""Trains a LoRA adapter through peft, and exports it alone or merged into the model's weights."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _NAME = "default"
 
 class Adapter:
     def __init__(self, model: Any, settings: Lora, seed: int) -> None:
-        """Changes `model` in place, and freezes its own weights."""
+        """Adds a new LoRA adapter to `model` in place, and freezes the model's own weights."""
         import peft
 
         assert settings.rank is not None
@@ -32,27 +32,26 @@ class Adapter:
         self._model, self._peft = model, peft.get_peft_model(model, config).eval()
         self._layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
 
-    def off(self) -> contextlib.AbstractContextManager[Any]:
-        """The starting model, at the cost of no second copy."""
+    def disabled(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context in which the model computes without its adapter, as the starting model did."""
         context: contextlib.AbstractContextManager[Any] = self._peft.disable_adapter()
         return context
 
     def merged(self, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
-        """The plain model's parameters, one at a time. Call it with the exact weights in place."""
+        """Yields the base model's parameters by name, with the adapter added in. Call it inside `using_masters`."""
         for name, parameter in self._model.named_parameters():
             path, adapted, kind = name.partition(".base_layer.")
             if adapted and kind == "weight":
                 layer = self._layers[path]
                 up, down = (ranks.whole(part[_NAME].weight) for part in (layer.lora_B, layer.lora_A))
                 change = up @ down * layer.scaling[_NAME]
-                yield (
-                    f"{path}.weight",
-                    ranks.whole(parameter).float() + (change.T if layer.fan_in_fan_out else change),
-                )
+                change = change.T if layer.fan_in_fan_out else change
+                yield f"{path}.weight", ranks.whole(parameter).float() + change
             elif ".lora_" not in name:
                 yield name.replace(".base_layer.", "."), ranks.whole(parameter)
 
     def save(self, folder: Path, ranks: Ranks, *, merged: bool) -> None:
+        """Saves the adapter in peft's format, and with `merged` also the merged model in a subfolder of that name."""
         own = {name: ranks.whole(p).cpu() for name, p in self._peft.named_parameters() if ".lora_" in name}
         if ranks.leader:
             self._peft.save_pretrained(str(folder), state_dict=own, save_embedding_layers=False)
@@ -61,8 +60,9 @@ class Adapter:
 
 
 def _linear_layers(model: Any, wanted: list[str] | None) -> list[str]:
-    """By their whole names. Given "all-linear" or a short name, peft would also adapt a mixture's fused experts,
-    whose changes `merged` does not know how to add. A multimodal model's frozen towers are left out.
+    """Returns the full names of the text model's linear layers to adapt. Raises `NibbleError` for an unknown one.
+
+    Given "all-linear" or a short name, peft would also adapt fused experts, which `Adapter.merged` cannot merge.
     """
     head = model.get_output_embeddings()
     linear = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}

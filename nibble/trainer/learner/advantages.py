@@ -1,4 +1,4 @@
-"""How much better each answer is than its group, or each token than the critic expected."""
+"""Computes advantages: how much better an answer is than its group, or a token than the critic expected."""
 
 import math
 import statistics
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from nibble.core.errors import RunError
 
-_TIE = 1e-12  # rewards that differ by less than this share of their size differ by rounding alone
+_TIE = 1e-12  # rewards that differ by less than this fraction of their size differ by rounding alone
 
 
 def is_tie(rewards: Sequence[float | None]) -> bool:
+    """Returns whether the rewards that are not None are all equal, up to rounding."""
     valid = [reward for reward in rewards if reward is not None]
     return not valid or max(valid) / 2 - min(valid) / 2 <= _TIE * max(map(abs, valid)) / 2
 
@@ -21,10 +22,10 @@ def is_tie(rewards: Sequence[float | None]) -> bool:
 def group_advantages(
     rewards: Sequence[float | None], estimator: str | Callable[[list[float]], Any] = "standardized"
 ) -> list[float | None]:
-    """Over the valid rewards alone. None where a reward is missing."""
+    """Returns an advantage for each reward of a group. A missing or non-finite reward is left out, and gets None."""
     valid = [reward if reward is not None and math.isfinite(reward) else None for reward in rewards]
     kept = [reward for reward in valid if reward is not None]
-    found = iter(_own(estimator, kept) if callable(estimator) else _estimate(estimator, kept))
+    found = iter(_call_user_estimator(estimator, kept) if callable(estimator) else _estimate(estimator, kept))
     return [None if reward is None else next(found) for reward in valid]
 
 
@@ -42,7 +43,7 @@ def _estimate(estimator: str, rewards: list[float]) -> list[float]:
     return [(reward - mean) * factor for reward in scaled]
 
 
-def _own(estimator: Callable[[list[float]], Any], rewards: list[float]) -> list[float]:
+def _call_user_estimator(estimator: Callable[[list[float]], Any], rewards: list[float]) -> list[float]:
     try:
         found = [float(value) for value in estimator(list(rewards))] if rewards else []
     except Exception as error:
@@ -52,15 +53,15 @@ def _own(estimator: Callable[[list[float]], Any], rewards: list[float]) -> list[
     return found
 
 
-def overlong_penalty(length: int, limit: int, share: float) -> float:
-    """DAPO's equation 13: it rises from 0 to 1 over the last `share` of the limit."""
-    return min(1.0, max(0.0, (length - limit * (1 - share)) / (limit * share))) if share else 0.0
+def overlong_penalty(length: int, limit: int, fraction: float) -> float:
+    """Returns a length penalty that rises from 0 to 1 over the last `fraction` of `limit` (DAPO, equation 13)."""
+    return min(1.0, max(0.0, (length - limit * (1 - fraction)) / (limit * fraction))) if fraction else 0.0
 
 
 def gae(values: NDArray[np.float32], reward: float, gamma: float, lam: float) -> NDArray[np.float32]:
-    """For the model's own tokens in order, with the reward after the last (arXiv 1506.02438, equation 16).
+    """Returns the generalised advantage estimate [tokens] from the critic's `values` (arXiv 1506.02438, equation 16).
 
-    What a tool or a user said lies between two of these tokens, and is no step.
+    Only tokens that the model sampled count as steps, and `reward` comes after the last one.
     """
     errors = np.append(gamma * values[1:], reward) - values
     advantages, later = np.empty(len(values), np.float32), 0.0

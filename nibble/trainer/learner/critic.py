@@ -1,4 +1,4 @@
-"""PPO's critic: a copy of the starting model, with a head that says what reward to expect at each token."""
+"""PPO's critic: a copy of the starting model, with a head that predicts the reward at each token."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from nibble.config.settings import Critic
 from nibble.trainer.learner.advantages import gae
-from nibble.trainer.learner.scoring import Item, hidden_for
+from nibble.trainer.learner.scoring import Example, hidden_for
 
 
 class ValueModel(nn.Module):
-    """It predicts the gap from an item's `baseline`. Starting at 0, it is a fair baseline from the first step."""
+    """Predicts how far an answer's reward is from its `baseline`. The prediction starts at 0."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -23,19 +23,17 @@ class ValueModel(nn.Module):
         model.set_output_embeddings(nn.Identity())
         self.body = model
 
-    def forward(self, items: Sequence[Item], **options: Any) -> Tensor:
-        """[the model's own tokens], each valued before it was sampled."""
+    def forward(self, items: Sequence[Example], **options: Any) -> Tensor:
+        """Returns the prediction [tokens] at the position before each token that the model sampled."""
         hidden = hidden_for(self.body, items, **options).float()
         unit = nn.functional.normalize(hidden, dim=-1) * hidden.shape[-1] ** 0.5  # whatever the model's scale
         return nn.functional.linear(unit, self.head.weight.float(), self.head.bias.float())[:, 0]
 
 
-def targets(items: Sequence[Item], values: Tensor, settings: Critic) -> tuple[Tensor, Tensor]:
-    """Advantages, and the returns that the critic is to learn. An item's `advantage` holds its reward."""
+def advantages_and_returns(items: Sequence[Example], values: Tensor, settings: Critic) -> tuple[Tensor, Tensor]:
+    """Returns the advantages [tokens] and the critic's target returns [tokens], given its `values` [tokens]."""
     pieces = values.detach().cpu().split([item.answer.length for item in items])
-    each = [
-        gae(piece.numpy(), item.advantage, settings.gamma, settings.lam)
-        for item, piece in zip(items, pieces, strict=True)
-    ]
+    rewards = zip(pieces, (item.advantage for item in items), strict=True)  # under PPO, that field is the reward
+    each = [gae(piece.numpy(), reward, settings.gamma, settings.lam) for piece, reward in rewards]
     advantages = torch.from_numpy(np.concatenate(each)).to(values.device)
     return advantages, advantages + values.detach()

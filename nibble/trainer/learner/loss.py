@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from nibble.core.errors import NibbleError
 
 
 def token_weights(lengths: Sequence[int], normalize: str, max_new_tokens: int) -> list[float]:
-    """What one token of each answer weighs in a gradient step, given the lengths of all the step's answers.
+    """Returns, for each answer, the weight of one of its tokens in the loss. `lengths` covers a whole gradient step.
 
     The denominators cover the whole step, so how it is cut into micro-batches cannot change the gradient.
     """
@@ -30,20 +31,19 @@ def policy_loss(
     advantages: Tensor,
     weights: Tensor,
     settings: Loss,
-    lengths: Sequence[int] | None = None,
+    lengths: Sequence[int],
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss, and metrics summed over tokens. Every tensor is [tokens], of answers that have these `lengths`.
+    """Returns the loss, and metrics summed over tokens. Each tensor is [tokens], for answers of these `lengths`.
 
-    The log-probabilities are under the policy now, at the start of the update (`proximal`), when the token
-    was sampled, and under the starting model (`reference`).
+    `logprobs` are under the current policy, `proximal` under the policy at the start of the update, `sampled` under the
+    policy that sampled each token, and `reference` under the starting model.
     """
-    lengths = lengths or [len(logprobs)]
     sums = {"logprob_drift": (proximal - sampled).abs().sum()}
     if callable(settings.objective):
         given = {"logprobs": logprobs, "proximal": proximal, "sampled": sampled, "advantages": advantages}
-        loss = _own(settings.objective, given | {"lengths": list(lengths)})
+        loss = _call_user_objective(settings.objective, given | {"lengths": list(lengths)})
     else:
-        gain, clipped = _gain(logprobs, proximal, advantages, lengths, settings)
+        gain, clipped = _clipped_objective(logprobs, proximal, advantages, lengths, settings)
         loss = -(proximal - sampled).exp().clamp(max=settings.max_weight) * gain
         sums["clip_fraction"] = clipped.sum()
     if reference is not None:
@@ -54,10 +54,10 @@ def policy_loss(
     return (loss * weights).sum(), sums
 
 
-def _gain(
+def _clipped_objective(
     logprobs: Tensor, proximal: Tensor, advantages: Tensor, lengths: Sequence[int], settings: Loss
 ) -> tuple[Tensor, Tensor]:
-    """Each token's objective, and whether it was clipped."""
+    """Returns each token's clipped objective [tokens], which is to be maximised, and a mask of the clipped tokens."""
     log_ratio = logprobs - proximal
     if settings.objective == "sequence_clip":  # GSPO: the geometric mean over the answer
         log_ratio = torch.cat([piece.mean().expand(len(piece)) for piece in log_ratio.split(list(lengths))])
@@ -68,14 +68,10 @@ def _gain(
     return torch.minimum(free, clipped), clipped < free
 
 
-def _own(objective: Callable[..., object], given: dict[str, object]) -> Tensor:
+def _call_user_objective(objective: Callable[..., object], given: dict[str, Any]) -> Tensor:
     wanted = inspect.signature(getattr(objective, "function", objective)).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
     loss = objective(**{name: value for name, value in given.items() if takes_all or name in wanted})
-    if (
-        not isinstance(loss, Tensor)
-        or loss.shape != getattr(given["logprobs"], "shape", None)
-        or not loss.requires_grad
-    ):
+    if not isinstance(loss, Tensor) or loss.shape != given["logprobs"].shape or not loss.requires_grad:
         raise NibbleError("loss.objective must return a tensor with a loss for each token, computed from `logprobs`")
     return loss

@@ -1,4 +1,4 @@
-"""Cuts an update into gradient steps, and deals each step's answers to the learner's ranks."""
+"""Splits an update into gradient steps, and each step's answers among the learner's ranks."""
 
 import heapq
 import statistics
@@ -9,35 +9,36 @@ import numpy as np
 
 from nibble.config.settings import Settings
 from nibble.trainer.learner.loss import token_weights
-from nibble.trainer.learner.scoring import Item, micro_batches
+from nibble.trainer.learner.scoring import Example, micro_batches
 from nibble.trainer.messages import Answer, TrainingGroup
 
 _ONE = np.zeros(1, np.int32)
-# Every rank must make as many passes as the others. One with nothing to do makes its pass on this.
-FILLER = Item(_ONE, Answer(0, 0, _ONE, np.zeros(1, np.float32), _ONE, complete=True), 0.0, 0.0)
+# Every rank must make as many passes as the others. A rank with nothing to do makes its pass on this dummy.
+FILLER = Example(_ONE, Answer(0, 0, _ONE, np.zeros(1, np.float32), _ONE, complete=True), 0.0, 0.0)
 
 
 @dataclass(frozen=True)
 class GradientStep:
-    examples: range  # the update's, on all ranks
-    batches: list[list[Item]]  # this rank's; a lone learner gets one, and cuts it to what fits
+    groups: range  # the indices, in the update, of the groups that this step trains on
+    batches: list[list[Example]]  # this rank's micro-batches; a lone rank gets one, and cuts it to fit
 
 
 @dataclass(frozen=True)
-class Share:
-    """One rank's part in an update."""
+class RankWork:
+    """What one learner rank has to compute in an update."""
 
     steps: list[GradientStep]
-    tokens: int  # that go through a backward pass, on all ranks
-    mean_logprob: float
+    tokens: int  # how many go through a backward pass, on all ranks together
+    mean_logprob: float  # over all the update's sampled tokens
 
 
-def shares(examples: Sequence[TrainingGroup], settings: Settings, ranks: int, budget: int) -> list[Share]:
-    count, answers = (settings.batch.minibatches, [answer for example in examples for answer in example.answers])
-    chosen = (range(first, len(examples), count) for first in range(count))
-    steps = {numbers: items for numbers in chosen if (items := _items(examples, numbers, settings))}
-    dealt = {
-        numbers: [[items]] if ranks == 1 else deal(items, ranks, budget, settings.cache.share_prompts)
+def split_update(groups: Sequence[TrainingGroup], settings: Settings, ranks: int, budget: int) -> list[RankWork]:
+    """Returns each rank's work for an update on these groups. `budget` is the most tokens in a micro-batch."""
+    count, answers = (settings.batch.minibatches, [answer for group in groups for answer in group.answers])
+    chosen = (range(first, len(groups), count) for first in range(count))
+    steps = {numbers: items for numbers in chosen if (items := _items(groups, numbers, settings))}
+    assigned = {
+        numbers: [[items]] if ranks == 1 else assign_to_ranks(items, ranks, budget, settings.cache.share_prompts)
         for numbers, items in steps.items()
     }
     common = (
@@ -45,60 +46,62 @@ def shares(examples: Sequence[TrainingGroup], settings: Settings, ranks: int, bu
         sum(float(answer.logprobs.sum()) for answer in answers) / sum(answer.length for answer in answers),
     )
     return [
-        Share([GradientStep(numbers, hands[rank]) for numbers, hands in dealt.items()], *common)
+        RankWork([GradientStep(numbers, by_rank[rank]) for numbers, by_rank in assigned.items()], *common)
         for rank in range(ranks)
     ]
 
 
-def largest_share(settings: Settings, prompt_tokens: int, answer_tokens: int, budget: int) -> Share:
-    """Makes up the passes that need the most memory: a full micro-batch, and the longest answer alone.
+def largest_work(settings: Settings, prompt_tokens: int, answer_tokens: int, budget: int) -> RankWork:
+    """Returns dummy work with the passes that need the most memory: a full micro-batch, and the longest answer.
 
-    A short pass comes first, after which the optimiser can take its memory.
+    A short pass comes first, after which the optimiser can allocate its state.
     """
 
-    def answers(count: int, length: int) -> list[Item]:
+    def answers(count: int, length: int) -> list[Example]:
         tokens = np.zeros(length, np.int32)
         answer = Answer(0, 0, tokens, tokens.astype(np.float32), tokens, complete=True)
-        return [Item(np.zeros(prompt_tokens, np.int32), answer, 0.0, 0.0)] * count
+        return [Example(np.zeros(prompt_tokens, np.int32), answer, 0.0, 0.0)] * count
 
     most, sharing = settings.batch.prompts * settings.batch.answers_per_prompt, settings.cache.share_prompts
     length = min(answer_tokens, max(1, budget - prompt_tokens + 1))
     batches = [[replace(answers(1, 2)[0], prompt=_ONE)], next(micro_batches(answers(most, length), budget, sharing))]
     if length < answer_tokens:
         batches.append(answers(1, answer_tokens))
-    return Share([GradientStep(range(0), [batch]) for batch in batches], 0, 0.0)
+    return RankWork([GradientStep(range(0), [batch]) for batch in batches], 0, 0.0)
 
 
-def _items(examples: Sequence[TrainingGroup], numbers: range, settings: Settings) -> list[Item]:
-    """The answers of one gradient step that need a backward pass. The others count in its denominators."""
+def _items(groups: Sequence[TrainingGroup], numbers: range, settings: Settings) -> list[Example]:
+    """Returns the answers of the groups in `numbers` that need a backward pass, each with its weight in the loss."""
     rows = [
-        (example.own_prompts[index] if example.own_prompts else example.prompt, answer, advantage, (number, index))
+        (group.own_prompts[index] if group.own_prompts else group.prompt, answer, advantage, (number, index))
         for number in numbers
-        for example in [examples[number]]
-        for index, (answer, advantage) in enumerate(zip(example.answers, example.advantages, strict=True))
+        for group in [groups[number]]
+        for index, (answer, advantage) in enumerate(zip(group.answers, group.advantages, strict=True))
     ]
     if not rows:
         return []
     loss = settings.loss
     weights = token_weights([row[1].length for row in rows], loss.normalize, settings.sampling.max_new_tokens)
     always = loss.kl or loss.entropy or settings.algorithm == "ppo" or callable(loss.objective)
-    overall = statistics.fmean(value for example in examples for value in example.advantages)
+    overall = statistics.fmean(value for group in groups for value in group.advantages)
 
     def baseline(number: int, index: int) -> float:
-        """Leaves the answer's own reward out of its group's mean, which would otherwise bias the gradient."""
-        rewards = examples[number].advantages
+        """Returns the critic's baseline. A group's mean omits the answer's own reward, which would add bias."""
+        rewards = groups[number].advantages
         by_group = settings.critic.baseline == "group" and len(rewards) > 1
         return (sum(rewards) - rewards[index]) / (len(rewards) - 1) if by_group else overall
 
     return [
-        Item(prompt, answer, advantage, weight, place, baseline(*place))
+        Example(prompt, answer, advantage, weight, place, baseline(*place))
         for (prompt, answer, advantage, place), weight in zip(rows, weights, strict=True)
         if advantage or always
     ]
 
 
-def deal(items: Sequence[Item], ranks: int, budget: int, share_prompts: bool) -> list[list[list[Item]]]:
-    """Each rank's micro-batches. Ranks wait for each other at every layer, so those of a round are alike in size."""
+def assign_to_ranks(
+    items: Sequence[Example], ranks: int, budget: int, share_prompts: bool
+) -> list[list[list[Example]]]:
+    """Returns each rank's micro-batches, as many for each. Those that run at the same time are of similar size."""
     batches = list(micro_batches(items, budget, share_prompts))
     lone = [batch for batch in batches if len(batch) == 1]
     heap = [(-_tokens(batch), number, batch) for number, batch in enumerate(batches) if len(batch) > 1]
@@ -119,5 +122,5 @@ def deal(items: Sequence[Item], ranks: int, budget: int, share_prompts: bool) ->
     return [ordered[rank::ranks] for rank in range(ranks)]
 
 
-def _tokens(batch: Sequence[Item]) -> int:
+def _tokens(batch: Sequence[Example]) -> int:
     return sum(len(item.answer.tokens) for item in batch)

@@ -19,12 +19,12 @@ from nibble.trainer.models.weights import load_model
 
 
 class Policies:
-    """A `Learner` for each policy. A lone policy has the name None, and is saved with no subfolder."""
+    """Holds a `Learner` for each policy, by adapter name. A lone policy has the name None, and no subfolder."""
 
     def __init__(
         self, model: Any, setup: WorkerSetup, dtype: torch.dtype, ranks: Ranks, notify: Callable[[Notice], None]
     ) -> None:
-        """Takes over `model`, whose parameters are fp32."""
+        """Builds the learners around `model`, whose parameters must be fp32. The model is changed in place."""
         self._setup = setup
         self._load = partial(load_model, dtype=torch.float32, blank=not ranks.leader)
 
@@ -56,7 +56,7 @@ class Policies:
         return ((learner, folder / (name or "")) for name, learner in self.learners.items())
 
     def save(self, folder: Path, *, last: bool = False, with_state: bool = False) -> None:
-        """Saves the weights or adapters, and `with_state` also the optimiser's state and the critic."""
+        """Saves each policy's weights or adapter. `with_state` adds the optimiser's state and the critic."""
         for learner, own in self.in_folder(folder):
             learner.save(own, last=last)
             if with_state:

@@ -1,4 +1,4 @@
-"""What the learner needs from its devices. This is the case of one; `sharding.Sharded` is the case of several."""
+"""The operations by which a learner uses its devices. `Ranks` is for one device, and `ShardedRanks` for several."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """With several, every rank must make the same calls in the same order."""
+    """The learner's ranks, here just one. With several, every rank must make the same calls in the same order."""
 
     size, leader = 1, True
 
@@ -18,29 +18,30 @@ class Ranks:
         self.device = device
 
     def place(self, module: nn.Module, dtype: torch.dtype) -> None:
-        """Moves an fp32 module to the device. Frozen weights need no more than the compute precision."""
+        """Moves an fp32 module to the device, and rounds its frozen weights to `dtype`."""
         round_frozen(module, dtype)
         module.to(self.device)
 
     def run(self, module: nn.Module, work: Callable[[], Tensor]) -> Tensor:
-        """A forward pass that uses the module's weights."""
+        """Calls `work`, a forward pass through `module`, with the module's weights gathered. Returns its result."""
         return work()
 
     def whole(self, tensor: Tensor) -> Tensor:
+        """Returns the whole of a tensor that may be sharded across the ranks, detached."""
         return tensor.detach()
 
     @torch.no_grad()
     def assign(self, parameters: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
-        """From the leader's values."""
+        """Sets the parameters on every rank to rank 0's `values`, matched by name."""
         for name, parameter in parameters.items():
             parameter.copy_(values[name])
 
     def scatter(self, parts: Sequence[T]) -> T:
-        """This rank's own of the leader's parts."""
+        """Returns this rank's item of `parts`. Only rank 0, the leader, needs to supply them."""
         return parts[0]
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's, on the leader."""
+        """Returns every rank's `value` on rank 0. Any other rank gets a list of just its own."""
         return [value]
 
 

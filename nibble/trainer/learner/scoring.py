@@ -1,4 +1,4 @@
-"""Cuts examples into micro-batches, and scores a micro-batch's answer tokens under a model."""
+"""Cuts answers into micro-batches, and computes the log-probabilities of a micro-batch's tokens under a model."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nibble.trainer.learner.unpacked import hidden_alone, score_alone
+from nibble.trainer.learner.unpacked import hidden_unpacked, score_unpacked
 from nibble.trainer.messages import Answer, Ints
 from nibble.trainer.models.decoder import hidden_states, recomputing
 from nibble.trainer.models.families import slow_path_reason
@@ -19,20 +19,20 @@ from nibble.trainer.models.packing import Pack, PromptTree
 
 
 @dataclass(frozen=True, eq=False)
-class Item:
-    """One answer as the learner sees it."""
+class Example:
+    """One answer to train on, with its prompt and what the loss needs to know about it."""
 
     prompt: Ints
     answer: Answer
     advantage: float  # under PPO, the reward
-    weight: float  # of each of its tokens in the loss
-    place: tuple[int, int] = (0, 0)  # its example in the update, and its answer in that
-    baseline: float = 0.0  # under PPO, the reward from which the critic predicts the gap
+    weight: float  # the weight of each of its tokens in the loss
+    place: tuple[int, int] = (0, 0)  # its group's index in the update, and its own in the group
+    baseline: float = 0.0  # under PPO, a mean reward to which the critic's prediction is added
 
 
-def micro_batches(items: Sequence[Item], budget: int, share_prompts: bool) -> Iterator[list[Item]]:
-    """Batches of at most `budget` tokens, or of one longer answer. A group that fits a batch is not split."""
-    batch: list[Item] = []
+def micro_batches(items: Sequence[Example], budget: int, share_prompts: bool) -> Iterator[list[Example]]:
+    """Yields batches of at most `budget` tokens, or of one longer answer. A group that fits a batch is not split."""
+    batch: list[Example] = []
     size = 0
     for group in _by_prompt(items, share_prompts):
         prompt = len(group[0].prompt)
@@ -51,8 +51,8 @@ def micro_batches(items: Sequence[Item], budget: int, share_prompts: bool) -> It
         yield batch
 
 
-def _by_prompt(items: Sequence[Item], share_prompts: bool) -> list[list[Item]]:
-    groups: list[list[Item]] = []
+def _by_prompt(items: Sequence[Example], share_prompts: bool) -> list[list[Example]]:
+    groups: list[list[Example]] = []
     for item in items:
         if share_prompts and groups and np.array_equal(groups[-1][0].prompt, item.prompt):
             groups[-1].append(item)
@@ -61,38 +61,38 @@ def _by_prompt(items: Sequence[Item], share_prompts: bool) -> list[list[Item]]:
     return groups
 
 
-def batch_tokens(items: Sequence[Item], share_prompts: bool) -> int:
+def batch_tokens(items: Sequence[Example], share_prompts: bool) -> int:
     """Counts the tokens that a micro-batch feeds to the model."""
     return sum(tree.size for tree in _trees(items, share_prompts))
 
 
 def score(
-    model: Any, items: Sequence[Item], temperature: float, *, share_prompts: bool = True, recompute: float = 0
+    model: Any, items: Sequence[Example], temperature: float, *, share_prompts: bool = True, recompute: float = 0
 ) -> Tensor:
     """Returns the log-probability of every token that the model sampled, answer after answer: [tokens].
 
-    The model has been through `decoder.prepare`. `recompute` is the share of its layers that save no activations.
+    The model has been through `decoder.prepare`. `recompute` is the fraction of layers to checkpoint.
     """
     if slow_path_reason(model.config):
         with recomputing(model, recompute):
-            return torch.cat([score_alone(model, item.prompt, item.answer, temperature) for item in items])
+            return torch.cat([score_unpacked(model, item.prompt, item.answer, temperature) for item in items])
     hidden = hidden_for(model, items, share_prompts=share_prompts, recompute=recompute)
     own = np.concatenate([item.answer.tokens[item.answer.own] for item in items], dtype=np.int64)
     kept = list(chain.from_iterable(item.answer.kept or () for item in items)) or None
     return head_logprobs(hidden, model.lm_head.weight, to_device(own, hidden.device), temperature, kept)
 
 
-def hidden_for(model: Any, items: Sequence[Item], *, share_prompts: bool = True, recompute: float = 0) -> Tensor:
-    """Returns the last hidden state before each token that the model sampled: [tokens, width]."""
+def hidden_for(model: Any, items: Sequence[Example], *, share_prompts: bool = True, recompute: float = 0) -> Tensor:
+    """Returns the last hidden state [tokens, width] before each token that the model sampled, answer after answer."""
     with recomputing(model, recompute):
         if slow_path_reason(model.config):
-            return torch.cat([hidden_alone(model, item.prompt, item.answer) for item in items])
+            return torch.cat([hidden_unpacked(model, item.prompt, item.answer) for item in items])
         pack = Pack(_trees(items, share_prompts), model.device)
         own = np.concatenate([item.answer.own for item in items])
         rows = to_device(np.concatenate(pack.predicting_rows())[own], model.device)
         return hidden_states(model, pack.tokens, pack.positions, pack.attend, pack.each_sequence).index_select(0, rows)
 
 
-def _trees(items: Sequence[Item], share_prompts: bool) -> list[PromptTree]:
-    """An answer's last token predicts nothing, so it is not fed."""
+def _trees(items: Sequence[Example], share_prompts: bool) -> list[PromptTree]:
+    """Returns the model's input for these answers, without each answer's last token, which predicts nothing."""
     return [PromptTree(g[0].prompt, [item.answer.tokens[:-1] for item in g]) for g in _by_prompt(items, share_prompts)]

@@ -20,31 +20,34 @@ from nibble.trainer.placement.plan import NODE_ADDRESS
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(hours=1)  # for the leader, which loads and saves the whole model while the others wait
+_TIMEOUT = timedelta(hours=1)  # for the leader, which loads and saves the whole model while the others wait
 
 
-def meet(file: Path, rank: int, size: int, device: torch.device) -> None:
-    """Ranks on one machine meet in `file`, and open no outside port. On a cluster it holds the leader's address."""
+def join_process_group(file: Path, rank: int, size: int, device: torch.device) -> None:
+    """Joins this rank to torch's process group. On a cluster, `file` passes on rank 0's address.
+
+    Ranks on one machine use the file itself as their store, so that they open no outside port.
+    """
     stores: Any = dist  # whose stubs do not export them
     if (address := os.environ.get(NODE_ADDRESS)) is None:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo" if Path("/sys/class/net/lo").exists() else "lo0")
         store = stores.FileStore(str(file), size)
     elif rank == 0:
-        store = stores.TCPStore(address, 0, size, True, _PATIENCE, wait_for_workers=False)
+        store = stores.TCPStore(address, 0, size, True, _TIMEOUT, wait_for_workers=False)
         file.with_suffix(".new").write_text(f"{address} {store.port}")
         file.with_suffix(".new").rename(file)
     else:
         while file.name not in os.listdir(file.parent):  # noqa: PTH208 - NFS remembers that a name was missing
             time.sleep(0.2)
-        host, port = file.read_text().split()
-        store = stores.TCPStore(host, int(port), size, False, _PATIENCE)
+        leader, port = file.read_text().split()
+        store = stores.TCPStore(leader, int(port), size, False, _TIMEOUT)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
 
 
 class _Root(nn.Module):
-    """The fast path calls a model's parts and not the model. This gives FSDP a forward pass to hook."""
+    """Gives FSDP a forward pass to hook, since packed passes call a model's parts and never the model itself."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -54,9 +57,11 @@ class _Root(nn.Module):
         return work()
 
 
-class Sharded(Ranks):
+class ShardedRanks(Ranks):
+    """Several learner ranks, across which FSDP2 shards the weights, gradients and optimiser state."""
+
     def __init__(self, device: torch.device, shards: int) -> None:
-        """Each `shards` ranks hold one copy of the weights."""
+        """Lays the ranks out so that each set of `shards` ranks holds one whole copy of the weights."""
         super().__init__(device)
         self.size, self.leader = dist.get_world_size(), dist.get_rank() == 0
         self._mesh = (
@@ -67,7 +72,7 @@ class Sharded(Ranks):
         self._roots: dict[nn.Module, _Root] = {}
 
     def place(self, module: nn.Module, dtype: torch.dtype) -> None:
-        """Only the leader's values count, so the others need never load the model."""
+        """Shards a module and fills it with rank 0's weights, so the other ranks need never load the model."""
         round_frozen(module, dtype)
         values = {name: parameter.detach() for name, parameter in module.named_parameters()}
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

@@ -16,15 +16,17 @@ from nibble.config.settings import Optimizer
 
 
 class Trainable:
-    def __init__(self, module: nn.Module, tuning: Optimizer, lr: float, dtype: torch.dtype) -> None:
-        """Takes over `module`, whose trainable parameters are fp32."""
+    """Holds a module's fp32 master weights, their gradients and their AdamW optimiser."""
+
+    def __init__(self, module: nn.Module, settings: Optimizer, lr: float, dtype: torch.dtype) -> None:
+        """Makes masters of the module's trainable fp32 parameters, and rounds the module's own to `dtype`."""
         self.parameters: dict[str, Tensor] = {n: p for n, p in module.named_parameters() if p.requires_grad}
-        self._fresh: set[str] = set()  # masters whose gradient is left from an earlier step
+        self._untouched: set[str] = set()  # masters whose gradient is left from an earlier step
         self.masters = self._make_masters(dtype)
-        self._tuning, self._lr = tuning, lr
-        betas = (tuning.beta1, tuning.beta2)
+        self._settings, self._lr = settings, lr
+        betas = (settings.beta1, settings.beta2)
         self._optimizer = torch.optim.AdamW(
-            self.masters.values(), lr=lr, betas=betas, weight_decay=tuning.weight_decay, fused=True
+            self.masters.values(), lr=lr, betas=betas, weight_decay=settings.weight_decay, fused=True
         )
 
     def _make_masters(self, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -36,42 +38,42 @@ class Trainable:
         return masters
 
     def move_into(self, tensors: Mapping[str, Tensor]) -> None:
-        """Has the module compute with these tensors from now on. In fp32 they become the masters too."""
+        """Copies the weights into `tensors`, which the module uses from now on. In fp32 they become the masters."""
         for name, parameter in self.parameters.items():
             parameter.data = tensors[name].copy_(parameter.data)
             if parameter.dtype == torch.float32:
                 self.masters[name].data = tensors[name]
 
-    def begin(self) -> None:
-        """Before a gradient step's backward passes. It forgets any that were cut short."""
-        self._fresh = set(self.masters)
+    def zero_grad(self) -> None:
+        """Discards all earlier gradients. Call it before the backward passes of a gradient step."""
+        self._untouched = set(self.masters)
         for parameter in self.parameters.values():
             parameter.grad = None
 
     @torch.no_grad()
     def clip(self) -> float:
-        """After them. Gives the gradient's norm as it was."""
-        for name in self._fresh:  # no token reached them, as with an idle expert
+        """Clips the accumulated gradient to `max_grad_norm`, and returns its norm before clipping."""
+        for name in self._untouched:  # no token reached them, as with an idle expert
             self._gradient(name).zero_()
-        return torch.nn.utils.clip_grad_norm_(self.masters.values(), self._tuning.max_grad_norm, foreach=True).item()
+        return torch.nn.utils.clip_grad_norm_(self.masters.values(), self._settings.max_grad_norm, foreach=True).item()
 
     @torch.no_grad()
-    def step(self, lr_share: float) -> None:
-        self._optimizer.param_groups[0]["lr"] = self._lr * lr_share
+    def step(self, lr_factor: float) -> None:
+        self._optimizer.param_groups[0]["lr"] = self._lr * lr_factor
         self._optimizer.step()
-        self.round()
+        self.copy_from_masters()
 
     @torch.no_grad()
     def rehearse_step(self) -> None:
-        """Takes a first step that changes nothing, so that the optimiser has all the memory that it will need."""
+        """Takes a first optimiser step that changes no weight, so that the optimiser allocates its state."""
         self._optimizer.zero_grad(set_to_none=False)
         self.step(0.0)
         for state in self._optimizer.state.values():
             state["step"].zero_()
 
     @contextlib.contextmanager
-    def exact(self) -> Iterator[None]:
-        """Puts the masters in the module, to be saved: rounding them would undo the smallest steps."""
+    def using_masters(self) -> Iterator[None]:
+        """Puts the fp32 masters in the module within the block, since saving rounded weights would lose small steps."""
         rounded = {name: parameter.data for name, parameter in self.parameters.items()}
         try:
             for name, parameter in self.parameters.items():
@@ -82,7 +84,7 @@ class Trainable:
                 parameter.data = rounded[name]
 
     def state(self, *, weights: bool) -> dict[str, Any]:
-        """The tensors themselves, to be saved or loaded into. The optimiser's settings stay those of this run."""
+        """Returns AdamW's live tensors by parameter name, to save or load into. `weights` adds the masters."""
         adam: Any = self._optimizer.state
         for master in self.masters.values():
             if not adam[master]:
@@ -97,8 +99,8 @@ class Trainable:
             for name, master in self.masters.items()
         }
 
-    def round(self) -> None:
-        """After the masters have changed."""
+    def copy_from_masters(self) -> None:
+        """Copies the masters into the module's lower-precision weights. Call it after the masters change."""
         for name, parameter in self.parameters.items():
             if parameter.dtype != torch.float32:  # else it is the master itself
                 parameter.data.copy_(self.masters[name])
@@ -109,10 +111,10 @@ class Trainable:
         return gradient
 
     def _accumulate(self, name: str, parameter: Tensor) -> None:
-        """Micro-batches' gradients are summed in fp32."""
+        """Adds a parameter's gradient from one micro-batch to its master's gradient, in fp32."""
         assert parameter.grad is not None
-        if name in self._fresh:
-            self._fresh.remove(name)
+        if name in self._untouched:
+            self._untouched.remove(name)
             self._gradient(name).copy_(parameter.grad)
         else:
             self._gradient(name).add_(parameter.grad)
@@ -120,25 +122,25 @@ class Trainable:
 
 
 class ShardedTrainable(Trainable):
-    """FSDP's shards are the masters. It rounds them as it gathers them, and sums their gradients in fp32."""
+    """A `Trainable` whose masters are FSDP's shards, which FSDP rounds as it gathers them for a pass."""
 
     def _make_masters(self, dtype: torch.dtype) -> dict[str, Tensor]:
         return self.parameters
 
     @torch.no_grad()
     def clip(self) -> float:
-        norm: Any = torch.nn.utils.clip_grad_norm_(self.masters.values(), self._tuning.max_grad_norm, foreach=True)
+        norm: Any = torch.nn.utils.clip_grad_norm_(self.masters.values(), self._settings.max_grad_norm, foreach=True)
         return float(norm.full_tensor())
 
-    def exact(self) -> Any:
+    def using_masters(self) -> Any:
         return contextlib.nullcontext()
 
 
-def lr_share(tuning: Optimizer, update: int, updates: int) -> float:
-    """Of the learning rate, for an update counted from 1. A decay would reach 0 just after the last."""
-    if update <= tuning.warmup:
-        return update / (tuning.warmup + 1)
-    if tuning.schedule == "constant":
+def lr_factor(settings: Optimizer, update: int, updates: int) -> float:
+    """Returns the schedule's factor on the learning rate at `update`, counted from 1, in a run of `updates`."""
+    if update <= settings.warmup:
+        return update / (settings.warmup + 1)
+    if settings.schedule == "constant":
         return 1.0
-    done = (update - 1 - tuning.warmup) / (updates - tuning.warmup)
-    return 1 - done if tuning.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    done = (update - 1 - settings.warmup) / (updates - settings.warmup)
+    return 1 - done if settings.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2

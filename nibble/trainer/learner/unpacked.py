@@ -12,16 +12,16 @@ from nibble.trainer.messages import Answer, Ints
 from nibble.trainer.models.logprobs import LOGITS_IN_FP32, Kept, chosen_logprobs
 
 
-def hidden_alone(model: Any, prompt: Ints, answer: Answer) -> Tensor:
+def hidden_unpacked(model: Any, prompt: Ints, answer: Answer) -> Tensor:
     """Returns the last hidden state before each token that the model sampled: [tokens, width]."""
-    return _own_rows(_forward(model.base_model, prompt, answer).last_hidden_state, answer)
+    return _sampled_rows(_forward(model.base_model, prompt, answer).last_hidden_state, answer)
 
 
-def score_alone(model: Any, prompt: Ints, answer: Answer, temperature: float) -> Tensor:
-    """Returns the log-probability of each token that the model sampled, holding few rows of logits at a time.
+def score_unpacked(model: Any, prompt: Ints, answer: Answer, temperature: float) -> Tensor:
+    """Returns the log-probability [tokens] of each token that the model sampled, holding few logits at a time.
 
-    The model's head is given only the last row, and the others go through it here. If that row shows that the
-    model does something to its logits that `_logits` does not, the model computes them all itself.
+    The model computes logits for the last position only, and `_logits` computes the others in chunks. If the two
+    disagree on that last position, the model does something that `_logits` does not, so it computes all positions.
     """
     head, inputs = model.get_output_embeddings(), list[Tensor]()
 
@@ -30,12 +30,12 @@ def score_alone(model: Any, prompt: Ints, answer: Answer, temperature: float) ->
         return given[0][:, -1:]
 
     with head.register_forward_pre_hook(last_row_only):
-        theirs = _forward(model, prompt, answer).logits.float()
+        last_logits = _forward(model, prompt, answer).logits.float()
     targets = torch.from_numpy(answer.tokens[answer.own]).long().to(model.device)
-    if len(inputs) != 1 or not torch.allclose(_logits(model, inputs[0][:, -1:]).float(), theirs, equal_nan=True):
-        logits = _own_rows(_forward(model, prompt, answer).logits, answer)
+    if len(inputs) != 1 or not torch.allclose(_logits(model, inputs[0][:, -1:]).float(), last_logits, equal_nan=True):
+        logits = _sampled_rows(_forward(model, prompt, answer).logits, answer)
         return chosen_logprobs(logits, targets, temperature, answer.kept)
-    hidden, size, pieces = _own_rows(inputs[0], answer), max(1, LOGITS_IN_FP32 // theirs.shape[-1]), []
+    hidden, size, pieces = _sampled_rows(inputs[0], answer), max(1, LOGITS_IN_FP32 // last_logits.shape[-1]), []
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         work = partial(_score, model, targets[rows], temperature, answer.kept and answer.kept[rows])
@@ -49,7 +49,7 @@ def _score(model: Any, targets: Tensor, temperature: float, kept: Kept, hidden: 
 
 
 def _logits(model: Any, hidden: Tensor) -> Tensor:
-    """Applies the head, and then the scaling of Cohere's or Granite's models, or the cap of Gemma's."""
+    """Returns the logits for `hidden`: the head's output, with Cohere's or Granite's scaling or Gemma's cap."""
     config = model.config.get_text_config()
     logits: Tensor = model.get_output_embeddings()(hidden)
     if factor := getattr(config, "logit_scale", None):
@@ -66,6 +66,6 @@ def _forward(model: Any, prompt: Ints, answer: Answer) -> Any:
     return model(input_ids=tokens[None], use_cache=False)
 
 
-def _own_rows(output: Tensor, answer: Answer) -> Tensor:
-    """Takes from [1, tokens, ...] the rows that predict the tokens that the model sampled."""
+def _sampled_rows(output: Tensor, answer: Answer) -> Tensor:
+    """Returns the rows of `output` [1, tokens, ...] that predict the tokens which the model sampled."""
     return output[0, -len(answer.tokens) :][torch.from_numpy(answer.own).to(output.device)]

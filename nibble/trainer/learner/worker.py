@@ -24,8 +24,9 @@ from nibble.trainer.worker_process import Heartbeat
 
 
 def main(connection: Connection) -> None:
+    """Runs one learner rank until the orchestrator closes the connection."""
     with torch_worker_process(connection) as (setup, device, dtype, cores):
-        ranks = _join(setup, device)
+        ranks = _make_ranks(setup, device)
 
         def send(message: object) -> None:
             if ranks.leader:
@@ -41,17 +42,17 @@ def main(connection: Connection) -> None:
         for learner in policies.learners.values():
             learner.progress = report_progress
             if device.type == "cpu" and ranks.size == 1:
-                _pace(learner.model, cores, report_progress)
+                _hook_layers(learner.model, cores, report_progress)
         _rehearse(policies, setup, optimizer=True)
         if setup.checkpoint:
             policies.restore(setup.checkpoint)
         free_memory()
         reply: object = m.Ready()
         while True:
-            cores.rest()
+            cores.mark_idle()
             send(reply)
             command = connection.recv()
-            cores.work()
+            cores.mark_busy()
             reply = m.Ready()
             match command:
                 case m.Update():
@@ -92,20 +93,20 @@ def _rehearse(policies: Policies, setup: m.WorkerSetup, *, optimizer: bool) -> N
         learner.rehearse(prompt_tokens, answer_tokens, optimizer=optimizer)
 
 
-def _join(setup: m.WorkerSetup, device: torch.device) -> Ranks:
+def _make_ranks(setup: m.WorkerSetup, device: torch.device) -> Ranks:
     if setup.plan.learners == 1:
         return Ranks(device)
-    from nibble.trainer.learner.sharding import Sharded, meet
+    from nibble.trainer.learner.sharding import ShardedRanks, join_process_group
 
-    meet(setup.transit / "ranks", setup.number, setup.plan.learners, device)
-    return Sharded(device, setup.plan.shards)
+    join_process_group(setup.transit / "ranks", setup.number, setup.plan.learners, device)
+    return ShardedRanks(device, setup.plan.shards)
 
 
-def _pace(model: Any, cores: Cores, progress: Callable[[], None]) -> None:
-    """Has the learner look at its share of the cores and report progress at each layer, forward and backward."""
+def _hook_layers(model: Any, cores: Cores, progress: Callable[[], None]) -> None:
+    """Adds hooks that rebalance the CPU's cores and report progress at each layer, forward and backward."""
 
     def between_layers(*_: object) -> None:
-        cores.work()
+        cores.mark_busy()
         progress()
 
     for name, module in model.named_modules():

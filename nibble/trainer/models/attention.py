@@ -1,4 +1,4 @@
-"""What a layer asks of attention, and causal attention over one sequence in plain torch."""
+"""Describes how a layer attends, and computes causal attention over one sequence in plain torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _QUERY_BLOCK = 512  # queries whose scores are held at once, where no fused kern
 
 @dataclass(frozen=True)
 class Layer:
-    """How one layer of a model attends."""
+    """The attention parameters of one decoder layer."""
 
     index: int
     scale: float  # multiplies the scores
@@ -21,7 +21,7 @@ class Layer:
     sinks: Tensor | None = None  # [heads]: a score for each head that takes probability and gives no value
 
     def is_plain(self, length: int) -> bool:
-        """Whether this is ordinary causal attention, for sequences of at most `length` tokens."""
+        """Returns whether the layer does ordinary causal attention on sequences of at most `length` tokens."""
         return self.sinks is None and (self.window is None or self.window >= length)
 
 
@@ -39,7 +39,7 @@ def attention_dtype(like: Tensor) -> torch.dtype:
 
 
 def causal(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Attends within one sequence. Memory grows with its length, and never with the square of it."""
+    """Returns causal attention [tokens, heads, dim] over one sequence, in memory that is linear in its length."""
     if not layer.is_plain(len(keys)):
         return _in_blocks(layer, queries, keys, values)
     grouped = not (queries.is_cuda and queries.dtype == torch.float32)  # CUDA's fused fp32 kernel takes no groups
@@ -51,7 +51,7 @@ def causal(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tenso
 
 
 def _in_blocks(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Attends with a window or sinks. The backward pass computes each block's scores again."""
+    """Returns causal attention with a window or sinks, by blocks of queries that the backward pass recomputes."""
     pieces = []
     for start in range(0, len(queries), _QUERY_BLOCK):
         stop = start + _QUERY_BLOCK
@@ -61,7 +61,7 @@ def _in_blocks(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> T
 
 
 def _block(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Attends with queries that belong to the last of the keys' tokens."""
+    """Returns attention [queries, heads, dim] for queries that belong to the last positions of `keys`."""
     count, kv_heads = len(queries), keys.shape[1]
     scores = torch.einsum("qhgd,khd->hgqk", queries.unflatten(1, (kv_heads, -1)), keys) * layer.scale
     places = torch.arange(len(keys), device=keys.device)

@@ -26,12 +26,14 @@ EachSequence = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]  # see `Pa
 
 _NAME = "nibble"  # in transformers' table of attention functions
 _WORTH_COMPILING = 1e8  # parameters. Compiling takes about half a minute, which a smaller model never wins back.
-_COMPILED_VARIANTS = 64  # of one function. transformers wraps many forward methods in the same decorator.
+_COMPILED_VARIANTS = (
+    64  # allowed for one function, since transformers wraps many forward methods in the same decorator.
+)
 
 
 @dataclass(frozen=True)
 class _Pass:
-    """What one forward pass hands down to every layer, as the keyword argument `packed`."""
+    """The functions that one forward pass gives every layer, as the keyword argument `packed`."""
 
     attend: Attend
     each_sequence: EachSequence | None
@@ -56,10 +58,9 @@ def prepare(model: Any) -> None:
 
 
 def compile_layers(model: Any) -> bool:
-    """On a GPU, has torch.compile fuse the small operations of a prepared model's layers, at their first use.
+    """Wraps a prepared model's layers in torch.compile, if it is large, dense and on a GPU. Returns whether it did.
 
-    All layers share one compilation, for any number of tokens. Attention stays outside it. Returns whether
-    the model is one that is compiled.
+    All layers share one compilation, for any number of tokens. Attention stays outside it.
     """
     large = sum(parameter.numel() for parameter in model.parameters()) >= _WORTH_COMPILING
     if model.device.type != "cuda" or not large or slow_path_reason(model.config) or not is_dense(model):
@@ -72,13 +73,13 @@ def compile_layers(model: Any) -> bool:
 
 
 @contextlib.contextmanager
-def recomputing(model: Any, share: float) -> Iterator[None]:
-    """In a forward pass inside this block, that share of the layers saves only its input for the backward pass.
+def recomputing(model: Any, fraction: float) -> Iterator[None]:
+    """Applies activation checkpointing to this `fraction` of the model's layers, for forward passes in the block.
 
     It works for any model. The first layers are chosen, since the backward pass has freed the others by then.
     """
-    layers = layers_of(model) if share else []
-    chosen = {layer: layer.forward for layer in layers[: math.ceil(share * len(layers))]}
+    layers = layers_of(model) if fraction else []
+    chosen = {layer: layer.forward for layer in layers[: math.ceil(fraction * len(layers))]}
     try:
         for layer, forward in chosen.items():
             layer.forward = partial(checkpoint, forward, use_reentrant=False)
@@ -126,7 +127,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """transformers calls this with [1, heads, tokens, dim], and takes back [1, tokens, heads, dim]."""
+    """Adapts `packed.attend` to transformers, which gives [1, heads, tokens, dim] and takes [1, tokens, heads, dim]."""
     layer = Layer(module.layer_idx, scaling, sliding_window, s_aux)
     attended = packed.attend(layer, *(x.squeeze(0).transpose(0, 1) for x in (queries, keys, values)))
     return attended.to(values.dtype).contiguous()[None], None

@@ -1,4 +1,4 @@
-"""Takes a worker's device and its share of the cores, for the processes that run torch."""
+"""Sets up a worker process that runs torch: its device, its precision and its share of the CPU's cores."""
 
 import contextlib
 from collections.abc import Iterator
@@ -24,18 +24,17 @@ def torch_worker_process(connection: Connection) -> Iterator[tuple[WorkerSetup, 
             torch.use_deterministic_algorithms(setup.settings.schedule.max_staleness == 0)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         cores = Cores(setup.cores_fd, setup.seat, setup.cores)
-        cores.work()
+        cores.mark_busy()
         yield setup, device, torch.bfloat16 if setup.plan.bf16 else torch.float32, cores
 
 
 def _explain(error: Exception, setup: WorkerSetup) -> Failed:
+    """Returns the message that reports a worker's exception, with a fix where one is known."""
     # One rank cannot leave a collective and try again, and its death reaches the others as any kind of error.
-    again = setup.role.startswith("learner") and setup.plan.learners > 1 and not isinstance(error, NibbleError)
+    retryable = setup.role.startswith("learner") and setup.plan.learners > 1 and not isinstance(error, NibbleError)
     if "Failed to find C compiler" in str(error) or "Python.h" in str(error):
-        return Failed(
-            "Triton cannot build its GPU kernels; install a C compiler and Python's headers (gcc, python3-dev)"
-        )
+        return Failed("Triton cannot build its kernels; install a C compiler and Python's headers (gcc, python3-dev)")
     if not is_out_of_memory(error):
-        return Failed(plain_failure(error, setup).reason, again)
+        return Failed(plain_failure(error).reason, retryable)
     fix = "lower cache.gigabytes, set lora.rank, or use a smaller model"
-    return Failed(f"out of memory{'' if again else ', even for one answer'}; {fix}", again, out_of_memory=True)
+    return Failed(f"out of memory{'' if retryable else ', even for one answer'}; {fix}", retryable, out_of_memory=True)

@@ -23,7 +23,7 @@ _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with
 
 
 def slow_path_reason(config: Any) -> str | None:
-    """Says why this model's sequences cannot be packed end to end. Returns None when they can."""
+    """Returns why this model's sequences cannot be packed end to end in one forward pass, or None if they can."""
     text = config.get_text_config()
     if text.model_type not in PACKED:
         return f"nibble packs the sequences of {', '.join(PACKED)}, and this model is {text.model_type}"
@@ -37,17 +37,17 @@ def slow_path_reason(config: Any) -> str | None:
 
 
 def is_recurrent(config: Any) -> bool:
-    """Whether some layers carry a state from token to token, in place of keys and values."""
+    """Returns whether some of the model's layers carry a state from token to token, in place of keys and values."""
     return "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
 
 
 def is_dense(model: Any) -> bool:
-    """Whether a packed model's every layer runs the same kernels whatever the tokens: no experts, no recurrence."""
+    """Returns whether a packable model has no experts and no recurrent layers, so its kernels never vary."""
     return not is_recurrent(model.config) and not any(hasattr(layer.mlp, "experts") for layer in body_of(model).layers)
 
 
 def norms_add_one(config: Any) -> bool:
-    """Whether a packed model's RMSNorm scales by one plus its weight."""
+    """Returns whether a packable model's RMSNorm scales by one plus its weight, and not by the weight itself."""
     return config.get_text_config().model_type in _NORMS_ADD_ONE
 
 
@@ -57,7 +57,7 @@ def body_of(model: Any) -> Any:
 
 
 def freeze_other_towers(model: Any) -> None:
-    """Leaves out of training the parts of a multimodal model that text never reaches."""
+    """Freezes the parts of a multimodal model that text never reaches, such as its vision encoder."""
     if (body := body_of(model)) is not model.base_model:
         for tower in model.base_model.children():
             if tower is not body:
@@ -66,8 +66,5 @@ def freeze_other_towers(model: Any) -> None:
 
 def layers_of(model: Any) -> Any:
     """Returns the decoder layers of any model: the largest list of modules in its body."""
-    return max((part for part in body_of(model).modules() if isinstance(part, nn.ModuleList)), key=_list_size)
-
-
-def _list_size(modules: Any) -> int:
-    return sum(parameter.numel() for parameter in modules.parameters())
+    lists = (part for part in body_of(model).modules() if isinstance(part, nn.ModuleList))
+    return max(lists, key=lambda layers: sum(parameter.numel() for parameter in layers.parameters()))

@@ -20,7 +20,7 @@ _CUDNN_FROM = 2048
 
 @dataclass(frozen=True)
 class Segment:
-    """Rows of a pack that attend to themselves causally, and to the whole of an earlier range of rows."""
+    """A prompt or an answer in a pack. Its `rows` attend to themselves causally, and to all the rows of `prefix`."""
 
     rows: range
     prefix: range
@@ -31,7 +31,7 @@ class Segment:
 
 
 class Varlen:
-    """Attends within every segment of a pack in one kernel. The segments cover the pack's rows in order."""
+    """Computes attention for all the segments of a pack in one kernel. They must cover the pack's rows in order."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         lengths = np.array([[0, 0], *([len(segment.rows), segment.length] for segment in segments)])
@@ -47,7 +47,7 @@ class Varlen:
 
 
 class _Flash(torch.autograd.Function):
-    """Calls the kernels behind torch's `varlen_attn`, which has no sinks, nor grouped heads in torch 2.11.
+    """Calls FlashAttention's kernels directly, since torch 2.11's `varlen_attn` has neither sinks nor grouped heads.
 
     Where a segment has more keys than queries, the kernels align the causal mask with the last key. A sink only
     adds a term to the softmax's denominator, so given the corrected denominator and output, the backward kernel
@@ -85,7 +85,7 @@ class _Flash(torch.autograd.Function):
 
 
 def suits_cudnn(segments: Sequence[Segment], device: torch.device) -> bool:
-    """Whether cuDNN would be faster. It computes a shared prompt again for each answer, and does not repeat exactly."""
+    """Returns whether to use cuDNN: only on Hopper, for long answers to short prompts, if results need not repeat."""
     if torch.cuda.get_device_capability(device)[0] != 9 or torch.are_deterministic_algorithms_enabled():
         return False
     answers = [segment for segment in segments if segment.prefix]
@@ -94,9 +94,9 @@ def suits_cudnn(segments: Sequence[Segment], device: torch.device) -> bool:
 
 
 def padded_causal(layer: Layer, *parts: Sequence[Tensor]) -> Tensor:
-    """Attends within one sequence, whose queries, keys and values are each given in pieces.
+    """Returns causal attention over one sequence, whose queries, keys and values are each given in pieces.
 
-    The padding comes last, where the causal mask hides it from every real token. The result includes its rows.
+    The sequence is padded at its end for cuDNN, and the result [tokens, heads, dim] includes the padding's rows.
     """
     padding = -sum(map(len, parts[0])) % _CUDNN_STEP
     whole = (torch.cat([*pieces, pieces[0].new_zeros(padding, *pieces[0].shape[1:])]) for pieces in parts)

@@ -1,4 +1,4 @@
-"""Sets a process up to compute fast: the allocator, and its share of the cores."""
+"""Manages a torch process's memory allocator, and its share of the CPU's cores."""
 
 import ctypes
 import gc
@@ -13,9 +13,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc
 
 
 def keep_freed_memory() -> None:
-    """By default glibc unmaps each large tensor when it is freed, and the next one faults its pages in again.
+    """Tells glibc to keep freed memory for reuse, and not to return it to the system.
 
-    That can take half of an update's time on the CPU.
+    Otherwise each large tensor faults its pages in afresh, which can take half of an update's time on the CPU.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -25,13 +25,13 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """For after loading, whose temporary copies would otherwise stay resident."""
+    """Returns freed heap memory to the system, such as the temporary copies left by loading a model."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """Copies an array to a GPU without waiting for the kernels that are queued there. The CPU shares its memory."""
+    """Returns an array as a tensor on `device`. A GPU copy does not wait for queued kernels; the CPU makes no copy."""
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
@@ -40,7 +40,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def free_memory() -> None:
-    """For after running out of it, once the exception and its frames are gone."""
+    """Releases unused CPU and GPU memory. After an out-of-memory error, call it outside the `except` block."""
     gc.collect()
     return_freed_memory()
     if torch.cuda.is_initialized():
@@ -55,18 +55,18 @@ class Cores:
     With no descriptor, the process always takes all of `cores`.
     """
 
-    def __init__(self, descriptor: int | None, seat: int, cores: int) -> None:
-        self._busy = bytearray(seat + 1) if descriptor is None else mmap.mmap(descriptor, 0)
-        self._seat, self._cores = seat, cores
+    def __init__(self, descriptor: int | None, index: int, cores: int) -> None:
+        self._busy = bytearray(index + 1) if descriptor is None else mmap.mmap(descriptor, 0)
+        self._index, self._cores = index, cores
         self._threads = 0
 
-    def work(self) -> None:
-        """Takes this process's share. Cheap enough to call between layers."""
-        self._busy[self._seat] = 1
+    def mark_busy(self) -> None:
+        """Marks this process as busy, and sets torch's threads to its share of the cores. It is cheap to call."""
+        self._busy[self._index] = 1
         threads = max(1, self._cores // sum(self._busy[:]))
         if threads != self._threads:
             self._threads = threads
             torch.set_num_threads(threads)
 
-    def rest(self) -> None:
-        self._busy[self._seat] = 0
+    def mark_idle(self) -> None:
+        self._busy[self._index] = 0

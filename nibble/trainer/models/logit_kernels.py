@@ -21,7 +21,7 @@ def log_normalizers(logits: Tensor, temperature: float) -> Tensor:
 
 
 def write_gradient(logits: Tensor, normalizers: Tensor, targets: Tensor, grad: Tensor, temperature: float) -> None:
-    """Overwrites each row of logits with the gradient of its target's log-probability, times its `grad`."""
+    """Overwrites logits [rows, vocabulary] with the gradient of each target's log-probability, times `grad` [rows]."""
     grid = len(logits), triton.cdiv(logits.shape[1], _TILE)
     _gradient[grid](
         logits, normalizers, targets, grad, logits.stride(0), logits.shape[1], 1 / temperature, _TILE, num_warps=_WARPS
@@ -29,7 +29,7 @@ def write_gradient(logits: Tensor, normalizers: Tensor, targets: Tensor, grad: T
 
 
 def draw(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
-    """Inverts each row's distribution at its uniform number. Returns tokens and log-probabilities: fp64 [2, rows]."""
+    """Samples from each row of logits [rows, vocabulary]. Returns tokens and log-probabilities as fp64 [2, rows]."""
     rows, size = logits.shape
     tiles = triton.cdiv(size, _TILE)
     masses, drawn = logits.new_empty(rows, tiles, dtype=torch.float32), logits.new_empty(2, rows, dtype=torch.float64)
@@ -52,9 +52,9 @@ def _log_sum_exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _invert(weights: tl.tensor, places: tl.tensor, uniform: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the place at which the weights' running sum passes a share of their total, and how far into it.
+    """Returns the index where the running sum of `weights` passes `uniform` times their total, and how far into it.
 
-    Sums are rounded, so the place is the last with any weight that starts at or before that share.
+    Sums are rounded, so the index is the last one with any weight that starts at or before that point.
     """
     starts = tl.cumsum(weights, 0) - weights
     point = uniform * tl.sum(weights, 0)
@@ -114,7 +114,7 @@ def _draw(
     tile: tl.constexpr,
     most_tiles: tl.constexpr,
 ) -> None:
-    """Chooses a tile by its mass, then a token in it with what is left of the uniform number."""
+    """Samples one row's token: first a tile by its probability, then a token in that tile."""
     row, tiles, numbers = tl.program_id(0).to(tl.int64), tl.cdiv(size, tile), tl.arange(0, most_tiles)
     mass = tl.load(masses + row * tiles + numbers, numbers < tiles, other=-float("inf"))
     normalizer = _log_sum_exp(mass)

@@ -1,4 +1,4 @@
-"""Log-probabilities of chosen tokens under the sampler's distribution, without the whole logits."""
+"""Computes the log-probabilities of chosen tokens as the sampler saw them, without holding all logits at once."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,14 +10,14 @@ from torch import Tensor
 from nibble.trainer.messages import Ints
 from nibble.trainer.placement.memory import LOGITS_AT_ONCE
 
-LOGITS_IN_FP32 = 1 << 25  # that are held at once, where no kernel reads them in place
-_CPU_SLICE = 1 << 19  # of those, passed over at once on the CPU, so that they stay in its cache
+LOGITS_IN_FP32 = 1 << 25  # how many logits are converted to fp32 at once, where no kernel reads them in place
+_CPU_SLICE = 1 << 19  # the same limit for the CPU, small enough that the logits stay in its cache
 
 Kept = Sequence[Ints] | None  # for each token, the ids that top_p left to draw from
 
 
 def scaled_logits(logits: Tensor, temperature: float, kept: Kept) -> Tensor:
-    """fp32 logits [tokens, vocabulary] as the sampler saw them."""
+    """Returns fp32 logits [tokens, vocabulary] over the temperature, with minus infinity for ids that top_p dropped."""
     scaled = logits.float() if temperature == 1 else logits.float() / temperature
     if kept is None:
         return scaled
@@ -32,17 +32,18 @@ def rows_at_once(logits: Tensor) -> int:
 
 
 def chosen_logprobs(logits: Tensor, targets: Tensor, temperature: float, kept: Kept) -> Tensor:
+    """Returns the log-probabilities of `targets` [tokens], from `logits` [tokens, vocabulary]."""
     return scaled_logits(logits, temperature, kept).log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
 
 def head_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, kept: Kept) -> Tensor:
-    """[tokens], from hidden states [tokens, width] and the head's weight [vocabulary, width]."""
+    """Returns the log-probabilities of `targets` [tokens], from `hidden` [tokens, width] and `head` [vocab, width]."""
     logprobs: Tensor = _HeadLogprobs.apply(hidden, head, targets, temperature, kept)  # type: ignore[no-untyped-call]
     return logprobs
 
 
 def chunks(rows: int, vocabulary: int, cuda: bool) -> list[slice]:
-    """Cuts rows into those whose logits are computed together. The last chunk is the full one, since it is kept."""
+    """Returns slices of the rows whose logits are computed together. The last is full, since its logits are reused."""
     size = max(1, LOGITS_AT_ONCE[cuda] // vocabulary)
     return [slice(max(0, stop - size), stop) for stop in reversed(range(rows, 0, -size))]
 
@@ -52,8 +53,8 @@ def _slices(logits: Tensor) -> Iterator[slice]:
     return (slice(first, first + size) for first in range(0, len(logits), size))
 
 
-def _read(logits: Tensor, targets: Tensor, temperature: float, kept: Kept) -> tuple[Tensor, Tensor | None]:
-    """Returns the targets' log-probabilities, and the rows' log-normalizers where `_write_gradient` can use them."""
+def _chunk_logprobs(logits: Tensor, targets: Tensor, temperature: float, kept: Kept) -> tuple[Tensor, Tensor | None]:
+    """Returns the log-probabilities of `targets` [rows], and on a GPU without top_p each row's log-sum-exp too."""
     if logits.is_cuda and kept is None:
         from nibble.trainer.models import logit_kernels
 
@@ -81,7 +82,7 @@ def _write_gradient(
 
 
 class _HeadLogprobs(torch.autograd.Function):
-    """Holds one chunk of logits at a time. The backward pass reuses the last and computes the others again."""
+    """Computes `head_logprobs` one chunk of logits at a time. The backward pass recomputes all but the last chunk."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, kept: Kept) -> Tensor:
@@ -90,7 +91,9 @@ class _HeadLogprobs(torch.autograd.Function):
         for chunk in chunks(len(hidden), len(head), hidden.is_cuda):
             ctx.logits = None  # so that two chunks are never held
             ctx.logits = hidden[chunk] @ head.T
-            logprobs[chunk], normalizers = _read(ctx.logits, targets[chunk], temperature, kept and kept[chunk])
+            logprobs[chunk], normalizers = _chunk_logprobs(
+                ctx.logits, targets[chunk], temperature, kept and kept[chunk]
+            )
             ctx.chunks.append((chunk, normalizers))
         ctx.save_for_backward(hidden, head, targets)
         ctx.temperature, ctx.kept = temperature, kept

@@ -1,4 +1,4 @@
-"""RMSNorm from an fp32 input to the type that the next matrix product takes, in as few passes as the device allows."""
+"""Computes RMSNorm from an fp32 input to the type of the next matrix product, in as few passes as possible."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 
 def rms_norm(x: Tensor, gain: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-    """Normalises the last dimension of `x` and scales it by `gain`. Both are fp32."""
+    """Returns `x` normalised over its last dimension and scaled by `gain`, as `dtype`. Both inputs are fp32."""
     if x.is_cuda:
         return functional.rms_norm(x, gain.shape, gain, epsilon).to(dtype)
     normed: Tensor = _RmsNorm.apply(x, gain, epsilon, dtype)  # type: ignore[no-untyped-call]
@@ -16,7 +16,7 @@ def rms_norm(x: Tensor, gain: Tensor, epsilon: float, dtype: torch.dtype) -> Ten
 
 
 class _RmsNorm(torch.autograd.Function):
-    """For the CPU, where torch's own would save two more copies of the input, and pass over it twice as often."""
+    """RMSNorm for the CPU, where torch's own saves two more copies of the input and reads it twice as often."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:

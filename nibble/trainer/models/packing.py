@@ -32,6 +32,8 @@ class PromptTree:
 
 
 class Pack:
+    """The `tokens` and `positions` [rows] of several trees laid end to end: each prompt, and then its branches."""
+
     def __init__(self, trees: Sequence[PromptTree], device: torch.device) -> None:
         tokens, positions = [], []
         self._prompt_rows: list[range] = []
@@ -60,7 +62,7 @@ class Pack:
         self._trees = [_TreeAttention(len(t.prompt), [len(b) for b in t.branches if len(b)], device) for t in trees]
 
     def predicting_rows(self) -> list[NDArray[np.int64]]:
-        """For each branch, the rows that predict its tokens and the one after them."""
+        """Returns, for each branch, the indices of the rows that predict its tokens and the token after its last."""
         return [
             np.append(prompt[-1], np.arange(branch.start, branch.stop))
             for prompt, branches in zip(self._prompt_rows, self._branch_rows, strict=True)
@@ -68,7 +70,7 @@ class Pack:
         ]
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """An `Attend` in which a prompt sees itself, and a branch sees its prompt and itself."""
+        """Returns attention [rows, heads, dim] in which a prompt sees itself, and a branch its prompt and itself."""
         inputs = [x.to(attention_dtype(values)) for x in (queries, keys, values)]
         if inputs[0].dtype != torch.float32 and not (self._long and layer.is_plain(self._longest)):
             return self._varlen(layer, *inputs)
@@ -90,7 +92,7 @@ class Pack:
 
 
 class _TreeAttention:
-    """The prompt attends to itself, and each branch to the prompt and itself. Tensors are [tokens, heads, dim]."""
+    """Computes attention for one `PromptTree`, on tensors [tokens, heads, dim]. A branch sees its prompt and itself."""
 
     def __init__(self, prompt: int, lengths: list[int], device: torch.device) -> None:
         self.prompt, self.lengths = prompt, lengths

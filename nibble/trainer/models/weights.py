@@ -14,7 +14,10 @@ from nibble.core.errors import ModelError
 
 
 def load_model(model: Model, dtype: torch.dtype, *, blank: bool = False) -> Any:
-    """On the CPU. A blank one has the shape alone, and takes no memory until its weights are written."""
+    """Returns the transformers model on the CPU, in eval mode. Raises `ModelError` if any weight is missing.
+
+    With `blank`, the weights are left uninitialised, and take no memory until they are written.
+    """
     if blank:
         with no_init_weights():
             config = AutoConfig.from_pretrained(model.source, revision=model.revision)
@@ -29,7 +32,7 @@ def load_model(model: Model, dtype: torch.dtype, *, blank: bool = False) -> Any:
 
 
 def save_model(model: Any, folder: Path, parameters: Iterable[tuple[str, Tensor]], leader: bool) -> None:
-    """In fp32, as a plain model with these parameters. The other ranks only help to gather them."""
+    """Saves `parameters` in fp32 as a transformers model. Every rank must call it, and only the `leader` writes."""
     weights = {name: tensor.float().cpu() for name, tensor in parameters if leader}
     if leader:
         saved = model.state_dict().keys()

@@ -1,1 +1,1 @@
-"""Where a run's processes go: the planner, which is pure, and the cluster that follows its plan."""
+"""Decides which devices a run's learner and engines get, and starts them on a Ray cluster where there is one."""

@@ -1,6 +1,6 @@
-"""A run's places on a Ray cluster. Each worker is an ordinary child process of an actor, which relays its messages.
+"""Runs a run's workers on a Ray cluster. Each is an ordinary child process of an actor, which relays its messages.
 
-The driver stays where `train` was called, so the ledger and the signing key never leave that machine.
+The orchestrator stays where `train` was called, so the ledger and the signing key never leave that machine.
 """
 
 import contextlib
@@ -39,19 +39,19 @@ def _connect(address: str) -> None:
     ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
 
 
-def _on(node: Mapping[str, Any], function: Callable[..., Any], *arguments: object, gpus: int = 0) -> Any:
+def _run_on_node(node: Mapping[str, Any], function: Callable[..., Any], *arguments: object, gpus: int = 0) -> Any:
     strategy = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
     return ray.remote(function).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy).remote(*arguments)
 
 
 def describe_cluster(connection: Connection) -> None:
-    """Answers an address with the cluster as a `Machine`, or with why it cannot be reached."""
+    """Receives a Ray address, and sends back the cluster's hardware as a `Machine`, or the text of an error."""
     try:
         _connect(connection.recv())
         nodes = [node for node in ray.nodes() if node["Alive"]]
         cores, gpus = ([int(node["Resources"].get(name, 0)) for node in nodes] for name in ("CPU", "GPU"))
         largest = max(zip(gpus, cores, range(len(nodes)), strict=True))[2]
-        one: Machine = ray.get(_on(nodes[largest], this_machine, gpus=min(1, sum(gpus))))
+        one: Machine = ray.get(_run_on_node(nodes[largest], this_machine, gpus=min(1, sum(gpus))))
         per_node = min(filter(None, gpus), default=8)
         connection.send(replace(one, cores=sum(cores), gpus=sum(gpus), gpus_per_node=per_node))
     except Exception as error:  # noqa: BLE001 - Ray has many ways to say that nobody is there
@@ -64,7 +64,7 @@ def _inspect(paths: list[Path]) -> tuple[str, list[Path]]:
 
 class Cluster:
     def __init__(self, settings: Settings, plan: Plan, model: Model, out: Path) -> None:
-        """Reserves every place, or raises `ConfigError`. Ray frees them when this process ends."""
+        """Reserves cores and GPUs for every worker, or raises `ConfigError`. Ray frees them when this process ends."""
         address = settings.placement.cluster
         assert address is not None
         _connect(address)
@@ -81,11 +81,12 @@ class Cluster:
             self._groups[kind] = placement_group(bundles, "PACK" if kind == "learners" else "SPREAD")
             if not self._groups[kind].wait(_RESERVE_SECONDS):
                 raise ConfigError(
-                    f"placement.cluster: it had no room for the {kind} ({len(bundles)} of {bundles[0]}) in "
+                    f"placement.cluster: the cluster had no room for the {kind} ({len(bundles)} of {bundles[0]}) in "
                     f"{_RESERVE_SECONDS:.0f} s; see `ray status`, and free some or ask for fewer"
                 )
 
     def start(self, kind: str, place: int, target: str, env: Mapping[str, str]) -> "_Remote":
+        """Starts `target` as worker number `place` of the "learners", "engines" or "graders". Returns its handle."""
         bundle = self._bundles[kind][place]
         options = {
             "num_cpus": bundle["CPU"],
@@ -96,26 +97,25 @@ class Cluster:
         return _Remote(_Actor.options(**options).remote(target, dict(env)))
 
     def _check(self, model: Model, out: Path) -> None:
-        """Raises `ConfigError` unless there are enough cores, and every node has nibble and sees the folders."""
+        """Raises `ConfigError` unless the cluster has enough cores, and each node has nibble and the run's folders."""
         needed = sum(bundle["CPU"] for bundles in self._bundles.values() for bundle in bundles)
         if needed > (cores := ray.cluster_resources().get("CPU", 0)):
             raise ConfigError(
-                f"placement.cluster: it has {cores:.0f} cores, and learners, engines and graders need {needed}; "
+                f"placement.cluster: the cluster has {cores:.0f} cores, and the run's workers need {needed}; "
                 "add nodes, or lower grading.workers"
             )
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         existing = next(folder for folder in (out, *out.parents) if folder.is_dir())
         with tempfile.NamedTemporaryFile(dir=existing, prefix=".nibble-") as mark:
             fields = {Path(mark.name): "out"} | ({} if model.revision else {Path(model.source): "model"})
-            for node, reply in [(node, _on(node, _inspect, list(fields))) for node in nodes]:
+            for node, reply in [(node, _run_on_node(node, _inspect, list(fields))) for node in nodes]:
                 where = f"the node {node['NodeManagerAddress']}"
                 try:
                     version, missing = ray.get(reply, timeout=_RESERVE_SECONDS)
                 except RayError as error:
                     cause = str(error).strip().rpartition("\n")[2]
-                    raise ConfigError(
-                        f"placement.cluster: {where} cannot run nibble ({cause}); install it there"
-                    ) from None
+                    problem = f"{where} cannot run nibble ({cause}); install it there"
+                    raise ConfigError(f"placement.cluster: {problem}") from None
                 if version != nibble.__version__:
                     raise ConfigError(
                         f"placement.cluster: {where} has nibble {version}; install {nibble.__version__} there"
@@ -140,7 +140,7 @@ class _Relay:
         self._child.log_stack()
 
     def receive(self) -> list[bytes]:
-        """All that has come, and at least one."""
+        """Waits for a message from the child process, and returns every message that has arrived, still pickled."""
         wire = self._child.connection
         messages: list[bytes] = []
         try:
@@ -155,7 +155,7 @@ _Actor: Any = ray.remote(_Relay)
 
 
 class _Remote:
-    """Stands for a `ChildProcess` on another machine. No call waits for that machine."""
+    """Has the methods of a `ChildProcess`, for a worker on another machine. No call waits for that machine."""
 
     def __init__(self, actor: Any) -> None:
         self._actor = actor
@@ -189,7 +189,7 @@ class _Remote:
         ray.kill(self._actor)
 
     def _send_all(self) -> None:
-        """One call at a time, which keeps the order."""
+        """Sends queued messages to the actor until the worker is killed, one call at a time to keep their order."""
         with contextlib.suppress(RayError):
             while None not in (messages := [self._outbox.get() for _ in range(max(1, self._outbox.qsize()))]):
                 ray.get(self._actor.send.remote(messages))

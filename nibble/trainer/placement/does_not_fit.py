@@ -1,4 +1,4 @@
-"""Says why a run does not fit, and finds the smallest changes that would make it."""
+"""Explains why a run does not fit in memory, and finds the smallest changes that would make it fit."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,8 +16,8 @@ _SIZES = ("batch.micro_tokens", "cache.gigabytes")
 _LORA_RANK = 16
 
 
-def refusal(shape: Shape, s: Settings, machine: Machine, software: Software, turns: bool) -> tuple[str, str]:
-    """The field and its problem, for settings that have no plan."""
+def explain_no_plan(shape: Shape, s: Settings, machine: Machine, software: Software, turns: bool) -> tuple[str, str]:
+    """Returns the setting to blame, and a message with fixes, for settings for which the planner found no plan."""
 
     def fits(changes: dict[str, Any]) -> bool:
         gpus = changes.get("gpus", s.gpus)

@@ -1,4 +1,4 @@
-"""`nibble plan`: a plan with no run, for a model and GPUs that may be only described."""
+"""Makes the plan for `nibble plan` without starting a run. The model and the GPUs may be hypothetical."""
 
 from collections.abc import Mapping
 from dataclasses import replace

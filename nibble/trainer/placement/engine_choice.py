@@ -1,4 +1,4 @@
-"""Chooses what generates and how weights reach it, and finds the placement settings that clash."""
+"""Chooses the engine and the route by which weights reach it, and finds placement settings that conflict."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from nibble.config.settings import Settings
 from nibble.core.extras import install
 from nibble.trainer.placement.plan import Transfer
 
-_LARGEST_RANK = 512  # that vLLM serves
+_LARGEST_RANK = 512  # the largest LoRA rank that vLLM serves
 
 
 @dataclass(frozen=True)
 class Software:
-    vllm: bool = False  # there is a command to start
-    beside: bool = False  # and the learner can import that same vLLM, which a direct transfer needs
+    vllm: bool = False  # a `vllm` command was found
+    importable: bool = False  # the learner can import that same vLLM, which a direct transfer needs
 
 
 def _how_to_install() -> str:
@@ -22,7 +22,7 @@ def _how_to_install() -> str:
 
 
 def choose_engine(s: Settings, software: Software) -> tuple[Literal["torch", "vllm"], str | None]:
-    """With a warning, where the choice is a slow one."""
+    """Returns the engine to generate with, and a warning if a run on GPUs has to fall back on the torch engine."""
     p = s.placement
     if p.engine != "auto":
         return p.engine, None
@@ -41,12 +41,13 @@ def choose_transfer(s: Settings, engine: str, software: Software) -> Transfer:
         return "files" if p.cluster or p.transfer == "files" else "memory"
     if s.lora.rank:
         return "adapters"
-    if p.transfer == "files" or p.servers or not (s.gpus and software.beside):
+    if p.transfer == "files" or p.servers or not (s.gpus and software.importable):
         return "files"
     return "ipc" if s.gpus == 1 else "nccl"
 
 
 def placement_clashes(s: Settings, software: Software) -> Iterator[tuple[str, str]]:
+    """Yields (setting, problem) for each setting that cannot work with the chosen engine, or would be ignored."""
     p, (engine, _) = s.placement, choose_engine(s, software)
     if p.cluster and s.gpus == 1:
         yield "placement.cluster", "one GPU is shared on one machine; run there, or raise gpus"
@@ -61,10 +62,8 @@ def placement_clashes(s: Settings, software: Software) -> Iterator[tuple[str, st
                 yield (f"placement.{name}", "the torch engine does not use it; remove it, or set placement.engine")
         return
     if s.sampling.top_p < 1 and (p.servers or not s.gpus):
-        yield (
-            "sampling.top_p",
-            "only a vLLM that nibble starts on GPUs says which tokens it kept; use 1, or placement.engine='torch'",
-        )
+        fix = "use 1, or placement.engine='torch'"
+        yield "sampling.top_p", f"only a vLLM that nibble starts on GPUs says which tokens it kept; {fix}"
     if s.lora.rank and not s.cache.keep_on_update:
         yield ("cache.keep_on_update", "on vLLM an answer keeps its adapter, so nothing is recomputed; remove it")
     if (s.lora.rank or 0) > _LARGEST_RANK:

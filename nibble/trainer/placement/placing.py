@@ -7,11 +7,11 @@ from nibble.config.settings import Settings
 from nibble.core.errors import NibbleError
 from nibble.core.extras import require
 from nibble.core.processes import ChildProcess
-from nibble.trainer.placement.does_not_fit import refusal
+from nibble.trainer.placement.does_not_fit import explain_no_plan
 from nibble.trainer.placement.engine_choice import Software, placement_clashes
 from nibble.trainer.placement.plan import Plan
 from nibble.trainer.placement.planner import make_plan
-from nibble.trainer.placement.vllm_command import find_command, is_beside
+from nibble.trainer.placement.vllm_command import find_command, is_importable
 
 
 def find_hardware(given: Settings, problems: Problems) -> Machine:
@@ -39,7 +39,7 @@ def _ask_cluster(address: str | None) -> Machine | None:
 
 def find_software(given: Settings) -> Software:
     command = find_command(given.placement.vllm)
-    return Software(command is not None, command is not None and is_beside(command))
+    return Software(command is not None, command is not None and is_importable(command))
 
 
 def place(
@@ -52,7 +52,7 @@ def place(
         return s, None
     plan = make_plan(model.shape, s, machine, software, turns)
     if plan is None:
-        problems.setdefault(*refusal(model.shape, s, machine, software, turns))
+        problems.setdefault(*explain_no_plan(model.shape, s, machine, software, turns))
         return s, None
     split = {f"placement.{name}": getattr(plan, name) for name in ("engine", "engines", "learners", "tensor_parallel")}
     return s.changed(split | {"batch.micro_tokens": plan.micro_tokens}), plan

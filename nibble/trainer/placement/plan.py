@@ -1,4 +1,4 @@
-"""What the planner decides, and how it reads."""
+"""The planner's result, `Plan`, and the text that shows it to the user."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -20,14 +20,14 @@ _TRANSFERS = {
 
 @dataclass(frozen=True)
 class Checkpointing:
-    """How much activation checkpointing the learner uses. The fields are a `Plan`'s."""
+    """Decides how much activation checkpointing a micro-batch gets. `Plan` explains the fields."""
 
-    always: bool = False
+    always: bool = False  # `Plan.recompute`
     held_tokens: int = 0
     longest: int = 0
 
-    def share(self, tokens: int, micro_tokens: int) -> float:
-        """Returns the share of the layers to recompute, for a micro-batch of `tokens` under a budget of `micro_tokens`.
+    def fraction(self, tokens: int, micro_tokens: int) -> float:
+        """Returns the fraction of layers to recompute for a micro-batch of `tokens`, under a budget of `micro_tokens`.
 
         The plan has room for two cases: `micro_tokens` with nothing recomputed, and `longest` with `held_tokens`.
         Memory grows in proportion to both numbers, so every case on the line between those two fits as well.
@@ -42,6 +42,8 @@ class Checkpointing:
 
 @dataclass(frozen=True)
 class Plan:
+    """How a run uses its devices: the learners and engines, the route for weights, and the memory that each needs."""
+
     gpus: int
     engine: Literal["torch", "vllm"]
     engines: int
@@ -52,22 +54,22 @@ class Plan:
     bf16: bool
     micro_tokens: int
     recompute: bool  # activation checkpointing for every micro-batch, and not only for overlong answers
-    kv_bytes: float  # the budget, on each of an engine's devices
+    kv_bytes: float  # the KV cache's size on each of an engine's devices
     learner_memory: Parts  # on each device
     engine_memory: Parts  # empty where the servers are not nibble's
     peak_bytes: float  # on the fullest GPU, or on the CPU in all
-    capacity: float
+    capacity: float  # the bytes of one GPU, or of the machine's memory on the CPU
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     longest: int = 0  # tokens of the longest rollout that was planned for
-    held_tokens: int = 0  # such a rollout keeps so many layers whole that they hold this many tokens' worth
+    held_tokens: int = 0  # how many tokens' worth of activations that rollout can keep without recomputing them
 
     @property
     def checkpointing(self) -> Checkpointing:
         return Checkpointing(self.recompute, self.held_tokens, self.longest)
 
     def learns_in_place(self, lora_rank: int | None) -> bool:
-        """Whether the learner computes with the very copy of the weights that the engines load from."""
+        """Returns whether the learner trains the weights directly in the shared memory that the engines load from."""
         return self.transfer == "memory" and not self.gpus and self.learners == 1 and not lora_rank
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Splits the devices between generation and learning. It takes values and returns values."""
+"""Splits the devices between generation and learning. It does no I/O, so it can plan for any hardware."""
 
 import math
 from collections.abc import Iterator
@@ -14,22 +14,22 @@ from nibble.trainer.placement.memory import Parts, Workload, total
 from nibble.trainer.placement.plan import Plan, gigabytes
 from nibble.trainer.placement.speed import MEAN_SHARE, Speeds
 
-USUAL_PROMPT = {False: 64, True: 512}  # tokens, on the CPU and on GPUs: the plan comes before the tokenizer
+USUAL_PROMPT = {False: 64, True: 512}  # assumed tokens, by whether GPUs are used: no prompt is tokenised yet
 
-_USABLE = 0.9  # of a GPU's memory; the rest is lost to fragmentation
+_USABLE = 0.9  # the usable fraction of a GPU's memory; the rest is lost to fragmentation
 _SLACK = 1.1  # among splits that are this near the fastest, the most engines win, since answers grow
-_ROOMY_CACHE = 0.2  # of a GPU, below which an engine runs too few answers at once
+_ROOMY_CACHE = 0.2  # with a KV cache below this fraction of a GPU, an engine runs too few answers at once
 # A micro-batch's tokens, and whether its activations are recomputed: the fastest first, on the CPU and on GPUs.
-_PASSES = {
+_MICRO_BATCH_OPTIONS = {
     False: [(768, False), (384, False), (768, True)],
     True: [(8192, False), (4096, False), (3072, False), (8192, True), (2048, True)],
 }
-_PROCESSES = 1.1e9  # bytes on the CPU, for torch itself, the driver, the graders and the monitor
-_FRAGMENTATION = 1.1  # of the CPU's heap
+_PROCESSES = 1.1e9  # bytes on the CPU, for torch itself, the orchestrator, the graders and the monitor
+_FRAGMENTATION = 1.1  # the CPU's heap is this many times what it holds
 
 
 def make_plan(shape: Shape, s: Settings, machine: Machine, software: Software, turns: bool = False) -> Plan | None:
-    """None where nothing fits. What the user has set stands."""
+    """Returns a plan that fits the machine's memory and keeps every setting that the user gave, or None."""
     cuda, bf16 = s.gpus > 0, uses_bf16(s, machine)
     prompt = min(USUAL_PROMPT[cuda], s.sampling.max_prompt_tokens)
     work = Workload(shape, s, s.turns.max_tokens if turns else prompt + s.sampling.max_new_tokens, cuda, bf16)
@@ -60,9 +60,9 @@ def make_plan(shape: Shape, s: Settings, machine: Machine, software: Software, t
     return _on_one_gpu(work, start) if s.gpus == 1 else _on_gpus(work, start, machine)
 
 
-def _passes(work: Workload) -> list[tuple[int, bool]]:
+def _micro_batch_options(work: Workload) -> list[tuple[int, bool]]:
     given = work.settings.batch.micro_tokens
-    return [(given, False), (given, True)] if given else _PASSES[work.cuda]
+    return [(given, False), (given, True)] if given else _MICRO_BATCH_OPTIONS[work.cuda]
 
 
 def _asked_cache(work: Workload, tensor_parallel: int = 1) -> float | None:
@@ -80,7 +80,7 @@ def _on_cpu(work: Workload, plan: Plan) -> Iterator[Plan]:
     engine = memory.engine(work, plan.engine, 1) | {"KV cache": budget if plan.engine == "vllm" else min(budget, used)}
     if s.placement.servers:
         engine = {}
-    for micro_tokens, recompute in _passes(work):
+    for micro_tokens, recompute in _micro_batch_options(work):
         learner = memory.learner(work, plan.shards, micro_tokens, recompute)
         if s.placement.cluster:
             held = max(total(learner), total(engine))
@@ -105,11 +105,11 @@ def _on_one_gpu(work: Workload, plan: Plan) -> Plan | None:
     engine, asked = memory.engine(work, plan.engine, 1), _asked_cache(work)
     copies = {"weights on their way": work.weight_bytes} if plan.transfer == "ipc" else {}
     room = _USABLE * plan.capacity - total(engine) - total(copies)
-    left = {each: room - total(memory.learner(work, 1, *each)) for each in _passes(work)}
+    left = {each: room - total(memory.learner(work, 1, *each)) for each in _micro_batch_options(work)}
     least, most = work.cache_bytes(work.longest), work.cache_bytes(work.in_flight * work.longest)
     if max(left.values()) < (asked or least):
         return None
-    # The fastest pass that leaves a roomy cache. Where none does, the fastest that leaves nearly the most.
+    # The fastest option that leaves a roomy cache. Where none does, the fastest that leaves nearly the most.
     wanted = asked or max(least, min(most, _ROOMY_CACHE * plan.capacity, max(left.values()) / _SLACK))
     (micro_tokens, recompute), free = next(each for each in left.items() if each[1] >= wanted)
     cache = asked or min(free, most)
@@ -134,48 +134,51 @@ def _on_gpus(work: Workload, plan: Plan, machine: Machine) -> Plan | None:
     def seconds(each: Plan) -> float:
         return speeds.update(each.learners, each.engines, each.tensor_parallel, each.kv_bytes)
 
-    for width, engine in _engine_layouts(work, plan, machine):
-        laid = replace(plan, tensor_parallel=width, engine_memory=engine, kv_bytes=engine["KV cache"])
+    for tp, engine in _engine_layouts(work, plan, machine):
+        laid = replace(plan, tensor_parallel=tp, engine_memory=engine, kv_bytes=engine["KV cache"])
         fitting = [
-            replace(found, engines=(plan.gpus - learners) // width)
-            for learners in _learner_counts(work.settings, width, machine.gpus_per_node)
+            replace(found, engines=(plan.gpus - learners) // tp)
+            for learners in _learner_counts(work.settings, tp, machine.gpus_per_node)
             if (found := _with_learners(work, laid, machine, learners))
         ]
         if fitting:
             limit = _SLACK * min(map(seconds, fitting))
             best = next(each for each in fitting if seconds(each) <= limit)
-            return _explained(best, work, seconds(best))
+            return _with_reasons(best, work, seconds(best))
     return None
 
 
 def _engine_layouts(work: Workload, plan: Plan, machine: Machine) -> list[tuple[int, Parts]]:
-    """By tensor parallelism, best first: the fewest GPUs that leave a roomy cache, since more only add traffic."""
+    """Returns the (tensor parallel size, memory) pairs that fit an engine: roomy caches first, then fewer GPUs."""
     asked, layouts = work.settings.placement.tensor_parallel, []
-    for width in (asked,) if asked else (1, 2, 4, 8) if plan.engine == "vllm" else (1,):
-        parts = memory.engine(work, plan.engine, width)
+    for tp in (asked,) if asked else (1, 2, 4, 8) if plan.engine == "vllm" else (1,):
+        parts = memory.engine(work, plan.engine, tp)
         left = _USABLE * plan.capacity - total(parts)
-        cache = _asked_cache(work, width) or left
-        possible = work.shape.heads % width == 0 and width <= machine.gpus_per_node
-        if possible and work.cache_bytes(work.longest, width) <= cache <= left:
-            layouts.append((left < _ROOMY_CACHE * plan.capacity, width, parts | {"KV cache": cache}))
-    return [(width, parts) for _, width, parts in sorted(layouts, key=lambda layout: layout[:2])]
+        cache = _asked_cache(work, tp) or left
+        possible = work.shape.heads % tp == 0 and tp <= machine.gpus_per_node
+        if possible and work.cache_bytes(work.longest, tp) <= cache <= left:
+            layouts.append((left < _ROOMY_CACHE * plan.capacity, tp, parts | {"KV cache": cache}))
+    return [(tp, parts) for _, tp, parts in sorted(layouts, key=lambda layout: layout[:2])]
 
 
-def _learner_counts(s: Settings, width: int, per_node: int) -> list[int]:
+def _learner_counts(s: Settings, tp: int, per_node: int) -> list[int]:
     learners, engines = s.placement.learners, s.placement.engines
     counts = [
         count
-        for count in range(1, s.gpus - width + 1)
-        if (s.gpus - count) % width == 0 and learners in (None, count) and engines in (None, (s.gpus - count) // width)
+        for count in range(1, s.gpus - tp + 1)
+        if (s.gpus - count) % tp == 0 and learners in (None, count) and engines in (None, (s.gpus - count) // tp)
     ]
     whole_nodes = [count for count in counts if count % per_node == 0]
     return whole_nodes if whole_nodes and s.gpus >= 8 * per_node else counts
 
 
 def _with_learners(work: Workload, plan: Plan, machine: Machine, learners: int) -> Plan | None:
-    """Weights are gathered for every micro-batch, so they are sharded no wider than they need, or than a node."""
+    """Returns `plan` with this many learners and the fastest micro-batches that fit, or None if none fits.
+
+    Weights are gathered for every micro-batch, so they are sharded over one node, or as few more GPUs as they need.
+    """
     divisors = {d for n in range(1, math.isqrt(learners) + 1) if learners % n == 0 for d in (n, learners // n)}
-    for micro_tokens, recompute in _passes(work):
+    for micro_tokens, recompute in _micro_batch_options(work):
         for shards in sorted(d for d in divisors if d >= min(learners, machine.gpus_per_node)):
             spare = _USABLE * plan.capacity - total(memory.learner(work, shards, micro_tokens, recompute))
             if spare >= 0:
@@ -194,7 +197,7 @@ def _with_learners(work: Workload, plan: Plan, machine: Machine, learners: int) 
     return None
 
 
-def _explained(plan: Plan, work: Workload, seconds: float) -> Plan:
+def _with_reasons(plan: Plan, work: Workload, seconds: float) -> Plan:
     s, warnings = work.settings, list(plan.warnings)
     held = plan.kv_bytes / work.cache_bytes(work.longest, plan.tensor_parallel)
     reasons = [

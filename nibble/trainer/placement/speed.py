@@ -5,20 +5,22 @@ from dataclasses import dataclass
 from nibble.config.machine import Gpu
 from nibble.trainer.placement.memory import Workload
 
-MEAN_SHARE = 0.25  # of `max_new_tokens`, that the mean answer is taken to be
+MEAN_SHARE = 0.25  # the mean answer is assumed to be this fraction of `max_new_tokens`
 
-_FLOPS_SHARE, _BANDWIDTH_SHARE = 0.4, 0.7  # of the maker's peaks
+_FLOPS_SHARE, _BANDWIDTH_SHARE = 0.4, 0.7  # the fractions of a GPU's advertised peaks that are reached
 _STEP_SECONDS = 0.003  # to schedule and launch a decoding step
 _NETWORK = 20e9  # bytes a second, from the learner to the engines
 
 
 @dataclass(frozen=True)
 class Speeds:
+    """Estimates how long a workload's steps take on one kind of GPU."""
+
     work: Workload
     gpu: Gpu
 
     def step(self, running: float, cached_tokens: float, tensor_parallel: int) -> float:
-        """Seconds to give each running answer a token: the weights and the cache are read once."""
+        """Returns the seconds of one decoding step for `running` answers that have `cached_tokens` in all."""
         work = self.work
         read = work.weight_bytes / tensor_parallel + work.cache_bytes(cached_tokens, tensor_parallel)
         flops = 2 * work.shape.active * running / tensor_parallel
@@ -26,7 +28,7 @@ class Speeds:
         return _STEP_SECONDS + busy
 
     def learn(self, tokens: float, context: float, learners: int) -> float:
-        """Seconds for an update, where a token has `context` tokens before it on average."""
+        """Returns the learners' seconds to train on `tokens` tokens, each after `context` others on average."""
         shape, s = self.work.shape, self.work.settings
         forward = 2 * shape.active + 4 * shape.layers * shape.heads * shape.head * context
         # A backward pass is worth two forward, or one with frozen weights.
@@ -38,16 +40,16 @@ class Speeds:
         return 0.0 if self.work.settings.lora.rank else self.work.weight_bytes / _NETWORK
 
     def update(self, learners: int, engines: int, tensor_parallel: int, kv_bytes: float) -> float:
-        """Seconds from one update to the next, in a steady run."""
+        """Returns the seconds from one update to the next, once generation and learning overlap steadily."""
         work, s = self.work, self.work.settings
         limit = s.sampling.max_new_tokens
         mean, tokens = limit * MEAN_SHARE, work.answers * limit * MEAN_SHARE
         context = work.longest - limit + mean  # long answers hold more of the tokens, so it is not half the mean
-        engines = min(engines, work.in_flight // s.batch.answers_per_prompt)  # a group stays on one
+        engines = min(engines, work.in_flight // s.batch.answers_per_prompt)  # a group stays on one engine
         room = kv_bytes / work.cache_bytes(context, tensor_parallel)
         running = max(1, min(work.in_flight / engines, room, work.most_running))
         generating = tokens / (engines * running) * self.step(running, running * context, tensor_parallel)
-        crowd = running / 4  # beside the longest answer, as the others end
+        crowd = running / 4  # how many answers run beside the longest, on average, as the others end
         longest = limit * self.step(crowd, crowd * context, tensor_parallel)
         learning = self.learn(tokens, context, min(learners, work.answers)) + self.transfer()
         round_trip = max(generating, longest) + learning

@@ -7,14 +7,14 @@ from pathlib import Path
 
 
 def find_command(named: str | None) -> str | None:
-    """Beside this Python first, since an environment need not be activated."""
-    found = shutil.which(Path(named).expanduser()) if named else _beside() or shutil.which("vllm")
+    """Returns the path of the `named` command, or else of `vllm` in this environment or on PATH, or None."""
+    found = shutil.which(Path(named).expanduser()) if named else _in_this_environment() or shutil.which("vllm")
     return found and str(Path(found).absolute())
 
 
-def is_beside(command: str) -> bool:
-    return command == _beside() and importlib.util.find_spec("vllm") is not None
+def is_importable(command: str) -> bool:
+    return command == _in_this_environment() and importlib.util.find_spec("vllm") is not None
 
 
-def _beside() -> str | None:
+def _in_this_environment() -> str | None:
     return shutil.which("vllm", path=Path(sys.executable).parent)

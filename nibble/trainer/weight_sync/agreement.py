@@ -1,4 +1,4 @@
-"""Checks, after each weight update, that an engine scores a fixed sequence as the learner does.
+"""Checks, after each weight sync, that an engine scores a fixed sequence as the learner does.
 
 Rollouts cannot serve for this: stale tokens and kept caches differ from the learner for good reason.
 """
@@ -7,29 +7,30 @@ import numpy as np
 
 from nibble.trainer.messages import Floats
 
-_GROWTH = 3.0  # times the gap at the start, which is rounding alone
-_OTHER_MODEL = 0.5  # mean log-probability, far beyond any rounding
-_NOISE = 0.05  # mean log-probability; bf16 rounding stays under this
+_GROWTH = 3.0  # a gap may grow to this many times the first gap, which comes from rounding alone
+_OTHER_MODEL = 0.5  # a mean gap in log-probability above this means a different model
+_NOISE = 0.05  # bf16 rounding keeps the mean gap in log-probability under this
 
 
 class Agreement:
-    """For one engine."""
+    """Tracks the gap between one engine's log-probabilities and the learner's, from one weight sync to the next."""
 
     def __init__(self) -> None:
         self._first_gap: float | None = None
         self._last: tuple[Floats, Floats] | None = None
 
-    def begin(self, learner: Floats, unaided: Floats, sent: Floats) -> None:
-        """Takes the untrained model's scores: the learner's, and the engine's before and after it was sent them.
+    def begin(self, learner: Floats, before: Floats, after: Floats) -> None:
+        """Sets the baseline gap from the learner's first scores, and the engine's before and after the first sync.
 
-        Without the second, a transfer that spoils the weights from the first would be taken for rounding. A server
-        that was running already may have held other weights, so the smaller gap counts.
+        Without `before`, a sync that always spoils the weights would pass for
+        rounding. A server that was already running may have held other weights, so the smaller
+        gap counts.
         """
-        if (gap := min(float(np.abs(learner - engine).mean()) for engine in (unaided, sent))) <= _OTHER_MODEL:
-            self._first_gap, self._last = gap, (learner, sent)
+        if (gap := min(float(np.abs(learner - engine).mean()) for engine in (before, after))) <= _OTHER_MODEL:
+            self._first_gap, self._last = gap, (learner, after)
 
     def check(self, learner: Floats, engine: Floats) -> tuple[float, str | None]:
-        """The mean gap in log-probability, and a warning if the engine seems not to have the learner's weights."""
+        """Returns the mean gap in log-probability, and a warning if the engine seems to lack the learner's weights."""
         gap = float(np.abs(learner - engine).mean())
         last, self._last = self._last, (learner, engine)
         if self._first_gap is None or last is None:

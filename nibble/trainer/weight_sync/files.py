@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nibble.config.settings import Lora
 
-_FILE_BYTES = 2e9  # held in memory before they are written
+_FILE_BYTES = 2e9  # about the size of each file, whose weights are all held in memory until it is written
 
 LoraFactors = dict[str, tuple[Tensor, Tensor]]  # (down, up) by layer, whose output gains x @ down.T @ up.T
 

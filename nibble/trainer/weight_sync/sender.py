@@ -1,4 +1,4 @@
-"""The learner's half of a weight update: it puts the weights where the plan says that the engines get them."""
+"""The learner's end of weight sync. It puts the weights where the plan says that the engines get them."""
 
 import base64
 import os
@@ -21,7 +21,7 @@ from nibble.trainer.weight_sync.shared_memory import SharedWeights
 
 
 class WeightSource(Protocol):
-    """What the sender needs of a learner."""
+    """The methods of a learner that `WeightSender` calls."""
 
     def weights(self) -> Iterator[tuple[str, Tensor]]: ...
     def save(self, folder: Path) -> None: ...
@@ -29,9 +29,9 @@ class WeightSource(Protocol):
 
 
 class WeightSender:
-    def __init__(self, setup: m.WorkerSetup, model: Any, dtype: torch.dtype, tell: Callable[[object], None]) -> None:
-        """`model` is the plain one, before it is adapted or sharded."""
-        self._setup, self._dtype, self._tell, self._leader = setup, dtype, tell, setup.number == 0
+    def __init__(self, setup: m.WorkerSetup, model: Any, dtype: torch.dtype, notify: Callable[[object], None]) -> None:
+        """`model` must not be adapted or sharded yet. `notify` sends a message to the orchestrator."""
+        self._setup, self._dtype, self._notify, self._leader = setup, dtype, notify, setup.number == 0
         self._model, self._in_place = model, setup.plan.learns_in_place(setup.settings.lora.rank)
         blank = ((name, torch.empty_like(parameter, device="meta")) for name, parameter in model.named_parameters())
         shapes = {name: list(weight.shape) for name, weight in self._for_engine(blank)}
@@ -44,41 +44,39 @@ class WeightSender:
         self._group: Any = None
 
     def attach(self, learner: WeightSource) -> None:
-        """Moves the learner's weights into the shared buffer, where the plan says that it is to train them there."""
+        """Moves the learner's weights into shared memory, if the plan says that the learner trains them there."""
         if self._in_place:
             assert self._shared is not None
             self._shared.write(learner.weights())  # frozen ones too
             learner.move_into(self._shared.tensors)
 
-    def send(self, learner: WeightSource, order: m.PublishWeights) -> m.Weights:
+    def send(self, learner: WeightSource, command: m.PublishWeights) -> m.Weights:
+        """Publishes the learner's weights. Returns their folder or IPC handles, or None for shared memory and NCCL."""
         kind = self._setup.plan.transfer
         if kind == "adapters":
             # An answer keeps the adapter that it began with, and vLLM may read that again.
-            folder = self._new_folder(order.version, keep=self._setup.settings.schedule.max_staleness + 2)
+            folder = self._new_folder(command.version, keep=self._setup.settings.schedule.max_staleness + 2)
             learner.save(folder)
             return folder
         if not self._leader:
             deque(learner.weights(), maxlen=0)  # it only helps to gather them
         elif kind == "files":
-            folder = self._new_folder(order.version, keep=0)
-            write_files(folder, ((name, weight.to("cpu", self._dtype)) for name, weight in self._weights(learner)))
+            folder = self._new_folder(command.version, keep=0)
+            write_files(folder, ((name, w.to("cpu", self._dtype)) for name, w in self._for_engine(learner.weights())))
             return folder
         elif kind == "ipc":
             return self._handles(learner)
         elif kind == "nccl":
-            self._broadcast(learner, order.new_group)
+            self._broadcast(learner, command.new_group)
         elif self._in_place:
-            self._tell(m.Broadcast(self._layout, None))
+            self._notify(m.Broadcast(self._layout, None))
         else:
             assert self._shared is not None
             self._shared.write(learner.weights())
         return None
 
-    def _weights(self, learner: WeightSource) -> Iterator[tuple[str, Tensor]]:
-        return self._for_engine(learner.weights())
-
     def _for_engine(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """vLLM takes weights as a checkpoint holds them, which transformers renames and fuses as it loads them."""
+        """Yields the weights in the engine's format. For vLLM, that undoes transformers' renaming and fusing."""
         for name, weight in weights:
             on_vllm = self._setup.plan.engine == "vllm"
             yield from (revert_weight_conversion(self._model, {name: weight}) if on_vllm else {name: weight}).items()
@@ -90,10 +88,10 @@ class WeightSender:
         return self._folders[-1]
 
     def _handles(self, learner: WeightSource) -> m.IpcHandles:
-        """To copies, since the learner goes on changing its own weights while the engine reads."""
+        """Returns CUDA IPC handles to a copy of the weights, which the learner's next update cannot change."""
         from torch.multiprocessing.reductions import reduce_tensor
 
-        for name, weight in self._weights(learner):
+        for name, weight in self._for_engine(learner.weights()):
             if name not in self._copies:
                 self._copies[name] = weight.new_empty(weight.shape, dtype=self._dtype)
             self._copies[name].copy_(weight)
@@ -111,12 +109,12 @@ class WeightSender:
             with socket.create_server((address, 0)) as free:
                 port = free.getsockname()[1]
             rendezvous = m.Rendezvous(address, port, 1 + new_group * self._setup.plan.tensor_parallel)
-        self._tell(m.Broadcast(self._layout, rendezvous))
+        self._notify(m.Broadcast(self._layout, rendezvous))
         if rendezvous:
             if self._group is not None:
                 self._group.destroy()
             self._group = trainer_init(rendezvous)
         stream = torch.cuda.current_stream()
-        for _, weight in self._weights(learner):
+        for _, weight in self._for_engine(learner.weights()):
             self._group.broadcast(weight.to(self._dtype).contiguous(), src=0, stream=stream)
         stream.synchronize()

@@ -12,10 +12,10 @@ _ALIGNMENT = 64  # bytes
 
 
 class SharedWeights:
-    """One copy of a model's parameters in a file that every process has mapped. Tied parameters stand once."""
+    """One copy of a model's parameters, in memory that every process has mapped. Tied parameters are stored once."""
 
     def __init__(self, descriptor: int, model: Any, dtype: torch.dtype) -> None:
-        """`model` is the plain one, with no adapter."""
+        """Maps the file `descriptor`, sized for the parameters of `model`, which must have no adapter."""
         shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         offsets, size = {}, 0
         for name in sorted(shapes):

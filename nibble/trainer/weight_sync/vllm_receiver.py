@@ -12,7 +12,7 @@ from nibble.trainer import messages as m
 
 class VllmReceiver:
     def __init__(self, post: Callable[..., Awaitable[object]], setup: m.WorkerSetup, *, repack_head: bool) -> None:
-        """`post` sends a request to the server, and raises if it is refused.
+        """`post` must send a request to the vLLM server, and raise if the server refuses it.
 
         `repack_head` is for a tied output head on the CPU, of which vLLM keeps a packed copy that it does not refresh.
         """
@@ -27,7 +27,7 @@ class VllmReceiver:
         return bool(self._users)
 
     def name(self, version: int, adapter: str | None) -> str:
-        """Returns the name under which the server knows a version, so that no cached prefix outlives its weights."""
+        """Returns a name that is unique to this run, version and adapter, for a LoRA adapter or a prefix cache salt."""
         return f"{self._prefix}-{version}-{adapter or ''}"
 
     @contextlib.contextmanager
@@ -41,7 +41,7 @@ class VllmReceiver:
             self._users.subtract([version] * counted)
 
     async def load(self, version: int, weights: m.Weights) -> None:
-        """Returns once the server generates with this version."""
+        """Gives the server a version of the weights, and returns once the server generates with that version."""
         if self._setup.plan.transfer == "adapters":
             assert isinstance(weights, Path)
             await self._load_adapters(version, weights)

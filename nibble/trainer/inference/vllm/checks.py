@@ -12,7 +12,7 @@ from nibble.config.models import Model
 from nibble.config.settings import Settings
 from nibble.core.endings import last_line
 from nibble.core.errors import ConfigError, NibbleError
-from nibble.trainer.inference.vllm.command import QUIET, SUPPORTED, adapter_slots, lost_in_reload
+from nibble.trainer.inference.vllm.command import QUIET, SUPPORTED, adapter_slots, weights_needing_plugin
 from nibble.trainer.placement.plan import Plan
 from nibble.trainer.placement.vllm_command import find_command
 
@@ -20,16 +20,16 @@ _SECONDS = 120.0
 
 
 def supported_version(s: Settings, plan: Plan, model: Model, adapters: Sequence[str] = ()) -> str:
-    """Raises `ConfigError`."""
+    """Returns the version of the run's vLLM. Raises `ConfigError` if its version or its options will not do."""
     if not s.placement.servers:
         try:
-            return _checked(_of_command(find_command(s.placement.vllm) or "vllm"))
+            return _require_supported(_command_version(find_command(s.placement.vllm) or "vllm"))
         except NibbleError as error:
             raise ConfigError(f"placement.vllm: {error}") from None
     versions, problems = [], []
     for number, address in enumerate(s.placement.servers, 1):  # an address may hold a password
         try:
-            versions.append(_of_server(address, s, plan, model, adapters))
+            versions.append(_server_version(address, s, plan, model, adapters))
         except NibbleError as error:
             problems.append(f"placement.servers: server {number} {error}")
     if problems:
@@ -37,13 +37,13 @@ def supported_version(s: Settings, plan: Plan, model: Model, adapters: Sequence[
     return versions[0]
 
 
-def _checked(version: str) -> str:
+def _require_supported(version: str) -> str:
     if not version.startswith(f"{SUPPORTED}."):
         raise NibbleError(f"is vLLM {version}, and nibble needs {SUPPORTED}; install vllm=={SUPPORTED}.*")
     return version
 
 
-def _of_command(command: str) -> str:
+def _command_version(command: str) -> str:
     try:
         done = subprocess.run(
             [command, "--version"], capture_output=True, text=True, timeout=_SECONDS, env=os.environ | QUIET
@@ -55,10 +55,10 @@ def _of_command(command: str) -> str:
     raise NibbleError(f"`{command} --version` gives no version ({last_line(done.stderr)}); install vLLM again")
 
 
-def _of_server(address: str, s: Settings, plan: Plan, model: Model, adapters: Sequence[str] = ()) -> str:
+def _server_version(address: str, s: Settings, plan: Plan, model: Model, adapters: Sequence[str] = ()) -> str:
     try:
         with httpx.Client(base_url=address, timeout=_SECONDS, trust_env=False) as client:
-            version = _checked(client.get("/version").raise_for_status().json()["version"])
+            version = _require_supported(client.get("/version").raise_for_status().json()["version"])
             info = client.get("/server_info", params={"config_format": "json"})
             tokens = client.post("/inference/v1/generate", json={})
     except (httpx.HTTPError, ValueError, KeyError) as error:
@@ -66,7 +66,8 @@ def _of_server(address: str, s: Settings, plan: Plan, model: Model, adapters: Se
     if info.status_code != httpx.codes.OK:
         raise NibbleError("has no weight routes; start it with VLLM_SERVER_DEV_MODE=1")
     config: dict[str, Any] = info.json()["vllm_config"]
-    if plan.transfer != "adapters" and (lost := lost_in_reload(model, config["device_config"]["device"] == "cpu")):
+    on_cpu = config["device_config"]["device"] == "cpu"
+    if plan.transfer != "adapters" and (lost := weights_needing_plugin(model, on_cpu)):
         raise NibbleError(f"cannot update {lost}, which needs nibble's plugin; let nibble start it")
     lora, slots = config.get("lora_config") or {}, adapter_slots(s, adapters)
     needs = {

@@ -11,15 +11,15 @@ from nibble.trainer.messages import WorkerSetup
 from nibble.trainer.placement.memory import MOST_RUNNING, total
 from nibble.trainer.placement.plan import NODE_ADDRESS
 
-# Its weight routes change between minor versions, and nibble's calls were read against this one.
+# vLLM's routes for updating weights change between minor versions, and nibble's calls match this version.
 SUPPORTED = "0.32"
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that `--max-lora-rank` takes
 
 
-def lost_in_reload(model: Model, on_cpu: bool) -> str | None:
-    """Names the weights of this model that vLLM cannot update without plugin/nibble_reload.py."""
+def weights_needing_plugin(model: Model, on_cpu: bool) -> str | None:
+    """Describes the weights that vLLM cannot update without plugin/nibble_reload.py, or returns None if it can."""
     if model.family == "gpt_oss":
         return "gpt-oss's experts and sinks"
     if on_cpu and model.shape.used < 1:
@@ -28,7 +28,7 @@ def lost_in_reload(model: Model, on_cpu: bool) -> str | None:
 
 
 def needs_plugin(setup: WorkerSetup) -> bool:
-    return not setup.settings.placement.servers and lost_in_reload(setup.model, not setup.gpus) is not None
+    return not setup.settings.placement.servers and weights_needing_plugin(setup.model, not setup.gpus) is not None
 
 
 def adapter_slots(settings: Settings, adapters: Sequence[str]) -> int:
@@ -58,7 +58,7 @@ def serve_arguments(setup: WorkerSetup, socket: Path) -> list[str]:
     # A multimodal model's processor needs the tokenizer that --tokens-only would leave out.
     flags = ["--enable-scale-out", "--language-model-only"] if model.multimodal else ["--tokens-only"]
     flags += ["--disable-uvicorn-access-log", *(["--return-sampling-mask"] if s.sampling.top_p < 1 else [])]
-    if not setup.gpus:  # where vLLM dies of a seeded request whose prompt it computes in chunks
+    if not setup.gpus:  # on the CPU, vLLM crashes on a seeded request whose prompt it computes in chunks
         flags += ["--enforce-eager", "--no-enable-chunked-prefill"]
         flags += ["--no-enable-prefix-caching"] * model.recurrent  # caching a recurrent state needs those chunks
     if plan.transfer in ("ipc", "nccl"):
@@ -78,9 +78,8 @@ def serve_environment(setup: WorkerSetup) -> dict[str, str]:
     if NODE_ADDRESS not in env:
         env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | env
     if needs_plugin(setup):
-        env["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [env.get("PYTHONPATH"), str(Path(__file__).with_name("plugin"))])
-        )
+        plugin = str(Path(__file__).with_name("plugin"))
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), plugin]))
     if setup.gpus:
         visible = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
         env["CUDA_VISIBLE_DEVICES"] = ",".join(visible[n] if any(visible) else str(n) for n in setup.gpus)

@@ -1,4 +1,4 @@
-"""Answers and weight updates on one vLLM server, in tokens. The routes are those of vLLM 0.32."""
+"""Generates answers on one vLLM 0.32 server over HTTP. Prompts and answers travel as token ids, not as text."""
 
 import asyncio
 import contextlib
@@ -24,22 +24,23 @@ _NOT_A_NUMBER = -9999.0  # as vLLM writes a log-probability that is not finite
 class VllmEngine:
     def __init__(self, server: VllmServer, setup: m.WorkerSetup) -> None:
         self._server, self._setup = server, setup
-        self._receiver = VllmReceiver(
-            server.order, setup, repack_head=needs_plugin(setup) and setup.model.shape.tied and not setup.gpus
+        self.receiver = VllmReceiver(
+            server.command, setup, repack_head=needs_plugin(setup) and setup.model.shape.tied and not setup.gpus
         )
         self._slots = asyncio.Semaphore(2 * MOST_RUNNING[bool(setup.gpus)])
-        self._ahead = {"priority": -1} if server.own else {}  # puts a request before those that wait
+        self._priority = {"priority": -1} if server.managed else {}  # puts a request before those that wait
         self._aborting = False
 
     @property
     def version(self) -> int:
-        return self._receiver.version
+        return self.receiver.version
 
     async def begin(self) -> None:
+        """Marks the server's weights as unknown, after clearing what an earlier run may have left on it."""
         if not self._server.own:
-            await self._server.order("/abort_requests", {})
-            await self._server.order("/resume")
-        await self._server.order("/update_weight_version", {"new_version": str(self.version)})
+            await self._server.command("/abort_requests", {})
+            await self._server.command("/resume")
+        await self._server.command("/update_weight_version", {"new_version": str(self.version)})
 
     async def answer(self, request: m.GenerationRequest, index: int, on_piece: Callable[[m.Answer], None]) -> m.Answer:
         """Generates one of a request's answers. If the request streams, `on_piece` gets its tokens as they come.
@@ -65,18 +66,18 @@ class VllmEngine:
                 return m.Answer.empty(request.id, index)
             version = self.version
             body = self._body(request.prompt, parameters, request.adapter, self._setup.settings.cache.share_prompts)
-            body |= self._ahead if request.urgent else {}
-            with self._receiver.using(version):
+            body |= self._priority if request.urgent else {}
+            with self.receiver.using(version):
                 try:
                     if request.stream:
                         return await self._stream(request.id, index, body, version, on_piece)
-                    reply = await self._server.ask(_GENERATE, body)
+                    reply = await self._server.post(_GENERATE, body)
                 except RequestRefusedError as refusal:
                     return m.Answer.empty(request.id, index, str(refusal))
-        return self._read(request.id, index, reply.json()["choices"][0], version)
+        return self._parse_answer(request.id, index, reply.json()["choices"][0], version)
 
     async def _stream(
-        self, request: int, index: int, body: dict[str, Any], began: int, on_piece: Callable[[m.Answer], None]
+        self, request: int, index: int, body: dict[str, Any], first_version: int, on_piece: Callable[[m.Answer], None]
     ) -> m.Answer:
         """Reads an answer from server-sent events. Only the last event says exactly which weights drew each token."""
         pieces: list[m.Answer] = []
@@ -85,8 +86,8 @@ class VllmEngine:
                 if "error" in event:
                     raise RequestRefusedError(f"vLLM ended the answer with an error: {event['error']!s:.500}")
                 [choice] = event["choices"]
-                version = began if self._setup.plan.transfer == "adapters" else self.version
-                pieces.append(self._read(request, index, choice | {"weight_versions": None}, version))
+                version = first_version if self._setup.plan.transfer == "adapters" else self.version
+                pieces.append(self._parse_answer(request, index, choice | {"weight_versions": None}, version))
                 if choice.get("finish_reason") or pieces[-1].error:
                     answer = m.Answer.join(pieces)
                     self._set_versions(answer.versions, choice)
@@ -95,14 +96,14 @@ class VllmEngine:
         raise RequestRefusedError("vLLM closed the stream before the answer ended")
 
     def _set_versions(self, versions: m.Ints, choice: dict[str, Any]) -> None:
-        if self._setup.plan.transfer != "adapters":  # where an answer keeps the adapter that it began with
+        if self._setup.plan.transfer != "adapters":  # with adapters, an answer keeps the version it began with
             for span in choice.get("weight_versions") or ():
                 versions[span["start"] : span["end"]] = int(span["version"])
 
-    def _read(self, request: int, index: int, choice: dict[str, Any], began: int) -> m.Answer:
+    def _parse_answer(self, request: int, index: int, choice: dict[str, Any], first_version: int) -> m.Answer:
         tokens = np.array(choice["token_ids"] or [], np.int32)
         logprobs = np.array([each["logprob"] for each in (choice["logprobs"] or {}).get("content") or []], np.float32)
-        versions = np.full(len(tokens), began, np.int32)
+        versions = np.full(len(tokens), first_version, np.int32)
         self._set_versions(versions, choice)
         error = None
         if (logprobs <= _NOT_A_NUMBER).any():
@@ -115,48 +116,45 @@ class VllmEngine:
         return m.Answer(request, index, tokens, logprobs, versions, choice["finish_reason"] == "stop", kept, error)
 
     async def work_done(self) -> object:
-        """Returns a value that changes whenever the server computes a token. A frozen one still answers `/health`."""
+        """Returns a value that changes whenever the server computes a token. `/health` misses a frozen server."""
         counters = _TOKEN_COUNTERS.findall(await self._server.metrics())
-        return counters or object()  # a server that keeps no statistics cannot be told from a busy one
+        return counters or object()  # a server that keeps no statistics is assumed to be busy
 
     async def probe(self) -> m.Floats:
-        """The log-probabilities of the fixed sequence after its first token, with nothing cached."""
+        """Returns the log-probabilities of `WorkerSetup.probe` after its first token, for each adapter in turn."""
         tokens = self._setup.probe
         if self._setup.plan.transfer == "adapters":  # with one, vLLM's CPU build dies of `prompt_logprobs`
             places = itertools.product(self._setup.adapters or [None], range(1, len(tokens)))
-            found = await asyncio.gather(*(self._next(tokens[:n], int(tokens[n]), adapter) for adapter, n in places))
+            found = await asyncio.gather(*(self._logprob(tokens[:n], int(tokens[n]), adapter) for adapter, n in places))
             return np.array(found, np.float32)
-        reply = await self._urgently(tokens, None, prompt_logprobs=0)
+        reply = await self._post_urgently(tokens, None, prompt_logprobs=0)
         rows = zip(tokens[1:], reply["prompt_logprobs"][1:], strict=True)
         return np.array([row[str(token)]["logprob"] for token, row in rows], np.float32)
 
-    async def _next(self, context: m.Ints, token: int, adapter: str | None) -> float:
+    async def _logprob(self, context: m.Ints, token: int, adapter: str | None) -> float:
         # The sampled token takes the first place in the list, so a second id makes room for this one.
-        reply = await self._urgently(context, adapter, logprobs=2, logprob_token_ids=[token, 0 if token else 1])
+        reply = await self._post_urgently(context, adapter, logprobs=2, logprob_token_ids=[token, 0 if token else 1])
         listed = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
         return float(next(each["logprob"] for each in listed if each["token_id"] == token))
 
-    async def _urgently(self, tokens: m.Ints, adapter: str | None, **parameters: object) -> Any:
+    async def _post_urgently(self, tokens: m.Ints, adapter: str | None, **parameters: object) -> Any:
         body = self._body(tokens, {"max_tokens": 1, "temperature": 1.0, **parameters}, adapter, shared=False)
-        return (await self._server.order(_GENERATE, body | self._ahead)).json()
+        return (await self._server.command(_GENERATE, body | self._priority)).json()
 
     async def abort(self) -> None:
-        """Every answer under way returns with what it has."""
+        """Makes every unfinished `answer` call return with the tokens that it has, until `end_abort` is called."""
         self._aborting = True
-        await self._server.order("/abort_requests", {})
+        await self._server.command("/abort_requests", {})
 
-    def go_on(self) -> None:
+    def end_abort(self) -> None:
         self._aborting = False
 
-    async def load(self, version: int, weights: m.Weights) -> None:
-        await self._receiver.load(version, weights)
-
     def _body(self, tokens: m.Ints, parameters: dict[str, Any], adapter: str | None, shared: bool) -> dict[str, Any]:
-        name, masked = self._receiver.name(self.version, adapter), self._setup.settings.sampling.top_p < 1
+        name, masked = self.receiver.name(self.version, adapter), self._setup.settings.sampling.top_p < 1
         return {
             "token_ids": tokens.tolist(),
             # vLLM returns the tokens that top_p kept only to a request with a top_k, and this one drops none.
             "sampling_params": parameters | {"top_k": self._setup.model.shape.vocabulary if masked else 0},
             "cache_salt": name if shared else uuid.uuid4().hex,  # no prefix from older weights is reused
-            "model": name if self._receiver.has_adapters else None,
+            "model": name if self.receiver.has_adapters else None,
         }

@@ -23,24 +23,26 @@ from nibble.trainer.inference.vllm.command import serve_arguments, serve_environ
 from nibble.trainer.messages import WorkerSetup
 from nibble.trainer.placement.vllm_command import find_command
 
-_START_SECONDS = {True: 3600.0, False: 120.0}  # for its own server, which may download and compile, and for another
-_HEALTH_SECONDS = 300.0  # of silence, after which a server counts as dead
-# When its input closes, however this process ends, this ends the server's processes and removes the socket.
-_GUARD = 'read line; kill -KILL "-$0" 2>/dev/null; rm -rf "$1"'
+_START_SECONDS = {True: 3600.0, False: 120.0}  # by whether nibble starts the server, which may download and compile
+_HEALTH_SECONDS = 300.0  # a server that takes longer to answer a health check counts as dead
+# This script's input closes when this process ends in any way. It then kills the server and removes the socket.
+_CLEANUP_SCRIPT = 'read line; kill -KILL "-$0" 2>/dev/null; rm -rf "$1"'
 
 
 class ServerLostError(Exception):
-    """It died, hung or was left half loaded. Only a new one will do."""
+    """The vLLM server died, hung or was left with half-loaded weights, and must be replaced."""
 
 
 class RequestRefusedError(Exception):
-    """The server is alive, but did not carry out one request."""
+    """The vLLM server is alive, but did not carry out one request."""
 
 
 class VllmServer:
+    """An HTTP client of one vLLM server. The server is `managed` if nibble started it, and not the user."""
+
     def __init__(self, setup: WorkerSetup) -> None:
         addresses = setup.settings.placement.servers
-        self.own, self._log = not addresses, setup.out / "logs" / f"{setup.role}.log"
+        self.managed, self._log = not addresses, setup.out / "logs" / f"{setup.role}.log"
         self._process: subprocess.Popen[bytes] | None = None
         socket = None if addresses else self._start(setup)
         # One connection for each answer: the pool's search through idle ones grows with their number.
@@ -60,20 +62,20 @@ class VllmServer:
         arguments = [command, *serve_arguments(setup, folder / "socket")]
         log.info(shlex.join(arguments))
         self._process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, env=serve_environment(setup))
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, str(os.getpgrp()), folder], stdin=subprocess.PIPE, start_new_session=True
+        self._cleanup = subprocess.Popen(
+            ["/bin/sh", "-c", _CLEANUP_SCRIPT, str(os.getpgrp()), folder], stdin=subprocess.PIPE, start_new_session=True
         )
         return str(folder / "socket")
 
     async def wait_until_up(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS[self.own]
+        deadline = time.monotonic() + _START_SECONDS[self.managed]
         while not await self.healthy():
             if self._process and self._process.poll() is not None:
                 errors = re.findall(r"\b(?:\w*Error|error): .*", self._log.read_text(errors="replace"))
                 causes = [error for error in errors if "See root cause above" not in error]
                 raise NibbleError(f"vLLM did not start: {causes[-1] if causes else 'it gave no reason'}")
             if time.monotonic() > deadline:
-                raise NibbleError(f"vLLM did not answer in {_START_SECONDS[self.own]:.0f} s")
+                raise NibbleError(f"vLLM did not answer in {_START_SECONDS[self.managed]:.0f} s")
             await asyncio.sleep(0.5)
 
     async def healthy(self) -> bool:
@@ -89,7 +91,7 @@ class VllmServer:
         """Ends a frozen server that nibble started, in a way that has each of its processes log its stack."""
         for process in psutil.Process().children(recursive=True) if self._process else ():
             with contextlib.suppress(psutil.Error):
-                if process.pid != self._guard.pid:
+                if process.pid != self._cleanup.pid:
                     process.rlimit(psutil.RLIMIT_CORE, (1, 1))  # with this limit, Linux dumps no core anywhere
                     process.send_signal(signal.SIGABRT)
                     process.resume()
@@ -99,7 +101,7 @@ class VllmServer:
             await asyncio.sleep(1)
         raise ServerLostError("it does not answer its health check")
 
-    async def ask(self, route: str, body: object = None, **parameters: str) -> httpx.Response:
+    async def post(self, route: str, body: object = None, **parameters: str) -> httpx.Response:
         """Posts a request. Raises `RequestRefusedError` on a refusal, or `ServerLostError` if the server is gone."""
         with _lost_if_unreachable(route):
             reply = await self._client.post(route, json=body, params=parameters)
@@ -107,7 +109,7 @@ class VllmServer:
         return reply
 
     async def events(self, route: str, body: object) -> AsyncGenerator[Any, None]:
-        """Posts a request and yields the JSON of its server-sent events. Raises as `ask` does."""
+        """Posts a request and yields the JSON of its server-sent events. Raises as `post` does."""
         with _lost_if_unreachable(route):
             async with self._client.stream("POST", route, json=body) as reply:
                 await self._check(route, reply)
@@ -118,10 +120,10 @@ class VllmServer:
                             raise ServerLostError(f"{route}: {event['error']}")
                         yield event
 
-    async def order(self, route: str, body: object = None, **parameters: str) -> Any:
-        """Posts a request that must work. A refusal leaves the server's state unknown, so it counts as lost."""
+    async def command(self, route: str, body: object = None, **parameters: str) -> Any:
+        """Posts a request that must succeed. Raises `ServerLostError` on a refusal, since the state is then unknown."""
         try:
-            return await self.ask(route, body, **parameters)
+            return await self.post(route, body, **parameters)
         except RequestRefusedError as refusal:
             raise ServerLostError(f"{route}: {refusal}") from None
 

@@ -1,4 +1,4 @@
-"""The inside of a vLLM engine's process. It ends with its server, and the driver replaces both."""
+"""The process of a vLLM engine. It ends when its server does, and the orchestrator replaces both."""
 
 import asyncio
 import contextlib
@@ -89,13 +89,13 @@ async def _run(connection: Connection, setup: m.WorkerSetup) -> None:
                     cancelled.add((request_id, index))
                     answering[request_id, index].cancel()  # vLLM drops a request whose connection closes
                 case m.LoadWeights(version, weights):
-                    await engine.load(version, weights)
+                    await engine.receiver.load(version, weights)
                     connection.send(m.WeightsLoaded(version, await engine.probe()))
                 case m.Abort():
                     aborted = []
-                    while answering:  # a request may reach the server just after the order
+                    while answering:  # a request may reach the server just after the abort
                         await engine.abort()
                         await asyncio.wait(answering.values(), timeout=0.5) if answering else None
                     connection.send(m.Aborted(aborted))
                     aborted = None
-                    engine.go_on()
+                    engine.end_abort()

@@ -1,4 +1,4 @@
-"""Mends three ways in which vLLM 0.32 acknowledges new weights and then computes with others.
+"""Patches three cases in which vLLM 0.32 accepts new weights but goes on computing with old ones.
 
 It runs inside vLLM's workers, where nibble may not be installed. They import it before they build the model.
 """
@@ -18,8 +18,9 @@ _setup_kernel, _load_gpt_oss = UnquantizedFusedMoEMethod._setup_kernel, GptOssMo
 
 class Extension:
     def pack_head(self: Any) -> None:
-        """On the CPU, vLLM multiplies by a packed copy of each matrix, and a reload packs only the layers that it
-        loads. A head that is tied to the embeddings is never loaded, so it would go on with the old weights.
+        """Rebuilds the packed copy of the output head, which vLLM computes with on the CPU.
+
+        A reload repacks only the layers that it loads, and it never loads a head that is tied to the embeddings.
         """
         for layer in self.get_model().modules():
             if type(layer).__name__ == "ParallelLMHead":
@@ -27,7 +28,7 @@ class Extension:
 
 
 def _pack_experts_again(method: Any, layer: Any, w13: Tensor, w2: Tensor) -> None:
-    """The CPU's kernel reads experts in a packed layout, into which vLLM puts only the first weights."""
+    """Sets up an expert layer's kernel, and on the CPU repacks the experts, which vLLM does only at first load."""
     reloading = method.moe_kernel is not None
     _setup_kernel(method, layer, w13, w2)
     if reloading and w13.device.type == "cpu":
@@ -35,9 +36,9 @@ def _pack_experts_again(method: Any, layer: Any, w13: Tensor, w2: Tensor) -> Non
 
 
 def _through_loaders(model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    """A reload puts parameters on the meta device, and notices only what goes through their weight loaders.
+    """Yields gpt-oss's weights in a form that goes through vLLM's weight loaders, since a reload sees no others.
 
-    vLLM's gpt-oss copies straight into its sinks, and into its experts unless they come one at a time.
+    vLLM's gpt-oss copies straight into its attention sinks, and into its experts unless they come one at a time.
     """
     for name, weight in weights:
         layer, experts, kind = name.partition(".mlp.experts.")
