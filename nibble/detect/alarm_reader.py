@@ -1,6 +1,5 @@
 """Reads a ledger into alarms, each entry once. The run may be live, finished or a stranger's copy."""
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime
@@ -12,6 +11,7 @@ from nibble.core.errors import LedgerError
 from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.manifests import DETECTOR, Seal, SessionStart
 from nibble.core.ledger.reader import Reader
+from nibble.core.ledger.timeline import Timeline
 from nibble.core.secrets import redact
 from nibble.detect.alarms import Alarm, AlarmKind
 from nibble.detect.session_monitor import SessionMonitor
@@ -26,6 +26,7 @@ class AlarmReader:
         self.entries = self._batches = 0  # read so far
         self._text = text
         self._instead = {name: repr(float(value)) for name, value in (instead or {}).items()}
+        self._timeline = Timeline(reader.history)
         self._sessions: list[SessionMonitor] = []
 
     @property
@@ -66,11 +67,9 @@ class AlarmReader:
 
     def posteriors(self) -> list[tuple[int, float]]:
         """The probability that the run is polluted, by step: its own, or that of an alarm in any part of it."""
-        alarms = [alarm for alarm in self.alarms() if alarm.posterior is not None]
-        found = {step: own for session in self._sessions for step, own in session.posteriors.items()}
-        for alarm, step in itertools.product(alarms, found):
-            if alarm.step <= step and (alarm.active or step <= (alarm.until_step or 0)):
-                found[step] = max(found[step], alarm.posterior or 0)
+        found: dict[int, float] = {}
+        for session in self._sessions:
+            found |= session.posteriors(latest=session is self._sessions[-1])
         return sorted(found.items())
 
     def clean_step(self) -> int:
@@ -85,7 +84,9 @@ class AlarmReader:
         if self._sessions:
             self._sessions[-1].close()
         rule = entry.monitor.model_copy(update=self._instead)
-        self._sessions.append(SessionMonitor(rule, entry.world_size, time, entry.index, self._error_text))
+        self._sessions.append(
+            SessionMonitor(rule, entry.world_size, time, entry.index, self._timeline, self._error_text)
+        )
 
     def _read(self, entry: int) -> None:
         stored = self.reader.batches[self._batches]

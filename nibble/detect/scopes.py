@@ -14,6 +14,8 @@ from nibble.detect.windows import Error, Place, Window
 
 RUN = "run"
 
+ErrorText = Callable[[int, int], str | None]  # from a rollout's batch number and id to its error, or None if withheld
+
 _REMEMBERED = 500  # windows; an onset is looked for no further back
 _SUSPECT = logit(0.05)  # from here on, a checkpoint before the onset is worth keeping
 _RELAPSE = 4  # a scope has recovered when it is not even this many times better than it was at its worst
@@ -53,7 +55,7 @@ class _Incident:
 
 
 class Scopes:
-    def __init__(self, alarm: float, healthy: float, error_text: Callable[[int, int], str | None]) -> None:
+    def __init__(self, alarm: float, healthy: float, error_text: ErrorText) -> None:
         """`error_text` gives the error of a (batch, id), or None if it is withheld."""
         self._alarm, self._healthy, self._error_text = alarm, healthy, error_text
         self._detectors = {RUN: Detector(alarm, healthy)}

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -12,11 +12,13 @@ import pyarrow as pa
 
 from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.manifests import MonitorRule
+from nibble.core.ledger.readback import column_values
+from nibble.core.ledger.timeline import Timeline
 from nibble.core.outcomes import Fault, Outcome, is_failure
 from nibble.detect.alarms import Alarm
 from nibble.detect.canaries import GraderWatch, Regrade
 from nibble.detect.hacking import Hacking, describe_answer
-from nibble.detect.scopes import RUN, Scopes
+from nibble.detect.scopes import RUN, ErrorText, Scopes
 from nibble.detect.silence import Silence
 from nibble.detect.windows import Error, Place, Window, Windows
 
@@ -44,18 +46,25 @@ class _Row(NamedTuple):
     original_reward: float | None
 
 
+class _Judgement(NamedTuple):
+    last_id: int  # of the step's rollouts
+    posterior: float
+    over: frozenset[Alarm]  # had ended already, so they do not cover a step that was made again after a rewind
+
+
 _COLUMNS = [*_Row._fields[:-1], "float:original_reward"]
 
 
 class SessionMonitor:
     def __init__(
-        self, rule: MonitorRule, world_size: int, start: float, entry: int, error_text: Callable[[int, int], str | None]
+        self, rule: MonitorRule, world_size: int, start: float, entry: int, timeline: Timeline, error_text: ErrorText
     ) -> None:
         self.step = 0  # the latest
-        self.posteriors: dict[int, float] = {}  # by step, as it stood when that step was judged
         self.checkpoints: dict[int, str] = {}  # folders by step
         self.silence = Silence(float(rule.silence), start, entry)
         self._alarm, self._entry = float(rule.alarm), entry
+        self._timeline = timeline
+        self._judgements: dict[int, _Judgement] = {}  # by step
         self._windows = Windows(world_size)
         self._scopes = Scopes(self._alarm, float(rule.healthy), error_text)
         self._graders: dict[str | None, GraderWatch] = {}
@@ -67,13 +76,15 @@ class SessionMonitor:
 
     def read(self, batch: int, entry: int, facts: pa.Table, text: pa.Table | None) -> None:
         self._entry = entry
-        answers = {} if text is None else {id: rest for id, *rest in _rows(text, ["id", "prompt", "completion"])}
-        for kind, rows in groupby(map(_Row._make, _rows(facts, _COLUMNS)), key=lambda row: row.kind):
+        answers = (
+            {} if text is None else {id: rest for id, *rest in column_values(text, ["id", "prompt", "completion"])}
+        )
+        for kind, rows in groupby(map(_Row._make, column_values(facts, _COLUMNS)), key=lambda row: row.kind):
             if kind == Kind.ROLLOUT:
                 self._rollouts(batch, rows, answers)
             elif kind == Kind.CANARY:
                 self._canaries(rows)
-            elif kind in (Kind.STEP, Kind.EVENT, Kind.CHECKPOINT):
+            elif kind in (Kind.STEP, Kind.EVENT, Kind.CHECKPOINT, Kind.REWIND):
                 for row in rows:
                     self._other(row)
         if self._scopes.would_alarm(list(self._windows.open.values()), self._windows.usual_size):
@@ -94,6 +105,23 @@ class SessionMonitor:
 
     def warnings(self) -> list[Alarm]:
         return [warning for watch in self._hacking.values() for warning in watch.warnings]
+
+    def posteriors(self, *, latest: bool) -> dict[int, float]:
+        """Returns the probability of pollution at each step that was not undone.
+
+        It is the whole run's probability, or that of an alarm which covers the step if that is higher. An active
+        alarm covers every step since it was raised only in the run's `latest` session, since a resume ends it.
+        """
+        found, alarms = {}, self._bayesian_alarms()
+        for step, (last_id, posterior, over) in self._judgements.items():
+            if not self._timeline.is_undone(last_id, step):
+                begun = (alarm for alarm in alarms if alarm.step <= step and alarm not in over)
+                covering = (alarm for alarm in begun if (alarm.active and latest) or step <= (alarm.until_step or 0))
+                found[step] = max([posterior, *(alarm.posterior or 0 for alarm in covering)])
+        return found
+
+    def _bayesian_alarms(self) -> list[Alarm]:
+        return [*self._scopes.alarms, *(alarm for grader in self._graders.values() for alarm in grader.alarms)]
 
     def clean_step(self) -> int:
         """The last step that no alarm to come is likely to name."""
@@ -117,7 +145,7 @@ class SessionMonitor:
             elif row.reward is not None and (text := answers.get(row.id)) and text[1] is not None:
                 window.answers[row.env].append(describe_answer(text[0] or group, text[1], row.reward))
             self._sizes[row.env][row.step] += 1
-            self.step = row.step
+            self.step, window.last_id = row.step, row.id
 
     def _canaries(self, rows: Iterable[_Row]) -> None:
         rounds = defaultdict(list)
@@ -138,14 +166,19 @@ class SessionMonitor:
         elif row.kind == Kind.CHECKPOINT:
             folder = (row.name or "").rpartition("/")[0]
             self.checkpoints[row.step] = min(self.checkpoints.get(row.step, folder), folder, key=len)
+        elif row.kind == Kind.REWIND:
+            self._timeline.add(row.kind, row.id, row.step, row.rank)
+            self._judged = min(self._judged, row.step)
         elif row.name == PROBE:
             self.close()
 
     def _judge(self, windows: Iterable[Window]) -> None:
         for window in windows:
-            self._judged = window.step
+            over = frozenset(alarm for alarm in self._bayesian_alarms() if not alarm.active)
             self._scopes.observe(window, self._entry)
-            self.posteriors[window.step] = self._scopes.posterior
+            if not self._timeline.is_undone(window.last_id, window.step):
+                self._judged = window.step
+                self._judgements[window.step] = _Judgement(window.last_id, self._scopes.posterior, over)
             for env, answers in window.answers.items():
                 watch = self._hacking.setdefault(env, Hacking(RUN if env is None else f"env:{env}"))
                 watch.observe(window.step, answers, self._entry)
@@ -160,17 +193,3 @@ class SessionMonitor:
         sizes = self._sizes[env]
         rollouts = sum(sizes[step] for step in within(sizes)) if alarm.rollouts is None else alarm.rollouts
         return replace(alarm, updates=len(within(self._updates)), rollouts=rollouts)
-
-
-def _rows(table: pa.Table, names: list[str]) -> Iterator[tuple[Any, ...]]:
-    absent, present = [None] * len(table), set(table.column_names)
-    return zip(*(_values(table[name]) if name in present else absent for name in names), strict=True)
-
-
-def _values(column: pa.ChunkedArray) -> list[Any]:
-    array = column.combine_chunks()
-    if not pa.types.is_dictionary(array.type):
-        values: list[Any] = array.to_pylist()
-        return values
-    known = array.dictionary.to_pylist()  # many times faster than making a string for each row
-    return [None if place is None else known[place] for place in array.indices.to_pylist()]

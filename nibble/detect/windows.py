@@ -29,6 +29,7 @@ class Error(NamedTuple):
 class Window:
     step: int
     size: int = 0
+    last_id: int = 0  # of its rollouts
     groups: defaultdict[Place, dict[Hashable, list[int]]] = field(  # [failed, size]
         default_factory=lambda: defaultdict(dict)
     )

@@ -45,12 +45,12 @@ class _Sparkline:
         yield Text.assemble(self._label, "  ", (line, "cyan"), no_wrap=True, overflow="ellipsis")
 
 
-def dashboard(progress: RunProgress, follower: Follower, alarms: Sequence[Alarm], news: RunChanges) -> Panel:
+def dashboard(progress: RunProgress, follower: Follower, alarms: Sequence[Alarm], changes: RunChanges) -> Panel:
     history = follower.reader.history
-    now = datetime.now(UTC) if news.writing else datetime.fromisoformat(history.entries[-1].time)
+    now = datetime.now(UTC) if changes.writing else datetime.fromisoformat(history.entries[-1].time)
     seconds, step = max(0.0, (now - progress.started).total_seconds()), progress.last.get("step")
-    spent = [duration(seconds) + " so far" * news.writing]
-    spent += [f"{duration(progress.seconds_left)} left"] if progress.seconds_left and news.writing else []
+    spent = [duration(seconds) + " so far" * changes.writing]
+    spent += [f"{duration(progress.seconds_left)} left"] if progress.seconds_left and changes.writing else []
     spent += [f"${progress.hourly * seconds / 3600:,.2f}"] if progress.hourly else []
     forms = {"staleness": "staleness {:.1f}", "answer_tokens": "{:,.0f} tokens an answer"}
     pace = [f"{progress.speed:,.0f} tokens a second"] if progress.speed else []

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow.compute as pc
@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 from nibble.audit.query.tables import TABLES, column_name
 from nibble.audit.stored_run import StoredRun
 from nibble.core.ledger.columns import Kind, split_field
-from nibble.core.ledger.readback import Read, as_logged, read_records, seal_reason
+from nibble.core.ledger.readback import StoredRecord, as_logged, column_values, read_records, seal_reason
 from nibble.core.ledger.reader import StoredBatch
+from nibble.core.ledger.timeline import Timeline
 from nibble.core.outcomes import is_failure
 
 Row = dict[str, Any]
@@ -23,37 +24,41 @@ _POLL_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class RunChanges:
-    """Rows are shaped like those of the SQL tables, less the extra fields that a row does not have.
+    """What a run committed between two polls. Rows have the shape of rows of the SQL tables of the same names.
 
-    A step that names no `reward` or `failed_rollouts` is given them from its rollouts.
+    A step that was logged without the metrics `reward` and `failed_rollouts` gets them from its rollouts.
     """
 
-    steps: list[Row] = field(default_factory=list)
-    evals: list[Row] = field(default_factory=list)
-    events: list[Row] = field(default_factory=list)
-    status: str = "open"
-    reason: str | None = None
+    steps: list[Row]
+    evals: list[Row]
+    events: list[Row]
+    rewound_to: int | None  # rows of earlier polls that are past this step have been undone
+    status: str
+    reason: str | None
     writing: bool = False
 
 
 class Follower:
+    """Polls a run for its new steps, evaluations and events. `alive` says whether anything still writes the run."""
+
     def __init__(self, run: StoredRun, alive: Callable[[], bool] | None = None) -> None:
         self._alive = alive or run._alive
         self.reader = run._own_reader()
-        self._run = run  # an unpacked archive lasts as long as its run
-        self._read = 0  # batches
-        self._reason: str | None = None
-        self._closing: dict[tuple[int, int], list[Read]] = {}  # steps that some ranks have yet to end
-        self._tallies: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0, 0])  # reward, scored, failed
-        self._recent: tuple[int, tuple[str, float | None] | None] = (0, None)
+        self._run = run  # kept because an unpacked archive is deleted with its run
+        self._batches_read = 0
+        self._timeline = Timeline(self.reader.history)
+        self._ends: dict[int, StoredRecord] = {}  # the records of steps and evaluations, by id
+        self._rollouts: defaultdict[int, list[tuple[int, float | None, bool]]] = defaultdict(list)  # until a step ends
+        self._summaries: dict[int, Row] = {}  # of each ended step's rollouts
+        self._recent: tuple[int, tuple[str, float | None] | None] = (0, None)  # batches searched, and the answer found
 
     def until_ended(self) -> Iterator[RunChanges]:
         """Polls until the run is sealed, or nothing writes to it."""
         while True:
             writing = self._alive()  # asked first, so that the last poll sees all that a writer left
-            news = self.poll()
-            yield replace(news, writing=writing and news.status == "open")
-            if news.status != "open" or not writing:
+            changes = self.poll()
+            yield replace(changes, writing=writing and changes.status == "open")
+            if changes.status != "open" or not writing:
                 return
             time.sleep(_POLL_SECONDS)
 
@@ -78,43 +83,59 @@ class Follower:
         return answer
 
     def poll(self) -> RunChanges:
-        """What was committed since the last poll. The first gives the run so far."""
-        if self.reader.advance() or not self._read:
-            self._reason = seal_reason(self.reader)
-        seal = self.reader.history.seal
-        news = RunChanges(status=seal.status if seal else "open", reason=self._reason)
-        for stored in self.reader.batches[self._read :]:
-            self._tally(stored)
-            for record in read_records(self.reader, stored, (Kind.STEP, Kind.EVAL, Kind.EVENT)):
-                if record.facts["kind"] == Kind.EVENT:
-                    news.events.append(_row("events", [record]))
-                elif record.facts["kind"] == Kind.EVAL:
-                    news.evals.append(_row("evals", [record]))
-                elif ends := self._closed(record, stored):
-                    news.steps.append(self._from_rollouts(record.facts["step"]) | _row("steps", ends))
-        self._read = len(self.reader.batches)
-        return news
+        """Returns what was committed since the last poll and still counts. The first poll covers the run so far."""
+        self.reader.advance()
+        known_rewinds = len(self._timeline.rewinds)
+        events: list[Row] = []
+        ended: set[tuple[str, int]] = set()
+        for stored in self.reader.batches[self._batches_read :]:
+            self._read_rollouts(stored)
+            step_ends: list[tuple[int, int]] = []
+            for record in read_records(self.reader, stored, (Kind.STEP, Kind.EVAL, Kind.REWIND, Kind.EVENT)):
+                kind, id, step = record.facts["kind"], record.facts["id"], record.facts.get("step", 0)
+                if kind == Kind.EVENT:
+                    events.append(_row("events", [record]))
+                    continue
+                self._timeline.add(kind, id, step, record.facts["rank"])
+                self._ends[id] = record
+                ended.add((kind, step))
+                step_ends += [(id, step)] if kind == Kind.STEP else []
+            for id, step in step_ends:  # after the whole batch, which may also hold a rewind and a second attempt
+                if id in self._timeline.counted(Kind.STEP, step):
+                    self._summaries[step] = self._summarize_rollouts(step)
+        self._batches_read, seal = len(self.reader.batches), self.reader.history.seal
+        return RunChanges(
+            steps=[self._summaries.get(row["step"], {}) | row for row in self._rows("steps", ended)],
+            evals=list(self._rows("evals", ended)),
+            events=events,
+            rewound_to=min((rewind.step for rewind in self._timeline.rewinds[known_rewinds:]), default=None),
+            status=seal.status if seal else "open",
+            reason=seal_reason(self.reader),
+        )
 
-    def _tally(self, stored: StoredBatch) -> None:
-        if Kind.ROLLOUT not in stored.batch.counts.records:
-            return
-        facts = self.reader.facts(stored).filter(pc.field("kind") == Kind.ROLLOUT.value)
-        rewards = facts["reward"].to_pylist() if "reward" in facts.column_names else [None] * len(facts)
-        for step, reward, fault in zip(facts["step"].to_pylist(), rewards, facts["fault"].to_pylist(), strict=True):
-            tally = self._tallies[step]
-            tally[:] = tally[0] + (reward or 0), tally[1] + (reward is not None), tally[2] + is_failure(fault)
+    def _rows(self, table: str, ended: set[tuple[str, int]]) -> Iterator[Row]:
+        """Yields the table's row for each (kind, step) in `ended` that belongs in the table and still counts."""
+        for kind, step in sorted(ended):
+            if kind == TABLES[table].kind and (ids := self._timeline.counted(kind, step)):
+                yield _row(table, [self._ends[id] for id in ids])
 
-    def _from_rollouts(self, step: int) -> Row:
-        """For a loop that does not give these among its own metrics."""
-        total, scored, failed = self._tallies.pop(step, (0, 0, 0))
-        return ({"reward": total / scored} if scored else {}) | ({"failed_rollouts": failed} if failed else {})
+    def _read_rollouts(self, stored: StoredBatch) -> None:
+        """Keeps the id and reward of each of a batch's rollouts, and whether it failed."""
+        if Kind.ROLLOUT in stored.batch.counts.records:
+            names = ["kind", "id", "step", "reward", "fault"]
+            for kind, id, step, reward, fault in column_values(self.reader.facts(stored), names):
+                if kind == Kind.ROLLOUT:
+                    self._rollouts[step].append((id, reward, is_failure(fault)))
 
-    def _closed(self, record: Read, stored: StoredBatch) -> list[Read] | None:
-        key = (stored.session, record.facts["step"])
-        ends = self._closing.setdefault(key, [])
-        ends.append(record)
-        closed = len({end.facts["rank"] for end in ends}) == stored.world_size
-        return self._closing.pop(key) if closed else None
+    def _summarize_rollouts(self, step: int) -> Row:
+        """Returns the mean reward and the number of failures among the rollouts of a step that has just ended."""
+        counted = [
+            rollout for rollout in self._rollouts.pop(step, []) if not self._timeline.is_undone(rollout[0], step)
+        ]
+        rewards = [reward for _, reward, _ in counted if reward is not None]
+        failed = sum(failure for *_, failure in counted)
+        summary: Row = {"reward": sum(rewards) / len(rewards)} if rewards else {}
+        return summary | ({"failed_rollouts": failed} if failed else {})
 
 
 def _last_turn(row: Row) -> str:
@@ -123,11 +144,11 @@ def _last_turn(row: Row) -> str:
     return str(row["completion"])
 
 
-def _row(name: str, records: list[Read]) -> Row:
+def _row(name: str, records: list[StoredRecord]) -> Row:
     """As in SQL, the lowest rank's latest value stands."""
     table = TABLES[name]
     fields: Row = dict.fromkeys(split_field(field)[1] for field in table.fields)
-    for record in sorted(records, key=lambda record: (-record.facts["rank"], record.facts["id"])):
+    for record in records:
         fields |= record.fields
     facts = max(records, key=lambda record: record.facts["time"]).facts
     facts = facts | {"kind": facts.get("name")}

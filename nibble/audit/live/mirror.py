@@ -27,8 +27,8 @@ def check(to: str) -> None:
 def mirror(run: StoredRun, to: str, project: str | None) -> None:
     check(to)
     with _tensorboard(run, project) if to == "tensorboard" else _tracker(run, to, project or "nibble") as send:
-        for news in Follower(run).until_ended():
-            for prefix, rows in (("", news.steps), ("eval/", news.evals)):
+        for changes in Follower(run).until_ended():
+            for prefix, rows in (("", changes.steps), ("eval/", changes.evals)):
                 for row in rows:
                     numbers = {prefix + name: number(value) for name, value in row.items() if name != "step"}
                     send(row["step"], {name: value for name, value in numbers.items() if value is not None})

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
@@ -32,11 +32,15 @@ class RunProgress:
         self.hourly = None if gpus is None else gpus * gpu_price(config)  # dollars
         self.last: Mapping[str, Any] = {}
         self.rewards: dict[int, float] = {}
-        self.evaluation: Evaluation | None = None
+        self._evaluations: list[Evaluation] = []
         self.posteriors: dict[int, float] = {}
         self._seconds: deque[float] = deque(maxlen=_PACE_UPDATES)
         self._judged = 0  # entries
         self._posterior = 0.0  # as of the last line
+
+    @property
+    def evaluation(self) -> Evaluation | None:
+        return self._evaluations[-1] if self._evaluations else None
 
     @property
     def seconds_left(self) -> float | None:
@@ -53,17 +57,24 @@ class RunProgress:
         if self._judged < replay.entries:
             self._judged, self.posteriors = replay.entries, dict(replay.posteriors())
 
-    def lines(self, news: RunChanges, alarms: list[Announcement]) -> Iterator[str]:
-        shown = [event for event in news.events if event["kind"] in _SHOWN_EVENTS]
-        rows = [(event["step"] or 0, 0, one_line(f"{event['kind']}: {event['message']}")) for event in shown]
-        rows += [(row["step"], 1, one_line(self._update(row))) for row in news.steps]
-        rows += [(announcement.step, 2, str(announcement)) for announcement in alarms]
-        for row in news.evals:
-            self.evaluation = Evaluation.from_row(row)
-            rows.append((row["step"], 3, f"accuracy {self.evaluation}"))
-        return (line for *_, line in sorted(rows, key=lambda row: row[:2]))
+    def update(self, changes: RunChanges, alarms: list[Announcement]) -> list[str]:
+        """Takes in one poll's changes, and returns the lines that tell of them and of `alarms`, in step order."""
+        lines = []  # (step, order within the step, text)
+        if (kept := changes.rewound_to) is not None and kept < self.last.get("step", 0):
+            lines.append((kept, -1, f"went back to update {kept}; the later updates are undone"))
+            self.last = {"step": kept}
+            self.rewards = {step: reward for step, reward in self.rewards.items() if step <= kept}
+            self._evaluations = [evaluation for evaluation in self._evaluations if evaluation.step <= kept]
+        shown = [event for event in changes.events if event["kind"] in _SHOWN_EVENTS]
+        lines += [(event["step"] or 0, 0, one_line(f"{event['kind']}: {event['message']}")) for event in shown]
+        lines += [(row["step"], 1, one_line(self._describe_update(row))) for row in changes.steps]
+        lines += [(announcement.step, 2, str(announcement)) for announcement in alarms]
+        for row in changes.evals:
+            self._evaluations.append(Evaluation.from_row(row))
+            lines.append((row["step"], 3, f"accuracy {self.evaluation}"))
+        return [text for *_, text in sorted(lines, key=lambda line: line[:2])]
 
-    def _update(self, row: Mapping[str, Any]) -> str:
+    def _describe_update(self, row: Mapping[str, Any]) -> str:
         step, seconds, self.last = row["step"], number(row.get("seconds")) or 0.0, row
         self._seconds.append(seconds)
         total = f"/{self.updates}" if self.updates else ""

@@ -32,21 +32,23 @@ def watch(run: StoredRun, alive: Callable[[], bool], *, notices: bool = True, st
     try:
         print(f"watching {plain(str(run.path))}", flush=True)
         with _screen() as (say, show):
-            for news in follower.until_ended():
+            for changes in follower.until_ended():
                 replay.catch_up()
-                alarms = replay.alarms(time.time() if news.writing else None)
+                alarms = replay.alarms(time.time() if changes.writing else None)
                 told = announcer.new(alarms + replay.warnings()) if notices else []
                 progress.judge(replay)
-                for line in progress.lines(news if notices else replace(news, events=[]), told):
+                for line in progress.update(changes if notices else replace(changes, events=[]), told):
                     say(plain(line))
                 if show:
-                    show(dashboard(progress, follower, alarms, news))
+                    show(dashboard(progress, follower, alarms, changes))
     except KeyboardInterrupt:
         print(f"\nYou have left the view, and the run goes on. {stopping}", flush=True)
         return
     cut_off = "cut off: the run is not sealed, and nothing is writing to it"
     print(
-        cut_off if news.status == "open" else plain(news.status + (f": {news.reason}" if news.reason else "")),
+        cut_off
+        if changes.status == "open"
+        else plain(changes.status + (f": {changes.reason}" if changes.reason else "")),
         flush=True,
     )
 

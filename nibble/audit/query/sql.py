@@ -22,13 +22,14 @@ import pyarrow.fs
 
 from nibble.audit.query import tables
 from nibble.audit.query.alarms import DERIVED, alarm_table
-from nibble.audit.query.tables import TABLES, RegisteredRun
+from nibble.audit.query.tables import MERGED, TABLES, RegisteredRun
 from nibble.core.errors import NibbleError
 from nibble.core.ledger.columns import FACTS, TEXT, Kind, facts_columns
 from nibble.core.ledger.manifests import LedgerBatch
 from nibble.core.ledger.readback import read_records
 from nibble.core.ledger.reader import Reader
-from nibble.core.values import MAX_SAFE_INT, TAGGED_STRING, from_json
+from nibble.core.ledger.timeline import Timeline
+from nibble.core.values import TAGGED_STRING, from_json
 
 _READING = (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN, duckdb.StatementType.MULTI)
 
@@ -123,7 +124,7 @@ def _create_views(
         with_text = table.needs_text(fields) and (rollout_text or name != "rollouts")
         parts = []
         for number, (run, reader) in enumerate(runs.items()):
-            source = _register(db, f"{name}_{number}", reader, table.kind, scratch, named_groups, with_text)
+            source = _register(db, name, number, reader, scratch, named_groups, with_text)
             rows = tables.view(name, source, fields, reserved=["run"] if run else [])
             parts.append(f"SELECT {tables.literal(run)} AS run, * FROM ({rows})" if run else rows)
         db.execute(f"CREATE VIEW main.{name} AS {' UNION ALL '.join(parts)}")
@@ -157,43 +158,38 @@ def _checked_copy(reader: Reader, name: str, scratch: Path) -> str:
 
 
 def _register(
-    db: duckdb.DuckDBPyConnection,
-    prefix: str,
-    reader: Reader,
-    kind: Kind,
-    scratch: Path,
-    named_groups: bool,
-    with_text: bool,
+    db: duckdb.DuckDBPyConnection, name: str, number: int, reader: Reader, scratch: Path, named_groups: bool, text: bool
 ) -> RegisteredRun:
-    def add(label: str, names: list[str | None], columns: Mapping[str, pa.DataType]) -> str:
-        paths = [_checked_copy(reader, name, scratch) for name in dict.fromkeys(names) if name]
-        files = ds.FileSystemDataset.from_paths(
-            paths, pa.schema(columns), ds.ParquetFileFormat(), pyarrow.fs.LocalFileSystem()
-        )
-        return _hide(db, f"{prefix}_{label}", files)
+    """Gives DuckDB the files that the table `name` needs from one run. Its text files are left out unless `text`."""
 
-    history, batches = reader.history, _holding(reader, kind)
+    def dataset(names: list[str | None], columns: Mapping[str, pa.DataType]) -> ds.Dataset:
+        paths = [_checked_copy(reader, name, scratch) for name in dict.fromkeys(names) if name]
+        files = pyarrow.fs.LocalFileSystem()
+        return ds.FileSystemDataset.from_paths(paths, pa.schema(columns), ds.ParquetFileFormat(), files)
+
+    history, kind, prefix = reader.history, TABLES[name].kind, f"{name}_{number}"
+    batches = _holding(reader, kind)
     columns = facts_columns(field for batch in batches for field in batch.fields.get(kind, ()))
+    facts = dataset([batch.facts_file for batch in batches], columns)
+    texts = dataset([reader.text_file(batch) for batch in batches if text], TEXT)
     settling = _holding(reader, Kind.SETTLEMENT) if kind == Kind.ROLLOUT else []
-    floors = [session.floor for session in history.sessions]
-    sessions = {
-        "first_id": floors,
-        "end_id": [*floors[1:], MAX_SAFE_INT + 1],
-        "world_size": [session.opening.world_size for session in history.sessions],
-    }
+    ends = [record.facts for stored in reader.batches for record in read_records(reader, stored, [Kind.REWIND])]
+    if name in MERGED:
+        ends += facts.to_table(["kind", "id", "step", "rank"], ds.field("kind") == kind.value).to_pylist()
+    timeline = Timeline(history)
+    for end in ends:
+        timeline.add(end["kind"], end["id"], end["step"], end["rank"])
+    ids = [id for step in {end["step"] for end in ends} for id in timeline.counted(kind, step)]
+    counted = pa.table({"id": pa.array(ids, pa.int64()), "precedence": pa.array(range(len(ids)), pa.int64())})
     return RegisteredRun(
-        facts=add("facts", [batch.facts_file for batch in batches], columns),
-        text=add("text", [reader.text_file(batch) for batch in batches if with_text], TEXT),
-        settlements=add("settlements", [batch.facts_file for batch in settling], FACTS),
-        sessions=_hide(db, f"{prefix}_sessions", pa.table(sessions)),
-        positions={name: name if name in FACTS else f"field_{place}" for place, name in enumerate(columns)},
-        open_from=history.next_id if history.seal else floors[-1],
+        facts=_hide(db, f"{prefix}_facts", facts),
+        text=_hide(db, f"{prefix}_text", texts),
+        settlements=_hide(db, f"{prefix}_settlements", dataset([batch.facts_file for batch in settling], FACTS)),
+        counted=_hide(db, f"{prefix}_counted", counted),
+        positions={column: column if column in FACTS else f"field_{place}" for place, column in enumerate(columns)},
+        open_from=history.next_id if history.seal else history.sessions[-1].floor,
         named_groups=named_groups,
-        rewinds=[
-            (read.facts["id"], read.facts["step"])
-            for stored in reader.batches
-            for read in read_records(reader, stored, [Kind.REWIND])
-        ],
+        timeline=timeline,
     )
 
 

@@ -1,9 +1,12 @@
 """The tables that SQL sees, written as views over a run's records. This only builds text."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from nibble.core.ledger.columns import FACT_TYPES, Kind, split_field
+from nibble.core.ledger.timeline import Timeline
+
+MERGED = ("steps", "evals")  # the tables that merge several records into one row for each step
 
 
 @dataclass(frozen=True)
@@ -97,11 +100,11 @@ class RegisteredRun:
     facts: str  # the names under which its files are registered
     text: str
     settlements: str
-    sessions: str
+    counted: str  # the ids of the `step` or `eval` records that count, each with its precedence
     positions: Mapping[str, str]  # the alias of each column of `facts`, in order
     open_from: int  # a pending rollout with a lower id will never be settled
     named_groups: bool
-    rewinds: Sequence[tuple[int, int]]  # (id, step)
+    timeline: Timeline
 
 
 def quote(name: str) -> str:
@@ -125,9 +128,9 @@ def view(name: str, source: RegisteredRun, fields: Iterable[str], reserved: Iter
     fixed = {**table.columns, **table.also}
     if "reason" in fixed:
         fixed["reason"] = fixed["reason"].replace("{open_from}", str(source.open_from))
-    if source.rewinds and "trained" in fixed:
-        undone = _undone(source, "coalesce(s.id, f.id)" if name == "rollouts" else "f.id", fixed["step"])
-        # What was dropped keeps its own reason.
+    if source.timeline.rewinds and "trained" in fixed:
+        undone = source.timeline.is_undone_sql("coalesce(s.id, f.id)" if name == "rollouts" else "f.id", fixed["step"])
+        # A rollout that was dropped before the rewind keeps its own reason.
         undone += f" AND {fixed['trained']} IS DISTINCT FROM false"
         fixed["reason"] = f"CASE WHEN {undone} THEN 'superseded' ELSE {fixed['reason']} END"
         if name == "rollouts":
@@ -140,29 +143,19 @@ def view(name: str, source: RegisteredRun, fields: Iterable[str], reserved: Iter
     aliases = ", ".join(map(quote, source.positions.values()))
     rows = f"{source.facts} f({aliases}) LEFT JOIN {source.text} t ON t.id = f.id"
     chosen = f"f.kind = '{table.kind}'"
-    if source.rewinds and table.kind in (Kind.STEP, Kind.EVAL):
-        chosen += f" AND NOT {_undone(source, 'f.id', 'f.step')}"
+    if name == "rank_steps":
+        chosen += f" AND NOT {source.timeline.is_undone_sql('f.id', 'f.step')}"
     if name == "rollouts":
         rows += f""" LEFT JOIN (
             SELECT id, rollout, step, advantage, trained, reason, staleness FROM {source.settlements}
             WHERE kind = '{Kind.SETTLEMENT}' QUALIFY id = max(id) OVER (PARTITION BY rollout)
         ) s ON s.rollout = f.id"""
-    if name not in ("steps", "evals"):
+    if name not in MERGED:
         order = "f.time, f.id" if name == "events" else "f.id"
         return f"SELECT {selected} FROM {rows} WHERE {chosen} ORDER BY {order}"
-    # One row a step, from the latest session that closed it. The lowest rank's latest value stands.
-    merged = ", ".join(
-        f"arg_min({expression}, (f.rank, -f.id)) AS {quote(label)}" for label, expression in extras.items()
-    )
-    closed = "HAVING count(DISTINCT f.rank) = max(w.world_size)" if name == "steps" else ""
+    merged = ", ".join(f"arg_max({expression}, c.precedence) AS {quote(label)}" for label, expression in extras.items())
     return f"""SELECT f.step AS step, {merged}, max(f.time) AS "time"
-        FROM {rows} JOIN {source.sessions} w ON f.id >= w.first_id AND f.id < w.end_id
-        WHERE {chosen} GROUP BY f.step, w.first_id {closed}
-        QUALIFY w.first_id = max(w.first_id) OVER (PARTITION BY f.step) ORDER BY f.step"""
-
-
-def _undone(source: RegisteredRun, id: str, step: str) -> str:
-    return "(" + " OR ".join(f"({id} < {later} AND {step} > {kept})" for later, kept in source.rewinds) + ")"
+        FROM {rows} JOIN {source.counted} c ON c.id = f.id GROUP BY f.step ORDER BY f.step"""
 
 
 def _extra_columns(fields: Iterable[str], source: RegisteredRun, taken: set[str]) -> dict[str, str]:

@@ -17,12 +17,12 @@ from nibble.core.values import from_json
 
 
 @dataclass(frozen=True)
-class Read:
+class StoredRecord:
     facts: dict[str, Any]  # a column that the batch leaves out is not in here
     fields: dict[str, Any]  # the extra ones, less those that are null or withheld
 
 
-def read_records(reader: Reader, stored: StoredBatch, kinds: Collection[str]) -> Iterator[Read]:
+def read_records(reader: Reader, stored: StoredBatch, kinds: Collection[str]) -> Iterator[StoredRecord]:
     """Opens a batch's text only if those kinds have fields in it."""
     batch = stored.batch
     if not any(kind in batch.counts.records for kind in kinds):
@@ -41,7 +41,22 @@ def read_records(reader: Reader, stored: StoredBatch, kinds: Collection[str]) ->
             fields |= {name: from_json(value) for name, value in json.loads(extras.get(row["id"]) or "{}").items()}
         except (ValueError, AttributeError, RecursionError):
             raise DamageError(str(batch.text_file), "has extras that are not a JSON object") from None
-        yield Read({name: value for name, value in row.items() if ":" not in name}, fields)
+        yield StoredRecord({name: value for name, value in row.items() if ":" not in name}, fields)
+
+
+def column_values(table: pa.Table, names: list[str]) -> Iterator[tuple[Any, ...]]:
+    """Yields each row as a tuple of the named columns, with None for a column that the table leaves out."""
+    absent, present = [None] * len(table), set(table.column_names)
+    return zip(*(_values(table[name]) if name in present else absent for name in names), strict=True)
+
+
+def _values(column: pa.ChunkedArray) -> list[Any]:
+    array = column.combine_chunks()
+    if not pa.types.is_dictionary(array.type):
+        values: list[Any] = array.to_pylist()
+        return values
+    known = array.dictionary.to_pylist()  # many times faster than making a string for each row
+    return [None if place is None else known[place] for place in array.indices.to_pylist()]
 
 
 def as_logged(row: Mapping[str, Any], name: str) -> Any:

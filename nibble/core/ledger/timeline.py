@@ -1,0 +1,61 @@
+"""Decides which of a run's records still count. SQL, the monitor and the live view all ask here.
+
+1. A rewind undoes every record that has a lower id and a higher step.
+2. A step has ended once every rank has logged its end, within one session (a start or a resume).
+3. Of the sessions that ended a step, or evaluated it, the latest counts.
+4. Where several records give the same metric, the lowest rank's latest value counts.
+
+Alarms are about the environment, which a rewind does not repair, so no alarm is ever undone.
+"""
+
+import bisect
+from collections import defaultdict
+from typing import NamedTuple
+
+from nibble.core.ledger.columns import Kind
+from nibble.core.ledger.trust import History
+
+
+class Rewind(NamedTuple):
+    id: int
+    step: int  # the last step that is kept
+
+
+class Timeline:
+    """Is told of a run's rewinds and of the ends of its steps and evaluations, in any order. It touches no file."""
+
+    def __init__(self, history: History) -> None:
+        self.rewinds: list[Rewind] = []
+        self._history = history
+        self._ends: defaultdict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)  # (rank, id)
+
+    def add(self, kind: str, id: int, step: int, rank: int) -> None:
+        """Takes in one record of the kind `rewind`, `step` or `eval`."""
+        if kind == Kind.REWIND:
+            self.rewinds.append(Rewind(id, step))
+        else:
+            self._ends[kind, step].append((rank, id))
+
+    def is_undone(self, id: int, step: int) -> bool:
+        """Returns whether a rewind has undone the record that has this id and step."""
+        return any(id < rewind.id and step > rewind.step for rewind in self.rewinds)
+
+    def is_undone_sql(self, id: str, step: str) -> str:
+        """Returns `is_undone` as an SQL condition, given SQL expressions for a record's id and step."""
+        undone = [f"({id} < {rewind.id} AND {step} > {rewind.step})" for rewind in self.rewinds]
+        return f"({' OR '.join(undone) or 'false'})"
+
+    def counted(self, kind: str, step: int) -> list[int]:
+        """Returns the ids of the `step` or `eval` records that count for a step, or [] if it has not ended.
+
+        A later record in the list overrides the metrics of an earlier one.
+        """
+        sessions = self._history.sessions
+        by_session = defaultdict(list)
+        for rank, id in self._ends[kind, step]:
+            if not self.is_undone(id, step):
+                by_session[bisect.bisect(sessions, id, key=lambda session: session.floor) - 1].append((-rank, id))
+        for number, ends in sorted(by_session.items(), reverse=True):
+            if kind == Kind.EVAL or len({rank for rank, _ in ends}) == sessions[number].opening.world_size:
+                return [id for _, id in sorted(ends)]
+        return []
