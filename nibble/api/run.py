@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from nibble.audit.stored_run import RunPath, StoredRun, open_all
 from nibble.audit.verify.fingerprints import Fingerprints
 from nibble.core import keys
-from nibble.core.errors import LedgerError
+from nibble.core.errors import LedgerError, NibbleError
 from nibble.core.records import whole_number
 
 if TYPE_CHECKING:
@@ -104,6 +104,13 @@ class Run(StoredRun):
         from nibble.audit.live.watch import watch
 
         watch(self, alive=self._alive)
+
+    def _rollouts_where(self, condition: str) -> list[int]:
+        """Returns the ids of the rollouts that meet an SQL condition. Raises NibbleError if there are none."""
+        ids: list[int] = self.sql(f"SELECT id FROM rollouts WHERE {condition}")["id"].tolist()
+        if not ids:
+            raise NibbleError(f"no rollout meets {condition!r}; to show none, use --withhold-text alone")
+        return ids
 
     def _rollout_ids(self, given: Iterable[int]) -> set[int]:
         ids = {whole_number("keep", number) for number in given}

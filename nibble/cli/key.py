@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from nibble.core.errors import ConfigError
+from nibble.core.logs import log
 
 
 def command(
@@ -29,6 +30,6 @@ def command(
     if new:
         file = file or keys.default_key_file()
         keys.make_key(file, keys.DEFAULT_NAME if name is None else name)
-        typer.echo(f"Saved a new signing key as {file}. Keep it secret, and keep a backup.", err=True)
+        log.info(f"saved a new signing key as {file}; keep it secret, and keep a backup")
     public = str(keys.signing_key(file).public)
     typer.echo(json.dumps({"key": public, "source": keys.find_key(file)[1]}, indent=2) if as_json else public)

@@ -8,8 +8,7 @@ from typing import Annotated
 
 import typer
 
-from nibble.core.errors import NibbleError
-from nibble.core.terminal import plain
+from nibble.core.logs import log
 
 
 def command(
@@ -40,19 +39,10 @@ def command(
     """
     from nibble.api.run import Run
 
-    source, ids = Run(run), list(keep or ())
-    if keep_where is not None:
-        matching = source.sql(f"SELECT id FROM rollouts WHERE {keep_where}")["id"].tolist()
-        if not matching:
-            raise NibbleError(f"no rollout meets {keep_where!r}; to show none, use --withhold-text alone")
-        ids += matching
+    source = Run(run)
+    ids = [*(keep or ()), *(() if keep_where is None else source._rollouts_where(keep_where))]
     published = source.publish(
-        dest,
-        withhold_text=withhold_text,
-        keep=ids,
-        allow_open=allow_open,
-        key=key_file,
-        warn=lambda warning: typer.echo(f"Warning: {plain(warning)}", err=True),
+        dest, withhold_text=withhold_text, keep=ids, allow_open=allow_open, key=key_file, warn=log.warning
     )
     if as_json:
         typer.echo(json.dumps(dataclasses.asdict(published), indent=2, default=str))

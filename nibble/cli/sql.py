@@ -35,19 +35,11 @@ def command(
     *runs, query = words
     if not runs or any(word.lower().startswith(("select ", "from ", "with ")) for word in runs) or "select" in runs:
         raise ConfigError('give the run and then the query, in quotes: nibble sql runs/a "select * from steps"')
-    formats = {"csv"} if as_csv else set()
-    formats |= {"json"} if as_json else set()
-    formats |= {output.suffix.lower().removeprefix(".")} if output else set()
-    if len(formats) > 1:
-        raise ConfigError("choose one format: --csv, --json, or the ending of --output")
-    if not formats <= export.FORMATS:
-        raise ConfigError(f"--output: {output} names no format; end it in .csv, .json or .parquet")
-    chosen = next(iter(formats), None)
-    opened = open_all(runs)
-    readers = {name: run._verified("queried") for name, run in opened.items()}
+    output_format = export.choose_format(as_csv, as_json, output)
+    readers = {name: run._verified("queried") for name, run in open_all(runs).items()}
     text = sys.stdin.read() if query == "-" else query
-    with execute(readers if len(readers) > 1 else next(iter(readers.values())), text) as result:
+    with execute(readers if len(runs) > 1 else next(iter(readers.values())), text) as result:
         if output:
             export.save(result, output)
         else:
-            {"csv": export.write_csv, "json": export.write_json, None: export.write_table}[chosen](result, sys.stdout)
+            export.WRITERS[output_format](result, sys.stdout)

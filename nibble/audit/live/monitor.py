@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from nibble.audit.stored_run import StoredRun
+from nibble.core.logs import log
 from nibble.detect import Alarm
 from nibble.detect.alarm_reader import AlarmReader
 from nibble.detect.announcements import Announcer
@@ -18,7 +19,7 @@ def monitor(
     """Shows each alarm and warning as it comes, and gives them all once the run has ended. Writes nothing."""
     run._verified("monitored")
     replay, announcer = AlarmReader(run._own_reader(), instead=instead), Announcer()
-    hook = Webhook(webhook, run.path.name, None, show) if webhook else None
+    hook = Webhook(webhook, run.path.name, None, log.warning) if webhook else None
 
     def tell(found: list[Alarm]) -> None:
         for announcement in announcer.new(found):

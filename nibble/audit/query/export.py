@@ -20,13 +20,24 @@ from rich.text import Text
 
 from nibble.audit.query.sql import QueryError, decode_cell
 from nibble.audit.query.tables import column_name
+from nibble.core.errors import ConfigError
 from nibble.core.terminal import one_line, plain
 from nibble.core.values import to_json
 
-FORMATS = frozenset({"csv", "json", "parquet"})
 SHOWN_ROWS = 100  # on a terminal; a pipe gets them all
 _SHOWN_CHARACTERS = 200  # of a cell, on a terminal
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # what a spreadsheet would run
+
+
+def choose_format(as_csv: bool, as_json: bool, output: Path | None) -> str:
+    """Returns the format that the options of `nibble sql` ask for. Raises ConfigError for two, or an unknown one."""
+    formats = {name for name, asked in (("csv", as_csv), ("json", as_json)) if asked}
+    formats |= {output.suffix.lower().removeprefix(".")} if output else set()
+    if len(formats) > 1:
+        raise ConfigError("choose one format: --csv, --json, or the ending of --output")
+    if not formats <= {"csv", "json", "parquet"}:
+        raise ConfigError(f"--output: {output} names no format; end it in .csv, .json or .parquet")
+    return next(iter(formats), "table")
 
 
 def write_table(result: duckdb.DuckDBPyRelation, stream: TextIO) -> None:
@@ -85,6 +96,9 @@ def write_json(result: duckdb.DuckDBPyRelation, stream: TextIO) -> None:
         stream.write(f"{separator}\n{_json(dict(zip(names, row, strict=True)))}")
         separator = ","
     stream.write("[]\n" if separator == "[" else "\n]\n")
+
+
+WRITERS: dict[str, Callable[..., None]] = {"table": write_table, "csv": write_csv, "json": write_json}
 
 
 def save(result: duckdb.DuckDBPyRelation, path: Path) -> None:
