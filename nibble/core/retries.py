@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import tenacity
 
@@ -29,12 +29,13 @@ def retrying(attempts: int, seconds: float) -> Callable[[_Send], _Send]:
 
     The last error is raised after `attempts` calls, or if the next call would start over `seconds` after the first.
     """
-    return tenacity.retry(
+    decorator = tenacity.retry(
         retry=tenacity.retry_if_exception(lambda error: isinstance(error, RequestError) and error.temporary),
         wait=_seconds_to_wait,
         stop=tenacity.stop_after_attempt(attempts) | tenacity.stop_before_delay(seconds),
         reraise=True,
     )
+    return cast("Callable[[_Send], _Send]", decorator)
 
 
 def _seconds_to_wait(state: Any) -> float:

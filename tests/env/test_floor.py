@@ -45,6 +45,7 @@ def test_trl_trains_on_the_floor_of_the_weighted_sum(tiny, tmp_path):
     trainer = make(tiny, tmp_path / "trl", rewards=(correct, bonus), **options)
     with record(trainer, tmp_path / "run", leave_out_failures=True):
         trainer.train()
-    assert column(tmp_path / "run", "select reward from rollouts") == [-2, -2, 2, None, 2, 2, 2, 0]
+    assert column(tmp_path / "run", "select reward from rollouts where reward is not null") == [-2, -2, 2, 2, 2, 2, 0]
+    assert column(tmp_path / "run", "select outcome from rollouts where reward is null") == ["sandbox_error"]
     advantages = column(tmp_path / "run", "select advantage from rollouts where trained")
     assert advantages == pytest.approx([-4 / 3, -4 / 3, 8 / 3, 0.5, 0.5, 0.5, -1.5])
