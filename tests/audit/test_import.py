@@ -86,6 +86,12 @@ def test_a_json_list_is_a_table(bring, tmp_path):
     assert rows(tmp_path / "run", "select completion, reward from rollouts") == [("b", 0.5), (None, 1)]
 
 
+def test_a_json_list_inside_an_object_is_a_table(bring, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"version": 1, "rows": [{"completion": "b", "reward": 0.5}]}))
+    bring(tmp_path / "a.json")
+    assert rows(tmp_path / "run", "select completion, reward from rollouts") == [("b", 0.5)]
+
+
 def test_a_spreadsheet_keeps_its_text_and_a_failure_keeps_its_number_apart(bring, tmp_path):
     text = "My run\nStep;Question;Response;Score;Outcome\n1;p;025;1;\n1;p;x;0;sandbox_error\n2;p;y;0,5;\n"
     (tmp_path / "a.csv").write_text(text, encoding="utf-8-sig")

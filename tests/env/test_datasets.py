@@ -136,8 +136,7 @@ def test_files_as_people_save_them_load_the_same(name, text, tmp_path):
         ('prompt,answer\n"a\nb",1\nAdd 1, 2,3\n', "line 4 of rows.csv has more cells than the header's 2"),
         ('prompt,answer\na,1\n"b,2\nc,3\n', "line 3 of rows.csv has a stray or unclosed quote"),
         ("prompt,Answer,answer\na,1,2\n", "line 1 of rows.csv names the column 'answer' twice"),
-        ("prompt,answer\na,1\nTotal,1\n", "line 3 of rows.csv looks like a note or a total"),
-        ("prompt,answer\na,1\nExported on Monday\n", "line 3 of rows.csv looks like a note"),
+        ("prompt,answer\na,1\nExported on Monday\n", "line 3 of rows.csv has 1 cell, .* if it is a note"),
         ("a,1\nb,2\n", "no header with a prompt"),
         ("prompt,answer\n\n,2\n", "line 3 of rows.csv has an empty prompt"),
     ],
@@ -146,6 +145,21 @@ def test_a_table_that_cannot_be_read_names_the_line_and_the_cause(text, message,
     (tmp_path / "rows.csv").write_text(text)
     with pytest.raises(DatasetError, match=message):
         load_dataset(tmp_path / "rows.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("prompt\nAdd 1, 2\nAdd 3, 4\n", [("Add 1, 2", None), ("Add 3, 4", None)]),
+        ("prompt|answer\na, b, c|1\nd, e, f|2\n", [("a, b, c", "1"), ("d, e, f", "2")]),
+        ("prompt;answer;Cost, USD\n'a';1;0,5\n#b;2;1,5\n", [("'a'", "1"), ("#b", "2")]),
+        ("Report, May, 2024\nprompt;answer\nTotal;1\n", [("Total", "1")]),
+    ],
+    ids=["one column", "bars", "semicolons", "title"],
+)
+def test_punctuation_in_cells_is_not_taken_for_the_tables_own(text, expected, tmp_path):
+    (tmp_path / "rows.csv").write_text(text)
+    assert pairs(tmp_path / "rows.csv") == expected
 
 
 def test_text_bare_tsv_and_verls_parquet(tmp_path):

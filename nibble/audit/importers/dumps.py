@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from nibble.audit.importers.log import Found, Log, LogError, each_read, json_lines, with_extras
+from nibble.audit.importers.log import Found, Log, LogError, each_read, with_extras
+from nibble.core.tables import json_rows, numbered, read_parquet
 
 _VERL = {"prompt": "input", "completion": "output", "reference": "gts", "reward": "score", "group": "uid"}
 _TRL = ("step", "prompt", "completion", "advantage")
@@ -21,7 +21,7 @@ def read_verl(path: Path) -> Log:
         fields["step"] = row["step"] if "step" in row else int(path.name.partition(".")[0])
         yield Found(place, with_extras(fields, row, [*_VERL.values(), "step"]))
 
-    return Log(each_read(json_lines(path), read))
+    return Log(each_read(json_rows(path), read))
 
 
 def read_trl(path: Path, reward: str | None) -> Log:
@@ -41,15 +41,11 @@ def read_trl(path: Path, reward: str | None) -> Log:
         fields = {name: row[name] for name in _TRL} | {"reward": sum(parts.values()) if parts else None, "parts": parts}
         yield Found(place, with_extras(fields, row, [*_TRL, *names]))
 
-    return Log(each_read(((f"row {n} of {path.name}", row) for n, row in enumerate(rows, 1)), read))
+    return Log(each_read(numbered(rows, path), read))
 
 
 def parquet_rows(path: Path) -> list[dict[str, Any]]:
-    try:
-        with pq.ParquetFile(path) as file:
-            table = file.read()
-    except (pa.ArrowException, OSError) as error:
-        raise LogError(f"{path.name} is not readable Parquet ({error}); get another copy") from None
+    table = read_parquet(path)
     coded = {field.name: field.type for field in table.schema if "json" in str(field.type)}
     return [row | {name: _decoded(row[name], kind) for name, kind in coded.items()} for row in table.to_pylist()]
 

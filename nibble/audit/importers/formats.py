@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nibble.audit.importers import dumps, inspect, table, verifiers
-from nibble.audit.importers.log import Log, LogError, Unreadable, json_lines
+from nibble.audit.importers.log import Log, LogError, objects
+from nibble.core.tables import TABLE_SUFFIXES, file_type, json_rows
 
 FORMATS = ("verifiers", "verifiers-traces", "inspect", "verl", "trl", "table")
 
 # In a folder, only files with the names that these tools give are taken.
 _NAMED = re.compile(r"(results|traces|\d+)\.jsonl(\.gz)?|completions_\d+\.parquet|.*\.eval")
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".eval")
+_SUFFIXES = (*TABLE_SUFFIXES, ".eval")
 
 
 def find_logs(source: Path) -> list[Path]:
@@ -29,7 +30,7 @@ def find_logs(source: Path) -> list[Path]:
 
 def recognise(path: Path, mapped: bool) -> str:
     """With columns `mapped`, a file of lines is a plain table."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = file_type(path)
     if suffix not in _SUFFIXES:
         raise LogError(f"cannot read {path.name}; give one of {', '.join(_SUFFIXES)}")
     if suffix == ".eval" or (suffix == ".json" and _is_inspect(path)):
@@ -38,7 +39,7 @@ def recognise(path: Path, mapped: bool) -> str:
         return "trl" if path.name.startswith("completions_") else "table"
     if suffix in (".csv", ".tsv") or mapped:
         return "table"
-    keys = next((set(record[1]) for record in json_lines(path) if not isinstance(record, Unreadable)), set())
+    keys = next((set(row[1]) for row in objects(json_rows(path)) if isinstance(row, tuple)), set())
     if "task" in keys and keys & {"traces", "nodes"}:
         return "verifiers-traces"
     if keys >= {"prompt", "completion", "reward"} and (path.name.startswith("results.") or "generation_ms" in keys):

@@ -10,16 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from nibble.audit.importers.log import (
-    Fields,
-    Found,
-    Log,
-    LogError,
-    Unreadable,
-    each_read,
-    json_object,
-    split_conversation,
-)
+from nibble.audit.importers.log import Fields, Found, Log, LogError, each_read, json_object, split_conversation
+from nibble.core.tables import Unreadable
 from nibble.core.texts import read_text
 
 _ZSTANDARD = 93  # as a zip's compression method; zipfile reads it only from Python 3.14

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nibble.audit.importers import formats
-from nibble.audit.importers.log import Found, Log, LogError, Unreadable
+from nibble.audit.importers.log import Found, Log, LogError
 from nibble.audit.importers.suspects import SuspectCounts, describe, suspicion
 from nibble.core.endings import RecordError
 from nibble.core.errors import ConfigError
@@ -19,6 +19,7 @@ from nibble.core.ledger import disk
 from nibble.core.ledger.layout import LEDGER
 from nibble.core.open_run import OpenRequest, check_free
 from nibble.core.recorder import LedgerRecorder
+from nibble.core.tables import Unreadable
 from nibble.core.terminal import one_line
 
 _SHOWN = 10  # unreadable rows

@@ -1,6 +1,5 @@
 """What every importer gives: rows in the recorder's words, those it could not read, and the log's own claims."""
 
-import contextlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nibble.core.errors import NibbleError
-from nibble.core.texts import read_text
+from nibble.core.tables import PlacedRow, Unreadable
 
 Fields = dict[str, Any]  # for `Recorder.log`
 
@@ -25,13 +24,6 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Unreadable:
-    place: str
-    cause: str
-    text: str = ""  # as it stood, so that nothing is lost
-
-
-@dataclass(frozen=True)
 class Log:
     rows: Iterable[Found | Unreadable]
     also: tuple[Path, ...] = ()  # other files that were read
@@ -44,7 +36,7 @@ def each_read(
     records: Iterable[tuple[str, Any] | Unreadable], read: Callable[[str, Any], Iterable[Found]]
 ) -> Iterator[Found | Unreadable]:
     """A record of another shape costs only itself."""
-    for record in records:
+    for record in objects(records):
         if isinstance(record, Unreadable):
             yield record
             continue
@@ -55,24 +47,13 @@ def each_read(
             yield Unreadable(record[0], cause, json.dumps(record[1], default=str))
 
 
-def json_lines(path: Path) -> Iterator[tuple[str, Any] | Unreadable]:
-    """An object on each line, or one list of them."""
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            return (_record(f"row {n} of {path.name}", row) for n, row in enumerate(json.loads(text), 1))
-    return (_line(f"line {n} of {path.name}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
-
-
-def _line(place: str, line: str) -> tuple[str, Any] | Unreadable:
-    try:
-        return _record(place, json.loads(line))
-    except (ValueError, RecursionError) as error:
-        return Unreadable(place, f"it is not JSON ({getattr(error, 'msg', 'too deep')})", line)
-
-
-def _record(place: str, value: object) -> tuple[str, Any] | Unreadable:
-    return (place, value) if isinstance(value, dict) else Unreadable(place, "it is not an object", json.dumps(value))
+def objects(rows: Iterable[PlacedRow | Unreadable]) -> Iterator[PlacedRow | Unreadable]:
+    """Yields the rows, with an `Unreadable` in place of each one that is not a JSON object."""
+    for row in rows:
+        if isinstance(row, Unreadable) or isinstance(row[1], dict):
+            yield row
+        else:
+            yield Unreadable(row[0], "it is not an object", json.dumps(row[1]))
 
 
 def json_object(text: str | bytes, name: str) -> dict[str, Any]:

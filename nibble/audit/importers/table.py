@@ -1,14 +1,13 @@
 """Any JSONL, CSV or Parquet file, by the names of its columns or by a mapping."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from nibble.audit.importers.dumps import parquet_rows
-from nibble.audit.importers.log import Found, Log, LogError, Unreadable, each_read, json_lines, with_extras
-from nibble.core.tables import find_column, plain_name, read_table
-from nibble.core.texts import read_text
+from nibble.audit.importers.log import Found, Log, LogError, each_read, objects, with_extras
+from nibble.core.tables import PlacedRow, Unreadable, file_type, find_column, numbered, plain_name, read_rows
 
 USUAL_NAMES = {
     "prompt": ("prompt", "question", "input", "problem"),
@@ -26,15 +25,12 @@ def read_any(path: Path, mapping: Mapping[str, str]) -> Log:
     names = {
         field: (plain_name(mapping[field]),) if field in mapping else usual for field, usual in USUAL_NAMES.items()
     }
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    records: Iterable[tuple[str, Any] | Unreadable]
-    if is_text := suffix in (".csv", ".tsv"):
-        wanted = "a completion or a reward", "map one with --column completion=NAME"
-        records = read_table(read_text(path), path.name, (*names["completion"], *names["reward"]), *wanted)
-    elif suffix == ".parquet":
-        records = [(f"row {n} of {path.name}", row) for n, row in enumerate(parquet_rows(path), 1)]
+    key_columns, fix = (*names["completion"], *names["reward"]), "map one with --column completion=NAME"
+    is_text = file_type(path) in (".csv", ".tsv")
+    if file_type(path) == ".parquet":
+        records: list[PlacedRow | Unreadable] = list(numbered(parquet_rows(path), path))
     else:
-        records = list(json_lines(path))
+        records = list(objects(read_rows(path, key_columns, f"a completion or a reward; {fix}")))
     present = dict.fromkeys(name for record in records if not isinstance(record, Unreadable) for name in record[1])
     columns = {field: column for field in names if (column := find_column(present, names[field]))}
     missing = [*(field for field in mapping if field not in columns), *({"reward"} - {*columns, *mapping})]

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nibble.audit.importers.log import Fields, Found, Log, each_read, json_lines, json_object, with_extras
+from nibble.audit.importers.log import Fields, Found, Log, each_read, json_object, with_extras
+from nibble.core.tables import json_rows
 from nibble.core.texts import read_text
 
 # By the name of verifiers' error class. Any other is the grader's once there is an answer, and else the engine's.
@@ -37,7 +38,7 @@ def read_results(path: Path) -> Log:
 
     names = {"groups": "num_examples", "group_size": "rollouts_per_example", "reward": "avg_reward"}
     claims = {ours: summary[theirs] for ours, theirs in names.items() if theirs in summary}
-    return Log(each_read(json_lines(path), read), (beside,) * bool(summary), {"model": summary.get("model")}, claims)
+    return Log(each_read(json_rows(path), read), (beside,) * bool(summary), {"model": summary.get("model")}, claims)
 
 
 def read_traces(path: Path) -> Log:
@@ -46,7 +47,7 @@ def read_traces(path: Path) -> Log:
         for fields in episode_fields(episode):
             yield Found(place, {"step": work.get("step", 0)} | fields, work.get("type") == "eval")
 
-    return Log(each_read(json_lines(path), read))
+    return Log(each_read(json_rows(path), read))
 
 
 def episode_fields(episode: Mapping[str, Any]) -> Iterator[Fields]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nibble.core.errors import DatasetError
 from nibble.core.extras import install
-from nibble.env.datasets.files import SUFFIXES
+from nibble.core.tables import TABLE_SUFFIXES
 
 
 class Named(NamedTuple):
@@ -29,7 +29,7 @@ SHORT_NAMES = {
 def is_name(text: str) -> bool:
     """Whether to ask the hub. What looks like a file's path never leaves the machine."""
     name = text.partition(":")[0]
-    if os.path.isfile(text) or Path(name).suffix.lower() in (*SUFFIXES, ".gz", ".xlsx"):  # noqa: PTH113
+    if os.path.isfile(text) or Path(name).suffix.lower() in (*TABLE_SUFFIXES, ".txt", ".gz", ".xlsx"):  # noqa: PTH113
         return False
     is_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None and not Path(name).parent.is_dir()
     return name.lower() in SHORT_NAMES or is_id or os.path.isdir(name)  # noqa: PTH112
