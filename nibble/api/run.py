@@ -1,4 +1,4 @@
-"""The public `Run`, which adds publishing, reports and live views to a stored run."""
+"""Defines the public `Run`, which adds publishing, reports and live views to a stored run."""
 
 import os
 import subprocess
@@ -44,7 +44,7 @@ class Run(StoredRun):
             keep: The ids of rollouts whose text is shown while all other text is withheld.
             allow_open: Publish a run that is not sealed, as far as it has got.
             key: A file with the signing key, in place of the user's own.
-            warn: Told of strings that look like secrets, before the copy appears.
+            warn: Called with a warning if any strings look like secrets, before the copy appears.
         """
         from nibble.audit.publish import publish
         from nibble.audit.report.site import add_pages
@@ -67,12 +67,12 @@ class Run(StoredRun):
     def report(
         self, *, gpu_hour: float | None = None, hours_without_alarm: float = 8.0, recovery_hours: float = 0.5
     ) -> "Report":
-        """Hours, cost, accuracy and alarms.
+        """Verifies the run, and returns a summary of its hours, cost, accuracy and alarms.
 
         Args:
             gpu_hour: Dollars for one GPU for an hour, in place of the run's `cost.gpu_hour`.
             hours_without_alarm: How long a fault would have gone unnoticed, for the spend that an alarm avoided.
-            recovery_hours: How long it takes to mend a fault and roll back, for the same.
+            recovery_hours: How long it takes to fix a fault and roll back, which reduces the spend avoided.
         """
         from nibble.audit.report.data import load_report_data
         from nibble.audit.report.summary import Assumptions, build_report
@@ -81,7 +81,10 @@ class Run(StoredRun):
             return build_report(found, Assumptions(gpu_hour, hours_without_alarm, recovery_hours))
 
     def write_report(self, out: RunPath | None = None, *, beside: "Iterable[RunPath | Run]" = ()) -> Path:
-        """Writes the report as one HTML file, by default `report.html` in the run's folder. `beside` are compared."""
+        """Writes the report as one HTML file and returns its path, by default `report.html` in the run's folder.
+
+        The runs in `beside` are shown on the same page, for comparison.
+        """
         from nibble.audit.report.site import report_page, write_beside
         from nibble.audit.report.summary import Assumptions
 
@@ -100,7 +103,7 @@ class Run(StoredRun):
         threading.Thread(target=process.wait, daemon=True).start()
 
     def watch(self) -> None:
-        """Shows progress until the run ends. Ctrl-C leaves the view, and not the run."""
+        """Shows progress until the run ends. Ctrl-C closes the view, and the run goes on."""
         from nibble.audit.live.watch import watch
 
         watch(self, alive=self._alive)
@@ -122,12 +125,15 @@ class Run(StoredRun):
 
 
 def open(path: RunPath) -> Run:
-    """A run's folder, its `ledger/` folder, or a published archive."""
+    """Opens a run, given its folder, its `ledger/` folder or a published archive.
+
+    Raises NibbleError if none is there.
+    """
     return Run(path)
 
 
 def sql(runs: Iterable[RunPath | Run], query: str) -> "pd.DataFrame":
-    """Queries several runs at once. Each table has a `run` column, with the name of the run's folder."""
+    """Verifies several runs and queries them together. Each table has a `run` column, with the run's folder name."""
     from nibble.audit.query.sql import execute, to_frame
 
     opened = open_all(runs)

@@ -1,1 +1,1 @@
-"""Reading a run: verification, SQL, reports and publishing. Needs no training stack."""
+"""Reads runs, to verify, query, watch, report on and publish them. Nothing here needs the training stack."""

@@ -1,4 +1,4 @@
-"""A published run as one file: writes the archive, and unpacks a stranger's without trusting it."""
+"""Packs a published run into one zip or tar file, and safely unpacks an untrusted one."""
 
 import io
 import stat
@@ -17,9 +17,9 @@ SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
 # A ledger is mostly zstd already, and its manifests shrink a few times at most.
 MAX_RATIO = 20
 FREE_BYTES = 128 * MIB  # allowed whatever the ratio, since a fingerprint may be large and compress well
-_MEMBER_BYTES = 512  # what each member counts for, so that empty ones are not free
+_MEMBER_BYTES = 512  # charged for each member, so that a flood of empty files also hits the limit
 
-_Member = tuple[str, Callable[[], IO[bytes] | None] | None]  # its name, and how to open it if it is a file
+_Member = tuple[str, Callable[[], IO[bytes] | None] | None]  # a name, and an opener unless it is a folder
 
 
 def is_archive_name(path: Path) -> bool:
@@ -27,7 +27,7 @@ def is_archive_name(path: Path) -> bool:
 
 
 def pack(files: Iterable[tuple[str, bytes]], target: Path, name: str) -> None:
-    """`name` chooses the format. The archive holds no owners or times."""
+    """Writes (name, bytes) pairs to the archive `target`, in the format that the suffix of `name` chooses."""
     if name.lower().endswith(".zip"):
         with zipfile.ZipFile(target, "x") as zipped:
             for member, data in files:
@@ -44,7 +44,7 @@ def pack(files: Iterable[tuple[str, bytes]], target: Path, name: str) -> None:
 
 
 def unpack(archive: Path, folder: Path) -> Path:
-    """Unpacks into an empty folder, and gives the ledger inside it."""
+    """Unpacks an archive into an empty folder, and returns its ledger's path. Raises DamageError if it is unsafe."""
     budget = _Budget(archive)
     try:
         with archive.open("rb") as file:
@@ -97,14 +97,14 @@ def _zip_members(file: IO[bytes]) -> Iterator[_Member]:
         for info in zipped.infolist():
             if stat.S_IFMT(info.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
                 raise DamageError(info.filename, "is a symbolic link or a device, which a ledger may not hold")
-            if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # the rest read unbounded
+            if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others inflate unchecked
                 raise ValueError("it is compressed with another method than deflate")
             yield info.filename, None if info.filename.endswith("/") else partial(zipped.open, info)
 
 
 class _Header(tarfile.TarInfo):
     def _proc_member(self, tar: tarfile.TarFile) -> object:
-        """tarfile reads a long name or a map of holes whole, before its caller can object."""
+        """Raises ValueError for a huge or sparse header, which tarfile would otherwise read whole into memory."""
         is_extension = not (self.isreg() or self.isdir()) and self.size > 16_384
         if is_extension or self.type == tarfile.GNUTYPE_SPARSE:
             raise ValueError("it has an oversized header")

@@ -1,4 +1,4 @@
-"""Finds the ledger that a path means: a run's folder, the ledger's own, or a published archive."""
+"""Finds the ledger for a path, which may be a run's folder, its `ledger/` folder or a published archive."""
 
 import os
 import tempfile
@@ -11,7 +11,7 @@ from nibble.core.ledger.layout import CHECKPOINT, LEDGER
 
 
 class NoRunError(NibbleError, FileNotFoundError):
-    """The path holds nothing that could be a ledger."""
+    """Raised for a path that holds nothing that could be a ledger."""
 
 
 class Location:
@@ -40,6 +40,6 @@ class Location:
 
     @cached_property
     def ledger(self) -> Path:
-        """An archive is unpacked on first use, into a folder that goes when this object does."""
+        """The ledger's folder. An archive is unpacked on first use, into a folder that is deleted with this object."""
         self._unpacked = tempfile.TemporaryDirectory(prefix="nibble-")
         return archive.unpack(self.path, Path(self._unpacked.name))

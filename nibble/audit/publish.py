@@ -46,9 +46,10 @@ def publish(
     key: keys.KeyFile | None,
     warn: Callable[[str], None],
 ) -> Published:
-    """`reader` is of a run that has been verified. The copy appears whole or not at all.
+    """Copies the verified run that `reader` reads to a new folder or archive, which appears whole or not at all.
 
-    `finish` adds to its folder what stands beside the ledger.
+    `finish` is called with the draft folder, to add the report pages. `Run.publish` describes the other arguments.
+    Raises LedgerError if the destination exists or cannot be written.
     """
     _check_destination(reader, destination)
     signer = None
@@ -90,7 +91,7 @@ def _check_destination(reader: Reader, destination: Path) -> None:
 
 
 class _Copy:
-    """The files of the copy, one at a time. With a `signer`, all text is withheld but that of `keep`."""
+    """Produces the files of a published copy. Given a `signer`, it withholds all text but that of the ids in `keep`."""
 
     def __init__(self, reader: Reader, signer: SigningKey | None, keep: np.ndarray) -> None:
         self._reader = reader
@@ -105,7 +106,7 @@ class _Copy:
         yield layout.CHECKPOINT, reader.signed
         for entry in history.entries:
             yield layout.entry_file(entry.index), encode_entry(entry)
-        for name in sorted({name for session in history.sessions for name in session.opening.files} - withheld):
+        for name in sorted({name for session in history.sessions for name in session.start.files} - withheld):
             data = reader.data(name)
             self.secrets.scan_text(data.decode(errors="replace"), name)
             yield name, data
@@ -147,7 +148,7 @@ class _Copy:
 
 
 def _only(text: pa.Table, ids: np.ndarray) -> pa.Table:
-    """Those rows. Dictionaries are undone, since they would carry every other row's prompt along."""
+    """Returns the rows that have these ids. Dictionary columns are decoded, or they would leak other rows' prompts."""
     rows = text.filter(np.isin(text["id"], ids))
     fields = [
         (name, kind.value_type if pa.types.is_dictionary(kind) else kind)
@@ -157,7 +158,7 @@ def _only(text: pa.Table, ids: np.ndarray) -> pa.Table:
 
 
 class _Secrets:
-    """Where strings that look like secrets are. The strings themselves are never repeated."""
+    """Collects the places where a copy has strings that look like secrets. It never repeats the strings."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()

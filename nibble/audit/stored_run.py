@@ -155,7 +155,7 @@ class StoredRun:
 
 
 def open_all(runs: Iterable[RunPath | StoredRun]) -> dict[str, StoredRun]:
-    """Opens several runs, and names each by the shortest end of its path that tells it from the others."""
+    """Opens several runs, keyed by the shortest unique ends of their paths. Raises LedgerError for a repeat."""
     given = [runs] if isinstance(runs, str | os.PathLike | StoredRun) else list(runs)
     opened = [run if isinstance(run, StoredRun) else StoredRun(run) for run in given]
     paths = [(run._location.run_folder or run.path).resolve() for run in opened]

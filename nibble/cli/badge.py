@@ -1,4 +1,4 @@
-"""`nibble badge`: a picture that says that a run verifies, and how to check that."""
+"""`nibble badge` draws a picture which says that a run verifies, and prints the command that checks it."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`nibble diff`: which setting, line of code or package differs between two runs?"""
+"""`nibble diff` says which settings, lines of code and packages differ between two runs."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ def command(
     old: Annotated[Path, typer.Argument(help="A run's folder, its ledger/ folder, or a published archive.")],
     new: Annotated[Path, typer.Argument(help="The run to compare it with.")],
     check: Annotated[
-        bool, typer.Option("--check", help="Exit with 3 if the runs differ, or one changed on the way.")
+        bool, typer.Option("--check", help="Exit with 3 if the runs differ, or one changed on a resume.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
 ) -> None:

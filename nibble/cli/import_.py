@@ -1,4 +1,4 @@
-"""`nibble import`: a ledger from another tool's log."""
+"""`nibble import` makes a ledger from another tool's log."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +13,7 @@ def command(
     out: Annotated[Path, typer.Option(help="The new run's folder.")],
     kind: Annotated[
         str | None,
-        typer.Option("--format", help="verifiers, verifiers-traces, inspect, verl, trl or table. Default: recognised."),
+        typer.Option("--format", help="verifiers, verifiers-traces, inspect, verl, trl or table. Default: detected."),
     ] = None,
     column: Annotated[
         list[str] | None,

@@ -1,4 +1,4 @@
-"""`nibble key`: show the public key, or make a new signing key."""
+"""`nibble key` shows the public key, or makes a new signing key."""
 
 import json
 from pathlib import Path

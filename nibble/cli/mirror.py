@@ -1,4 +1,4 @@
-"""`nibble mirror`: copy a run's metrics to a dashboard as they come."""
+"""`nibble mirror` copies a run's metrics to a dashboard as they come."""
 
 from pathlib import Path
 from typing import Annotated

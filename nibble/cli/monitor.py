@@ -1,4 +1,4 @@
-"""`nibble monitor`: follow a live run's alarms, or replay a finished one's."""
+"""`nibble monitor` follows a live run's alarms, or replays those of a finished run."""
 
 import dataclasses
 import json
@@ -13,8 +13,8 @@ from nibble.core.terminal import plain
 
 def command(
     run: Annotated[Path, typer.Argument(help="A run's folder, its ledger/ folder, or a published archive.")],
-    alarm: Annotated[float | None, typer.Option(help="Try this probability in place of the run's own.")] = None,
-    healthy: Annotated[float | None, typer.Option(help="Try this healthy failure rate likewise.")] = None,
+    alarm: Annotated[float | None, typer.Option(help="Alarm at this probability, not at the run's own.")] = None,
+    healthy: Annotated[float | None, typer.Option(help="Assume this healthy failure rate, not the run's own.")] = None,
     webhook: Annotated[
         str | None, typer.Option(envvar="NIBBLE_WEBHOOK", help="Also post each alarm to this address.")
     ] = None,

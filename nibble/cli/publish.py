@@ -1,4 +1,4 @@
-"""`nibble publish`: make a copy of a run for others to check."""
+"""`nibble publish` makes a copy of a run for others to check."""
 
 import dataclasses
 import json
@@ -47,7 +47,7 @@ def command(
     if as_json:
         typer.echo(json.dumps(dataclasses.asdict(published), indent=2, default=str))
         return
-    shown = f", but for {published.kept:,} of the rollouts" if published.kept else ""
+    shown = f", except for {published.kept:,} of the rollouts" if published.kept else ""
     typer.echo(f"Published {dest}, with its text {f'withheld{shown}' if published.withheld else 'included'}.")
     typer.echo("Give readers your public key by another route. They check the copy with:")
     typer.echo(f"  {shlex.join(['nibble', 'verify', dest.name, '--key', published.signer])}")

@@ -1,4 +1,4 @@
-"""`nibble regrade`: score recorded answers again."""
+"""`nibble regrade` scores a run's recorded answers again."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,8 +11,10 @@ def command(
     reward: Annotated[str, typer.Option(help="math, code or path.py:function. No other code is run.")],
     where: Annotated[str, typer.Option(metavar="SQL", help="Only the rollouts that meet this condition.")] = "true",
     dataset: Annotated[str | None, typer.Option(help="The run's dataset, if the reward takes its columns.")] = None,
-    tolerance: Annotated[float, typer.Option(min=0, help="Scores this close are the same.")] = 1e-6,
-    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds for one answer.")] = 60.0,
+    tolerance: Annotated[
+        float, typer.Option(min=0, help="Scores that differ by no more than this count as equal.")
+    ] = 1e-6,
+    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds allowed for grading one answer.")] = 60.0,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Score a run's answers again and list those that differ. The run is not changed.

@@ -1,4 +1,4 @@
-"""`nibble report`: a run's summary, and its page."""
+"""`nibble report` prints a run's summary, and writes its HTML report."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ def command(
     hours_without_alarm: Annotated[
         float, typer.Option(min=0, help="How long a fault would have gone unnoticed.")
     ] = 8.0,
-    recovery_hours: Annotated[float, typer.Option(min=0, help="How long it takes to mend one.")] = 0.5,
+    recovery_hours: Annotated[float, typer.Option(min=0, help="How long it takes to fix a fault and roll back.")] = 0.5,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Print a run's hours, cost, outcomes, accuracy and alarms, and write its report as one HTML file.

@@ -1,4 +1,4 @@
-"""`nibble sql`: ask one run, or several, a question."""
+"""`nibble sql` runs an SQL query over one run or several."""
 
 import sys
 from pathlib import Path

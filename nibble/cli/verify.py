@@ -1,4 +1,4 @@
-"""`nibble verify`: is this run intact, sealed, and signed by whom?"""
+"""`nibble verify` checks that a run is intact and sealed, and says who signed it."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ def command(
         bool, typer.Option("--deep", help="Also decode all text, and check it against the signer's commitments.")
     ] = False,
     checkpoints: Annotated[
-        bool, typer.Option("--checkpoints", help="Also check saved weights against their recorded digests.")
+        bool, typer.Option("--checkpoints", help="Also check that no checkpoint file was changed or added.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""`nibble watch`: follow a run from another process."""
+"""`nibble watch` shows the progress of a run that another process is training."""
 
 from pathlib import Path
 from typing import Annotated

@@ -52,9 +52,9 @@ def _settings_of_an_earlier_release(out: Path) -> dict[str, Any] | None:
     try:
         reader.advance()
         sessions = reader.history.sessions
-        if not sessions or sessions[0].opening.writer == writer_name():
+        if not sessions or sessions[0].start.writer == writer_name():
             return None
-        settings: dict[str, Any] = json.loads(reader.data(sessions[-1].opening.config.file))["settings"]
+        settings: dict[str, Any] = json.loads(reader.data(sessions[-1].start.config.file))["settings"]
     except NibbleError:  # opening the ledger says what is wrong with it
         return None
     return settings

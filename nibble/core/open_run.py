@@ -126,7 +126,7 @@ def _lead(request: OpenRequest) -> tuple[Leader, int, str | None]:
         _check_resumable(request, found.reader)
         key = keys.key_of_run(found.reader.history.key, request.key, "resuming")
         _check_unchanged(request, found.reader)
-        if (earlier := found.reader.history.sessions[-1].opening.writer) != writer_name():
+        if (earlier := found.reader.history.sessions[-1].start.writer) != writer_name():
             upgrade = f"the run was written by {earlier}, and goes on under {writer_name()}"
         committer = Committer(out, key, found.reader.history)
         committer.resume(terms, found.ignored)
@@ -154,7 +154,7 @@ def _check_resumable(request: OpenRequest, reader: Reader) -> None:
 
 
 def _check_unchanged(request: OpenRequest, reader: Reader) -> None:
-    last = reader.history.sessions[-1].opening
+    last = reader.history.sessions[-1].start
     changes: list[str] = []
     for name, old, new in (("config", last.config, request.config), ("env", last.env, request.env)):
         manifests = reader.data(old.file), new.manifest

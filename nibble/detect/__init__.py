@@ -1,4 +1,4 @@
-"""Says when a run is polluted, from its ledger alone. docs/monitor.md explains the rules."""
+"""Detects from a run's ledger that its environment or grader has broken. docs/monitor.md explains the rules."""
 
 from nibble.detect.alarms import Alarm
 from nibble.detect.detector import Detector

@@ -1,4 +1,4 @@
-"""Reads a ledger into alarms, each entry once. The run may be live, finished or a stranger's copy."""
+"""Computes a run's alarms from its ledger, reading each entry once. The run may be live, finished or a copy."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -16,14 +16,14 @@ from nibble.core.secrets import redact
 from nibble.detect.alarms import Alarm, AlarmKind
 from nibble.detect.session_monitor import SessionMonitor
 
-_ERROR_LENGTH = 300  # characters of an example
+_ERROR_LENGTH = 300  # characters of the example error that an alarm quotes
 
 
 class AlarmReader:
     def __init__(self, reader: Reader, *, text: bool = True, instead: Mapping[str, float] | None = None) -> None:
-        """Only the warnings need `text`. `instead` replaces signed settings, to see what others would give."""
+        """Reads answers only if `text`, as reward hacking warnings need. `instead` overrides signed settings."""
         self.reader = reader
-        self.entries = self._batches = 0  # read so far
+        self.entries = self._batches = 0  # how many of each have been read
         self._text = text
         self._instead = {name: repr(float(value)) for name, value in (instead or {}).items()}
         self._timeline = Timeline(reader.history)
@@ -34,7 +34,7 @@ class AlarmReader:
         return self.reader.history.seal is not None
 
     def catch_up(self, after_each: Callable[[], None] = lambda: None) -> bool:
-        """Takes in the entries that `reader` has and this has not. Says whether there were any."""
+        """Processes the reader's new entries, calling `after_each` for each. Returns whether there were any."""
         entries = self.reader.history.entries[self.entries :]
         for entry in entries:
             time = datetime.fromisoformat(entry.time).timestamp()
@@ -50,7 +50,7 @@ class AlarmReader:
         return bool(entries)
 
     def alarms(self, now: float | None = None) -> list[Alarm]:
-        """In the order raised. With the time `now`, a silence that has not ended yet is among them."""
+        """Returns all alarms in the order raised. Given the Unix time `now`, it includes an ongoing silence."""
         found = []
         for number, session in enumerate(self._sessions, 1):
             for alarm in session.alarms():
@@ -66,7 +66,7 @@ class AlarmReader:
         return sorted(found, key=lambda warning: (warning.entry, warning.step))
 
     def posteriors(self) -> list[tuple[int, float]]:
-        """The probability that the run is polluted, by step: its own, or that of an alarm in any part of it."""
+        """Returns (step, the probability that the environment was broken then) for each step that was not undone."""
         found: dict[int, float] = {}
         for session in self._sessions:
             found |= session.posteriors(latest=session is self._sessions[-1])
@@ -103,6 +103,7 @@ class AlarmReader:
         return None if error is None else redact(last_line(error))[:_ERROR_LENGTH] or "no message"
 
     def _checkpoint(self, sessions: int, bad_step: int) -> str | None:
+        """Returns the folder of the newest checkpoint before `bad_step`, in the run's first `sessions` sessions."""
         earlier: Iterator[tuple[int, str]] = (
             pair for session in self._sessions[:sessions] for pair in session.checkpoints.items() if pair[0] < bad_step
         )

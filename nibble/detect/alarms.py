@@ -1,4 +1,4 @@
-"""What the monitor tells: where a run went bad, since when, why, at what cost, and where to roll back to."""
+"""Defines an alarm, which says where a run went bad, since when, why, at what cost, and where to roll back to."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -13,25 +13,25 @@ class AlarmKind(StrEnum):
 
 @dataclass(frozen=True)
 class Alarm:
-    """A row of the `alarms` table, or of `warnings`."""
+    """One incident that the monitor found. It is a row of the SQL table `alarms`, or of `warnings`."""
 
-    step: int  # at which it was raised
-    scope: str
+    step: int  # the step at which the alarm was raised
+    scope: str  # what broke, such as `run`, `env:NAME`, `host:NAME` or `grader`
     since_step: int  # the likeliest first bad step
-    posterior: float | None  # None for a rule of thumb, which claims no probability
+    posterior: float | None  # the probability of a fault; None for silence and hacking, which are heuristics
     cause: str
     kind: str
-    entry: int  # of the ledger, on reading which it was raised
+    entry: int  # the index of the ledger entry that raised the alarm
     active: bool = True
     until_step: int | None = None  # the last bad step so far
     updates: int | None = None
-    rollouts: int | None = None  # in the scope, over those steps
+    rollouts: int | None = None  # in the scope, from `since_step` to `until_step`
     failed: int | None = None
-    checkpoint: str | None = None  # the last one before `since_step`, from the run's folder
+    checkpoint: str | None = None  # the last one before `since_step`, relative to the run's folder
 
     @property
     def pollutes(self) -> bool:
-        """Whether training on would learn from a broken environment."""
+        """Whether the alarm is active, and means that further training would learn from a broken environment."""
         return self.active and self.posterior is not None
 
     def __str__(self) -> str:

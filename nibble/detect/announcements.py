@@ -1,4 +1,4 @@
-"""Turns successive lists of alarms into what has to be said: each alarm once, and each recovery once."""
+"""Turns successive lists of alarms into messages, so that each alarm and each recovery is announced once."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class Announcement:
 
     @property
     def key(self) -> str:
-        """The same for every monitor that reads the run."""
+        """A string that identifies this announcement, and is the same in every monitor that reads the run."""
         return f"{self.alarm.kind} {self.alarm.scope} {self.alarm.entry} {self.alarm.step} {self.ended}"
 
     @property
@@ -31,12 +31,12 @@ class Announcement:
 
 class Announcer:
     def __init__(self, known: Iterable[Alarm] = ()) -> None:
-        """`known` are those that have been told of, as they were then."""
-        self._said = {announcement.key for announcement in _announcements(known)}
+        """Treats the alarms in `known` as already announced, and their recoveries too if they have ended."""
+        self._announced = {announcement.key for announcement in _announcements(known)}
 
     def new(self, alarms: Iterable[Alarm]) -> list[Announcement]:
-        found = [announcement for announcement in _announcements(alarms) if announcement.key not in self._said]
-        self._said.update(announcement.key for announcement in found)
+        found = [announcement for announcement in _announcements(alarms) if announcement.key not in self._announced]
+        self._announced.update(announcement.key for announcement in found)
         return found
 
 

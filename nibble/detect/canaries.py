@@ -1,9 +1,9 @@
-"""Decides from the canaries' scores whether a grader has changed. Pure.
+"""Decides whether a grader has changed, from the scores of canaries: earlier answers that are graded again.
 
-A score has moved when it is far from the canary's first reward. How often that happens in health is not known:
-never with most graders, often with a sampled judge, and more for some answers than for others. So the evidence
-for a change is the Bayes factor of "from some round on, some canaries move at new rates" over "each has always
-moved at one rate", averaged over several sorts of grader.
+A canary has moved when its score is far from its first reward. How often that happens with a healthy grader is not
+known: never with most graders, often with a sampled judge, and more for some answers than for others. So the evidence
+for a change is the Bayes factor of "from some round on, some canaries move at new rates" over "each has always moved at
+one rate", averaged over several sorts of grader.
 """
 
 import math
@@ -21,8 +21,8 @@ from nibble.detect.odds import expit, logit
 
 Floats = NDArray[np.float64]
 
-_FAR = 0.25  # of the range of the canaries' first rewards
-_ROUNDS = 50  # a change is looked for no further back
+_FAR = 0.25  # a score has moved once it differs by this share of the range of the canaries' first rewards
+_ROUNDS = 50  # how many rounds back a change is looked for
 _MOST_CANARIES = 256
 # Sorts of grader: how often a steady canary moves, and the share of canaries that have a rate of their own.
 _STEADY, _ERRATIC = np.array([(0.001, 0.01), (0.01, 0.01), (0.05, 0.1), (0.001, 0.5), (0.05, 0.99)]).T[:, :, None, None]
@@ -42,12 +42,12 @@ class _Round:
 
 
 class GraderWatch:
-    """For one grader. `alarms` lacks the damage, which canaries cannot tell."""
+    """Raises an alarm when one grader's scores for its canaries change. The caller counts the affected updates."""
 
     def __init__(self, scope: str, alarm: float) -> None:
         self.alarms: list[Alarm] = []
         self._scope, self._enough = scope, logit(alarm)
-        self._canaries: dict[int, tuple[int, float]] = {}  # by rollout: its column, and how far is a move
+        self._canaries: dict[int, tuple[int, float]] = {}  # by rollout: its column, and the distance of a move
         self._range = (math.inf, -math.inf)
         self._counts: Floats = np.zeros((2, 0))
         self._rounds: deque[_Round] = deque(maxlen=_ROUNDS)
@@ -55,6 +55,7 @@ class GraderWatch:
         self._recovery = 0.0
 
     def observe(self, step: int, regrades: Sequence[Regrade], entry: int) -> None:
+        """Takes one round of canary scores, read from the ledger entry `entry`, and raises or ends an alarm."""
         new = self._count(regrades)
         before = self._widened(self._counts)
         self._counts = before + new
@@ -91,17 +92,20 @@ class GraderWatch:
         return np.pad(counts, ((0, 0), (0, missing))) if missing else counts
 
     def _log_bayes_factors(self) -> Floats:
-        """For a change just before each remembered round. It touches each canary with a chance of a half."""
+        """Returns, for each remembered round, the log Bayes factor for a change of the grader just before it.
+
+        A change is taken to affect each canary with a probability of one half.
+        """
         now = self._counts[:, None]
         before = np.stack([self._widened(past.before) for past in self._rounds], 1)  # [2, rounds, canaries]
         unchanged = _in_health(now)  # [sorts, 1, canaries]
         changed = np.logaddexp(unchanged, _in_health(before) + _at_any_rate(now - before)) - math.log(2)
-        changed = np.where(before.any(0), changed, unchanged)  # a newcomer has no past to differ from
+        changed = np.where(before.any(0), changed, unchanged)  # a new canary has no past to differ from
         factors: Floats = np.logaddexp.reduce(changed.sum(-1)) - np.logaddexp.reduce(unchanged.sum(-1))
         return factors
 
     def _recover(self, step: int, healthy: Floats, before: Floats, new: Floats) -> None:
-        """Page's CUSUM, of the rates from before the incident against those during it."""
+        """Ends the active alarm once new rounds fit the healthy rates better than the incident's (Page's CUSUM)."""
         then, during = ((counts + 0.5) / (counts.sum(0) + 1) for counts in (healthy, before - healthy))
         evidence = (new * np.log(then / during))[:, healthy.any(0)].sum()
         self._recovery = max(0.0, self._recovery + float(evidence))
@@ -126,7 +130,7 @@ class GraderWatch:
 
 
 def _at_any_rate(counts: Floats) -> Floats:
-    """The log probability of a canary's moves and stays, with Jeffreys' prior on its rate."""
+    """Returns the log probability of each canary's counts of moves and stays, with Jeffreys' prior on its rate."""
     from scipy.special import gammaln  # slow to import, and most runs never move a canary
 
     result: Floats = gammaln(counts + 0.5).sum(0) - gammaln(counts.sum(0) + 1) - math.log(math.pi)

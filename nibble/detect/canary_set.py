@@ -1,7 +1,7 @@
 """Chooses canaries: answers that are graded again and again, so that a change in the grader shows.
 
-The panel fills from a run's first answers and then stays as it is. One that followed the latest rewards would
-fill with a broken grader's own scores.
+The set fills from a run's first answers and then stays as it is. A set that followed the latest rewards would fill with
+a broken grader's own scores.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_FIRST_GRADES = 3  # of a newcomer, in its first round, to learn how noisy it is before anything can break
+_FIRST_GRADES = 3  # times that a new canary is graded in its first round, to learn how noisy its score is
 
 
 @dataclass(eq=False)
@@ -26,32 +26,35 @@ class Canary(Generic[T]):
 
 class CanarySet(Generic[T]):
     def __init__(self, size: int) -> None:
-        """`size` canaries a round for each environment, half of them with high rewards and half with low."""
+        """Keeps up to `size` canaries for each environment, half with high rewards and half with low rewards."""
         self._size = size
-        self._sides: defaultdict[tuple[str | None, bool], list[Canary[T]]] = defaultdict(list)
+        self._halves: defaultdict[tuple[str | None, bool], list[Canary[T]]] = defaultdict(list)
         self._ranges: dict[str | None, tuple[float, float]] = {}
 
     def wants(self, env: str | None, reward: float) -> bool:
-        """To be asked of every reward, before `add`."""
+        """Returns whether there is room for an answer with this reward.
+
+        Call it for every reward, to learn the range.
+        """
         low, high = self._ranges.get(env, (math.inf, -math.inf))
         self._ranges[env] = min(low, reward), max(high, reward)
         is_high = self._is_high(env, reward)
-        return len(self._sides[env, is_high]) < self._seats(is_high)
+        return len(self._halves[env, is_high]) < self._quota(is_high)
 
     def add(self, rollout: int, env: str | None, reward: float, item: T) -> None:
-        self._sides[env, self._is_high(env, reward)].append(Canary(rollout, env, reward, item))
+        self._halves[env, self._is_high(env, reward)].append(Canary(rollout, env, reward, item))
 
     def round(self) -> list[Canary[T]]:
-        """A side that has too few answers repeats those that it has."""
+        """Returns the canaries to grade now. Some are repeated, if they are new or if there are too few of them."""
         chosen: list[Canary[T]] = []
-        for (_, is_high), side in self._sides.items():
-            chosen += itertools.islice(itertools.cycle(side), self._seats(is_high))
-            chosen += [canary for canary in side if canary.new] * (_FIRST_GRADES - 1)
-            for canary in side:
+        for (_, is_high), half in self._halves.items():
+            chosen += itertools.islice(itertools.cycle(half), self._quota(is_high))
+            chosen += [canary for canary in half if canary.new] * (_FIRST_GRADES - 1)
+            for canary in half:
                 canary.new = False
         return chosen
 
-    def _seats(self, is_high: bool) -> int:
+    def _quota(self, is_high: bool) -> int:
         return (self._size + is_high) // 2
 
     def _is_high(self, env: str | None, reward: float) -> bool:

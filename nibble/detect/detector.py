@@ -1,4 +1,4 @@
-"""Shiryaev's rule for a rise in the failure rate. Pure: counts go in, a probability comes out."""
+"""Detects a rise in the rollout failure rate with Shiryaev's Bayesian change-point rule. It does no I/O."""
 
 import math
 import numbers
@@ -14,13 +14,13 @@ from nibble.detect.odds import expit, log_add, log_mean, logit
 HAZARD = 0.001  # the chance, in advance, that any one step is the first bad one
 
 _USUAL_HEALTHY = 0.02
-_BROKEN = (0.04, 0.06, 0.10, 0.16, 0.35)  # beside the usual healthy rate; for another they scale as odds
-_SHAPE = 4.0  # of the beta that a step's own rate is drawn from: it wobbles by half its mean
-_CAUTION = 2.0  # failures' worth of belief, at the start, that groups fail whole
+_BROKEN = (0.04, 0.06, 0.10, 0.16, 0.35)  # failure rates to try; their odds scale with those of `healthy`
+_SHAPE = 4.0  # of the beta distribution of a step's own failure rate, whose deviation is then half its mean
+_CAUTION = 2.0  # the weight, in failures, of the prior belief that a group's rollouts all fail together
 
 
 class Tally(NamedTuple):
-    """Sums over a step's groups, which are all that the rule needs of them."""
+    """The sums over one step's prompt groups that the detector needs: failures, sizes, their squares and products."""
 
     failed: float = 0
     size: float = 0
@@ -30,7 +30,7 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(cls, groups: Iterable[Sequence[int]]) -> Self:
-        """From each group's (failed, size)."""
+        """Builds the sums from one pair (failed rollouts, all rollouts) for each prompt group."""
         k = n = kk = kn = nn = 0
         for failed, size in groups:
             k, n, nn = k + failed, n + size, nn + size * size
@@ -40,12 +40,12 @@ class Tally(NamedTuple):
 
 
 class Detector:
-    """The probability that the failure rate has risen from `healthy`, at some step so far.
+    """Tracks the probability that the rollout failure rate has risen from `healthy` at some step so far.
 
     Args:
         alarm: The probability at which `alarmed` turns true.
         healthy: The share of rollouts that fail when nothing is wrong.
-        broken: The share that fail after a fault. Left out, several are tried and a step's rate may wobble.
+        broken: The share that fail after a fault. Left out, several are tried, and may vary by step.
         hazard: The chance, in advance, that any one step is the first bad one.
         design_effect: How many rollouts are worth one independent one. Left out, it is learned from the groups.
     """
@@ -74,16 +74,19 @@ class Detector:
 
     @property
     def alarmed(self) -> bool:
-        """Whether the posterior is at `alarm` or above now."""
+        """Whether the probability of a fault is now at or above the threshold `alarm`."""
         return self._log_odds >= self._threshold
 
     @property
     def since(self) -> int | None:
-        """The likeliest first bad step, counting calls of `update` from 0."""
+        """The likeliest first bad step, counting calls of `update` from 0. It is None before any rollout is seen."""
         return self._onsets[self._likeliest][1]
 
     def update(self, failed: ArrayLike, sizes: ArrayLike) -> float:
-        """Takes one step, with an entry for each prompt group, and gives the posterior."""
+        """Takes one step's failure count and size for each prompt group, and returns the probability of a fault.
+
+        Raises ConfigError unless both are lists of whole numbers, of one length, with no more failures than rollouts.
+        """
         k, n = _counts("failed", failed), _counts("sizes", sizes)
         if len(k) != len(n):
             raise ConfigError(f"failed: has {len(k)} entries and sizes has {len(n)}; give each one for every group")
@@ -96,11 +99,11 @@ class Detector:
         self._steps += 1
         return self.posterior
 
-    # The rest serves the monitor, which runs many detectors. State is replaced, never changed in place, so a
+    # The methods below serve the monitor, which runs many detectors. State is replaced, never changed in place, so a
     # shallow copy can try a step out.
 
     def _rearm(self) -> None:
-        """Forgets the evidence, and keeps what was learned about groups."""
+        """Resets the probability of a fault to zero, but keeps what was learned about how failures cluster."""
         self._log_odds = -math.inf
         self._odds = [-math.inf] * len(self._rates)
         self._onsets: list[tuple[float, int | None]] = [(-math.inf, None)] * len(self._rates)
@@ -110,7 +113,7 @@ class Detector:
         return max(range(len(self._rates)), key=lambda place: self._onsets[place][0])
 
     def _observe(self, tally: Tally, label: int) -> list[float]:
-        """Gives the step's log likelihood ratio for each broken rate."""
+        """Updates the odds with the step numbered `label`. Returns its log likelihood ratio for each broken rate."""
         if not tally.size:  # or the hazard alone would raise an alarm on an idle host
             return [0.0] * len(self._rates)
         effect = self._fixed_effect or self._learn_effect(tally)
@@ -118,7 +121,7 @@ class Detector:
         likelihood = _beta_binomial if self._wobbles else _binomial
         null = likelihood(k, n, self._healthy)
         ratios = [likelihood(k, n, rate) - null for rate in self._rates]
-        # As odds, the rule is: odds = (odds + hazard) / (1 - hazard) * ratio. The onset's is its largest term.
+        # As odds, the rule is: odds = (odds + hazard) / (1 - hazard) * ratio. Its largest term gives the onset.
         start, stay = math.log(self._hazard), math.log1p(-self._hazard)
         self._odds = [log_add(odds, start) - stay + r for odds, r in zip(self._odds, ratios, strict=True)]
         self._onsets = [
@@ -129,7 +132,10 @@ class Detector:
         return ratios
 
     def _learn_effect(self, tally: Tally) -> float:
-        """Kish's design effect. Each step is measured around its own rate, so a fault does not inflate it."""
+        """Updates and returns Kish's design effect: how many clustered rollouts are worth one independent one.
+
+        Each step is measured around its own failure rate, so a fault does not inflate the estimate.
+        """
         k, n, kk, kn, nn = tally
         rate = k / n
         self._variance += kk - 2 * rate * kn + rate * rate * nn
@@ -141,7 +147,7 @@ class Detector:
 
 
 def _binomial(k: float, n: float, rate: float) -> float:
-    """A log likelihood, less the terms that do not depend on the rate."""
+    """Returns the log likelihood of `k` failures in `n` rollouts, without the terms that do not depend on `rate`."""
     return k * math.log(rate) + (n - k) * math.log1p(-rate)
 
 

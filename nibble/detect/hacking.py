@@ -1,6 +1,6 @@
-"""Warns of reward hacking: the reward jumps while answers to different prompts collapse to one text.
+"""Warns of reward hacking, when the reward jumps while answers to different prompts collapse to one text.
 
-A rule of thumb, which claims no probability.
+This is a heuristic, so its warnings carry no probability.
 """
 
 import statistics
@@ -9,25 +9,25 @@ from collections.abc import Sequence
 
 from nibble.detect.alarms import Alarm, AlarmKind
 
-_COLLAPSED, _VARIED = 0.5, 0.25  # the share of a step's answers that are one text
-_PROMPTS = 3  # that one text must have answered
-_BASELINE = 20  # steps with varied answers
-_JUMP = 0.5  # standard deviations of a single reward, and at least three standard errors
-_EXAMPLE = 120  # characters
+_COLLAPSED, _VARIED = 0.5, 0.25  # shares of a step's answers that are one text: over the first, or under the second
+_PROMPTS = 3  # the same text must have answered at least this many prompts
+_BASELINE = 20  # the reward is compared with that of this many steps with varied answers
+_JUMP = 0.5  # the least rise, in standard deviations of one reward; it must also be three standard errors
+_EXAMPLE = 120  # characters of the answer that a warning quotes
 
 
 def describe_answer(prompt: object, completion: str, reward: float) -> tuple[int, int, float, str]:
     return hash(prompt), hash(completion.strip().casefold()), reward, completion[:_EXAMPLE]
 
 
-class Hacking:
-    """For one environment."""
+class HackingWatch:
+    """Watches one environment's answers, step by step, and collects warnings of reward hacking."""
 
     def __init__(self, scope: str) -> None:
         self.warnings: list[Alarm] = []
         self._scope = scope
         self._baseline: deque[tuple[int, float, float]] = deque(maxlen=_BASELINE)  # step, mean, mean square
-        self._since: int | None = None  # the first step since then
+        self._since: int | None = None  # the first step after the baseline whose answers were not varied
         self._warned = False
 
     def observe(self, step: int, answers: Sequence[tuple[int, int, float, str]], entry: int) -> None:

@@ -1,4 +1,4 @@
-"""Follows a ledger and tells of alarms: the body of a run's monitor process, and of `nibble monitor`."""
+"""Follows a ledger and reports its alarms. Both a run's monitor process and `nibble monitor` run this loop."""
 
 import contextlib
 import threading
@@ -17,71 +17,78 @@ from nibble.detect.announcements import Announcer
 from nibble.detect.state_file import FOLDER, MonitorState, StateFile
 from nibble.detect.webhook import Webhook
 
-_POLL_SECONDS = (0.05, 0.5)  # between looks, just after a commit and later: each takes processor time from the run
-_EAGER_SECONDS = 2.0  # after a commit
+_POLL_SECONDS = (0.05, 0.5)  # just after a commit, and later on, since polling takes processor time from the run
+_EAGER_SECONDS = 2.0  # how long after a commit the faster polling lasts
 BEAT_SECONDS = 1.0
 LAST_POSTS_SECONDS = 5.0  # how long a run's end waits for its webhook
 
 
 def follow(
-    replay: AlarmReader,
+    alarm_reader: AlarmReader,
     writing: Callable[[], bool],
-    tell: Callable[[list[Alarm]], None],
-    beat: Callable[[], None] = lambda: None,
+    on_alarms: Callable[[list[Alarm]], None],
+    heartbeat: Callable[[], None] = lambda: None,
 ) -> None:
-    """Gives `tell` all the alarms and warnings whenever they may have changed, until the run has ended."""
-    told, heard = 0.0, time.monotonic()
+    """Calls `on_alarms` with all alarms and warnings whenever they may have changed, until the run has ended.
+
+    The run has ended when it is sealed, or when `writing` returns False. `heartbeat` is called regularly meanwhile.
+    """
+    reported, last_commit = 0.0, time.monotonic()
     while True:
-        live = writing()  # asked first, so that the last look sees all that a writer left
-        if replay.reader.advance():
-            heard = time.monotonic()
-        if replay.catch_up(beat) or not live or time.monotonic() - told > BEAT_SECONDS:
-            told = time.monotonic()
-            tell(replay.alarms(time.time() if live else None) + replay.warnings())
-        if replay.sealed or not live:
+        live = writing()  # asked first, so that the last poll sees all that a writer left
+        if alarm_reader.reader.advance():
+            last_commit = time.monotonic()
+        if alarm_reader.catch_up(heartbeat) or not live or time.monotonic() - reported > BEAT_SECONDS:
+            reported = time.monotonic()
+            on_alarms(alarm_reader.alarms(time.time() if live else None) + alarm_reader.warnings())
+        if alarm_reader.sealed or not live:
             return
-        beat()
-        time.sleep(_POLL_SECONDS[time.monotonic() - heard > _EAGER_SECONDS])
+        heartbeat()
+        time.sleep(_POLL_SECONDS[time.monotonic() - last_commit > _EAGER_SECONDS])
 
 
 def watch_own_run(
-    out: Path, webhook: str | None, say: Callable[[str], None], beat: Callable[[], None] = lambda: None
+    out: Path, webhook: str | None, show: Callable[[str], None], heartbeat: Callable[[], None] = lambda: None
 ) -> None:
-    board, replay = StateFile(out), AlarmReader(Reader(out / LEDGER))
-    posted = board.read()
-    to_say, to_send = Announcer(posted.alarms + posted.warnings), Announcer()
-    hook = Webhook(webhook, out.name, out / FOLDER / "sent", say) if webhook else None
+    """Follows the run in `out` to its end. Alarms go to its state file, to `show` and to the webhook."""
+    state_file, alarm_reader = StateFile(out), AlarmReader(Reader(out / LEDGER))
+    known = state_file.read()
+    to_show, to_send = Announcer(known.alarms + known.warnings), Announcer()
+    hook = Webhook(webhook, out.name, out / FOLDER / "sent", show) if webhook else None
 
-    def tell(found: list[Alarm]) -> None:
-        warnings = replay.warnings()
+    def on_alarms(found: list[Alarm]) -> None:
+        warnings = alarm_reader.warnings()
         alarms = tuple(alarm for alarm in found if alarm not in warnings)
-        board.post(MonitorState(replay.entries, replay.clean_step(), alarms, tuple(warnings)))
-        for announcement in to_say.new(found):
-            say(str(announcement))
+        state_file.write(MonitorState(alarm_reader.entries, alarm_reader.clean_step(), alarms, tuple(warnings)))
+        for announcement in to_show.new(found):
+            show(str(announcement))
         if hook:
             for announcement in to_send.new(found):
                 hook.post(announcement)
 
-    follow(replay, lambda: disk.is_held(disk.rank_lock(out, 0)), tell, beat)
+    follow(alarm_reader, lambda: disk.is_held(disk.rank_lock(out, 0)), on_alarms, heartbeat)
     if hook:
         hook.close(LAST_POSTS_SECONDS)
 
 
 def main(connection: Connection) -> None:
-    """Sends its parent lines to show, and None as a sign of life. It outlives the parent to catch up."""
+    """Runs the monitor process, which sends its parent lines to log, and None as a heartbeat.
+
+    If the parent dies, the process still reads the rest of the ledger before it exits.
+    """
     name_this_process("nibble-monitor")
     out, webhook = connection.recv()
-    mutex, last_beat = threading.Lock(), 0.0
+    mutex, last_heartbeat = threading.Lock(), 0.0
 
     def send(message: str | None) -> None:
         with mutex, contextlib.suppress(OSError):
             connection.send(message)
 
-    def beat() -> None:
-        nonlocal last_beat
-        if time.monotonic() - last_beat > BEAT_SECONDS:
-            last_beat = time.monotonic()
+    def heartbeat() -> None:
+        nonlocal last_heartbeat
+        if time.monotonic() - last_heartbeat > BEAT_SECONDS:
+            last_heartbeat = time.monotonic()
             send(None)
 
-    beat()
-    watch_own_run(out, webhook, send, beat)
+    heartbeat()
+    watch_own_run(out, webhook, send, heartbeat)

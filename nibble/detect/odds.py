@@ -1,4 +1,4 @@
-"""Arithmetic in log odds, where a million rollouts neither overflow nor round to certainty."""
+"""Does arithmetic in log odds, in which a million rollouts neither overflow nor round to certainty."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ def expit(log_odds: float) -> float:
 
 
 def log_add(a: float, b: float) -> float:
-    """log(exp(a) + exp(b)), of which `b` is finite."""
+    """Returns log(exp(a) + exp(b)) without overflow. `b` must be finite."""
     return max(a, b) + math.log1p(math.exp(-abs(a - b)))
 
 

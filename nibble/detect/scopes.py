@@ -1,4 +1,7 @@
-"""A detector for the run, for each environment and for each host, which between them give one alarm an incident."""
+"""Runs one failure detector for each scope: the whole run, each environment and each host.
+
+Scopes overlap, so when a detector fires, only the scope that best explains the failures gets an alarm.
+"""
 
 import copy
 import math
@@ -16,14 +19,14 @@ RUN = "run"
 
 ErrorText = Callable[[int, int], str | None]  # from a rollout's batch number and id to its error, or None if withheld
 
-_REMEMBERED = 500  # windows; an onset is looked for no further back
-_SUSPECT = logit(0.05)  # from here on, a checkpoint before the onset is worth keeping
-_RELAPSE = 4  # a scope has recovered when it is not even this many times better than it was at its worst
+_REMEMBERED = 500  # how many windows back the start of a fault is looked for
+_SUSPECT = logit(0.05)  # above these log odds of a fault, a checkpoint from before the fault is worth keeping
+_RELAPSE = 4  # to recover, a scope must look healthy against failure rates down to its worst divided by this
 
 
 @dataclass(frozen=True)
-class _Past:
-    """What is kept of a window, less the rollouts that an alarm already covers."""
+class _PastWindow:
+    """The failure counts of an earlier window, without the rollouts that an active alarm already covered."""
 
     number: int
     step: int
@@ -33,7 +36,7 @@ class _Past:
 
 
 class _Incident:
-    """Ends when the same test, turned round, favours health over every rate near the incident's (Page's CUSUM)."""
+    """Tracks an alarm's damage, and ends the alarm once the failure rate looks healthy again (Page's CUSUM)."""
 
     def __init__(self, alarm: Alarm, detector: Detector) -> None:
         self.alarm = alarm
@@ -56,12 +59,12 @@ class _Incident:
 
 class Scopes:
     def __init__(self, alarm: float, healthy: float, error_text: ErrorText) -> None:
-        """`error_text` gives the error of a (batch, id), or None if it is withheld."""
+        """Takes the probability at which to raise an alarm, and the share of rollouts that fail in a healthy run."""
         self._alarm, self._healthy, self._error_text = alarm, healthy, error_text
         self._detectors = {RUN: Detector(alarm, healthy)}
         self._places: set[Place] = set()
         self._watched = {RUN}
-        self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
+        self._past: deque[_PastWindow] = deque(maxlen=_REMEMBERED)
         self._windows = 0
         self._active: dict[str, _Incident] = {}
         self._incidents: list[_Incident] = []
@@ -72,22 +75,23 @@ class Scopes:
 
     @property
     def posterior(self) -> float:
-        """Of the run as a whole."""
+        """The probability that the failure rate of the whole run has risen."""
         return self._detectors[RUN].posterior
 
     def suspect_step(self) -> int | None:
-        """The earliest step that an alarm yet to come looks likely to name."""
+        """Returns the earliest step that a future alarm looks likely to call bad, or None if no scope looks suspect."""
         suspects = (d for s, d in self._detectors.items() if d._log_odds > _SUSPECT and s not in self._active)
         return min((self._since(detector)[0].step for detector in suspects), default=None)
 
     def observe(self, window: Window, entry: int) -> None:
-        self._meet(window.groups)
+        """Gives a closed window, read from the ledger entry `entry`, to the detectors, and raises or ends alarms."""
+        self._add_places(window.groups)
         counts = {
             place: (sum(k for k, _ in groups.values()), sum(n for _, n in groups.values()))
             for place, groups in window.groups.items()
             if not self._covering(place)
         }
-        self._past.append(_Past(self._windows, window.step, counts, window.errors, window.examples))
+        self._past.append(_PastWindow(self._windows, window.step, counts, window.errors, window.examples))
         for scope, tally in self._tallies([window]).items():
             ratios = self._detectors[scope]._observe(tally, self._windows)
             if incident := self._active.get(scope):
@@ -100,24 +104,24 @@ class Scopes:
             self._raise(max(crossed, key=lambda scope: self._detectors[scope]._log_odds), entry)
 
     def would_alarm(self, windows: Sequence[Window], usual_size: int) -> bool:
-        """Whether unfinished windows raise an alarm even if all the rest of the step succeeds.
+        """Returns whether unfinished windows would raise an alarm even if the rest of the step's rollouts succeed.
 
-        Failures often end sooner than successes, so the start of a step is no fair sample of it.
+        Failures often end sooner than successes, so the start of a step is not a fair sample of the step.
         """
         if not any(window.errors for window in windows):
             return False
         for window in windows:
-            self._meet(window.groups)
+            self._add_places(window.groups)
         growth = max(1.0, usual_size / sum(window.size for window in windows))
         for scope, tally in self._tallies(windows).items():
-            trial = copy.copy(self._detectors[scope])
-            trial._observe(tally._replace(size=tally.size * growth, size_squares=tally.size_squares * growth), 0)
-            if self._crossed(scope, trial):
+            tentative = copy.copy(self._detectors[scope])
+            tentative._observe(tally._replace(size=tally.size * growth, size_squares=tally.size_squares * growth), 0)
+            if self._crossed(scope, tentative):
                 return True
         return False
 
-    def _meet(self, places: Iterable[Place]) -> None:
-        """An environment or a host gets its say once the run has two, since one alone is the run."""
+    def _add_places(self, places: Iterable[Place]) -> None:
+        """Makes detectors for new environments and hosts. They may alarm only once the run has two of their kind."""
         if new := [place for place in places if place not in self._places]:
             self._places.update(new)
             for scope in (scope for place in new for scope in _scopes(place)):
@@ -126,7 +130,10 @@ class Scopes:
                 self._watched |= {f"{label}:{name}" for name in names if len(names) > 1 and name is not None}
 
     def _crossed(self, scope: str, detector: Detector) -> bool:
-        """The run has half of the allowed chance of a false alarm, and the other scopes share the rest."""
+        """Returns whether a scope's detector has passed its threshold, and the scope has no active alarm.
+
+        The whole run has half of the allowed chance of a false alarm, and the other scopes share the rest.
+        """
         if not detector.alarmed or scope not in self._watched or scope in self._active:
             return False
         others = len(self._watched) - 1
@@ -137,7 +144,7 @@ class Scopes:
         return [scope for scope in _scopes(place) if scope in self._active]
 
     def _tallies(self, windows: Sequence[Window]) -> dict[str, Tally]:
-        """Rollouts that are under an alarm count there alone, or one broken host would alarm every scope."""
+        """Returns the windows' sums by scope. Rollouts under an active alarm count only in that alarm's scope."""
         groups: defaultdict[str, dict[Hashable, Sequence[int]]] = defaultdict(dict)
         for window in windows:
             for place, here in window.groups.items():
@@ -149,23 +156,24 @@ class Scopes:
                         merged[key] = (known[0] + counts[0], known[1] + counts[1]) if known else counts
         return {scope: Tally.of(merged.values()) for scope, merged in groups.items()}
 
-    def _since(self, detector: Detector) -> list[_Past]:
+    def _since(self, detector: Detector) -> list[_PastWindow]:
         onset = detector.since or 0
         return [past for past in self._past if past.number >= onset]
 
     def _overlapping(self, scope: str) -> list[str]:
-        """Those with no alarm that share rollouts with it."""
+        """Returns the scopes that share rollouts with `scope`, itself included, and have no active alarm."""
         found = {other for place in self._places if scope in _scopes(place) for other in _scopes(place)}
         return sorted(found - self._active.keys())
 
     def _raise(self, crossed: str, entry: int) -> None:
-        """`crossed` shows that something broke. The scope named is the one that best explains the failures."""
+        """Raises an alarm for whichever scope best explains the failures that set off the detector of `crossed`."""
         first = self._detectors[crossed]
         window = self._since(first)
         totals = {s: self._totals(s, window) for s in self._overlapping(crossed) if s in self._watched}
-        scope = max(totals, key=lambda scope: (_surprise(*totals[scope], self._healthy), scope != RUN))
+        scope = max(totals, key=lambda scope: (_log_likelihood_ratio(*totals[scope], self._healthy), scope != RUN))
         detector, (failed, size), step = self._detectors[scope], totals[scope], window[-1].step
-        cause = f"{failed:,} of {size:,} rollouts failed ({failed / max(size, 1):.0%}){self._commonest(scope, window)}"
+        cause = f"{failed:,} of {size:,} rollouts failed ({failed / max(size, 1):.0%})"
+        cause += self._commonest_error(scope, window)
         alarm = Alarm(step, scope, window[0].step, first.posterior, cause, AlarmKind.FAILURES.value, entry)
         incident = _Incident(replace(alarm, until_step=step, rollouts=size, failed=failed), detector)
         self._incidents.append(incident)
@@ -173,14 +181,14 @@ class Scopes:
         for other in self._overlapping(scope):
             self._detectors[other]._rearm()
 
-    def _inside(self, scope: str, past: _Past) -> Iterator[Place]:
+    def _inside(self, scope: str, past: _PastWindow) -> Iterator[Place]:
         return (place for place in past.counts if scope in _scopes(place) and not self._covering(place))
 
-    def _totals(self, scope: str, window: Sequence[_Past]) -> tuple[int, int]:
+    def _totals(self, scope: str, window: Sequence[_PastWindow]) -> tuple[int, int]:
         counts = [past.counts[place] for past in window for place in self._inside(scope, past)]
         return sum(k for k, _ in counts), sum(n for _, n in counts)
 
-    def _commonest(self, scope: str, window: Sequence[_Past]) -> str:
+    def _commonest_error(self, scope: str, window: Sequence[_PastWindow]) -> str:
         errors: Counter[Error] = Counter()
         examples: dict[Error, tuple[int, int]] = {}
         for past in window:
@@ -192,10 +200,10 @@ class Scopes:
         if not errors:
             return ""
         [(error, count)] = errors.most_common(1)
-        told = f"; commonest, {count:,} times: {error.outcome}"
+        summary = f"; commonest, {count:,} times: {error.outcome}"
         if error.error_class is None:
-            return told
-        return f"{told}: {self._error_text(*examples[error]) or f'class {error.error_class}, its text withheld'}"
+            return summary
+        return f"{summary}: {self._error_text(*examples[error]) or f'class {error.error_class}, its text withheld'}"
 
 
 @cache
@@ -204,8 +212,8 @@ def _scopes(place: Place) -> tuple[str, ...]:
     return (RUN, *named)
 
 
-def _surprise(failed: int, size: int, healthy: float) -> float:
-    """The log likelihood ratio of a scope's own rate over the healthy one."""
+def _log_likelihood_ratio(failed: int, size: int, healthy: float) -> float:
+    """Returns the log likelihood ratio of the observed failure rate over the healthy rate, or 0 if it is lower."""
     if failed <= healthy * size:
         return 0.0
     rate = failed / size

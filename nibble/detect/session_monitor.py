@@ -1,4 +1,4 @@
-"""Feeds one session's records to the detectors. A resume starts afresh: the user has had the chance to mend things."""
+"""Feeds one session's records to the detectors. A resume starts a new session, as the fault may have been fixed."""
 
 import functools
 import math
@@ -17,12 +17,12 @@ from nibble.core.ledger.timeline import Timeline
 from nibble.core.outcomes import Fault, Outcome, is_failure
 from nibble.detect.alarms import Alarm
 from nibble.detect.canaries import GraderWatch, Regrade
-from nibble.detect.hacking import Hacking, describe_answer
+from nibble.detect.hacking import HackingWatch, describe_answer
 from nibble.detect.scopes import RUN, ErrorText, Scopes
-from nibble.detect.silence import Silence
+from nibble.detect.silence import SilenceWatch
 from nibble.detect.windows import Error, Place, Window, Windows
 
-PROBE = "probe"  # the event with which a paused trainer closes a window
+PROBE = "probe"  # an event that has the rollouts so far judged at once, since a paused trainer ends no steps
 
 _CANARY_DELAY = 5  # steps that a change in the grader may take to show
 _FAILURES = frozenset(fault.value for fault in Fault if is_failure(fault))
@@ -59,34 +59,35 @@ class SessionMonitor:
     def __init__(
         self, rule: MonitorRule, world_size: int, start: float, entry: int, timeline: Timeline, error_text: ErrorText
     ) -> None:
-        self.step = 0  # the latest
+        self.step = 0  # of the latest rollout or step record
         self.checkpoints: dict[int, str] = {}  # folders by step
-        self.silence = Silence(float(rule.silence), start, entry)
+        self.silence = SilenceWatch(float(rule.silence), start, entry)
         self._alarm, self._entry = float(rule.alarm), entry
         self._timeline = timeline
         self._judgements: dict[int, _Judgement] = {}  # by step
         self._windows = Windows(world_size)
         self._scopes = Scopes(self._alarm, float(rule.healthy), error_text)
         self._graders: dict[str | None, GraderWatch] = {}
-        self._hacking: dict[str | None, Hacking] = {}
+        self._hacking: dict[str | None, HackingWatch] = {}
         self._updates: set[int] = set()
         self._sizes: defaultdict[str | None, Counter[int]] = defaultdict(Counter)  # by env, then step
         self._judged = -1  # the last step whose window has closed
-        self._damage: dict[Alarm, Alarm] = {}  # so that it is counted once for an incident that has ended
+        self._damage: dict[Alarm, Alarm] = {}  # alarms with their damage, cached for those that have ended
 
     def read(self, batch: int, entry: int, facts: pa.Table, text: pa.Table | None) -> None:
+        """Takes in one batch, given its number and its ledger entry. Without `text`, reward hacking goes unseen."""
         self._entry = entry
         answers = (
             {} if text is None else {id: rest for id, *rest in column_values(text, ["id", "prompt", "completion"])}
         )
         for kind, rows in groupby(map(_Row._make, column_values(facts, _COLUMNS)), key=lambda row: row.kind):
             if kind == Kind.ROLLOUT:
-                self._rollouts(batch, rows, answers)
+                self._read_rollouts(batch, rows, answers)
             elif kind == Kind.CANARY:
-                self._canaries(rows)
+                self._read_canaries(rows)
             elif kind in (Kind.STEP, Kind.EVENT, Kind.CHECKPOINT, Kind.REWIND):
                 for row in rows:
-                    self._other(row)
+                    self._read_other(row)
         if self._scopes.would_alarm(list(self._windows.open.values()), self._windows.usual_size):
             self.close()
 
@@ -124,16 +125,16 @@ class SessionMonitor:
         return [*self._scopes.alarms, *(alarm for grader in self._graders.values() for alarm in grader.alarms)]
 
     def clean_step(self) -> int:
-        """The last step that no alarm to come is likely to name."""
+        """Returns the last step that no future alarm is likely to call bad, so that older checkpoints may go."""
         suspect = self._scopes.suspect_step()
         return self._judged - _CANARY_DELAY * bool(self._graders) if suspect is None else suspect - 1
 
-    def _rollouts(self, batch: int, rows: Iterable[_Row], answers: dict[int, list[Any]]) -> None:
+    def _read_rollouts(self, batch: int, rows: Iterable[_Row], answers: dict[int, list[Any]]) -> None:
         cancelled, place_of = Outcome.CANCELLED.value, functools.cache(Place)  # this loop sees every rollout
         for row in rows:
             if row.outcome == cancelled:
                 continue
-            if closed := self._windows.make_way(row.rank, row.step):
+            if closed := self._windows.open_for(row.rank, row.step):
                 self._judge(closed)
             window, place, failed = self._windows.open[row.step], place_of(row.env, row.host), row.fault in _FAILURES
             group = row.group_name if row.group_id is None else row.group_id
@@ -147,7 +148,7 @@ class SessionMonitor:
             self._sizes[row.env][row.step] += 1
             self.step, window.last_id = row.step, row.id
 
-    def _canaries(self, rows: Iterable[_Row]) -> None:
+    def _read_canaries(self, rows: Iterable[_Row]) -> None:
         rounds = defaultdict(list)
         for row in rows:
             original = math.nan if row.original_reward is None else row.original_reward
@@ -158,7 +159,7 @@ class SessionMonitor:
                 self._graders[env] = GraderWatch("grader" if env is None else f"grader:{env}", self._alarm)
             self._graders[env].observe(step, regrades, self._entry)
 
-    def _other(self, row: _Row) -> None:
+    def _read_other(self, row: _Row) -> None:
         if row.kind == Kind.STEP:
             self.step = row.step
             self._updates.add(row.step)
@@ -180,7 +181,7 @@ class SessionMonitor:
                 self._judged = window.step
                 self._judgements[window.step] = _Judgement(window.last_id, self._scopes.posterior, over)
             for env, answers in window.answers.items():
-                watch = self._hacking.setdefault(env, Hacking(RUN if env is None else f"env:{env}"))
+                watch = self._hacking.setdefault(env, HackingWatch(RUN if env is None else f"env:{env}"))
                 watch.observe(window.step, answers, self._entry)
 
     def _with_damage(self, env: str | None, alarm: Alarm) -> Alarm:

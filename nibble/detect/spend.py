@@ -1,4 +1,4 @@
-"""What an early alarm is worth."""
+"""Estimates how much GPU spend an early alarm avoids."""
 
 import math
 import numbers
@@ -9,9 +9,9 @@ from nibble.core.errors import ConfigError
 def savings(
     gpus: float, rate: float, hours_without_alarm: float, hours_to_alarm: float, recovery_hours: float = 0.0
 ) -> float:
-    """The spend that an alarm avoids, in the currency of `rate`, which is the price of one GPU for an hour.
+    """Returns the spend that an alarm avoids, in the currency of `rate`, which is the price of one GPU for an hour.
 
-    The hours count from the fault. All five numbers are assumptions, and the result is no better than they are.
+    The hours count from the fault. Raises ConfigError if any argument is negative or not a finite number.
     """
     given = {
         "gpus": gpus,

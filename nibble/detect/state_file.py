@@ -1,4 +1,4 @@
-"""The file in which a run's own monitor posts what it knows, for every rank to read without waiting for it."""
+"""Shares a run's alarms through a file, which the monitor writes and any rank reads without waiting."""
 
 import contextlib
 import dataclasses
@@ -9,13 +9,13 @@ from pathlib import Path
 
 from nibble.detect.alarms import Alarm
 
-FOLDER = "monitor"  # in the run's folder, outside the signature
+FOLDER = "monitor"  # in the run's folder, and not signed
 
 
 @dataclass(frozen=True)
 class MonitorState:
-    entries: int = 0  # of the ledger, read so far
-    clean_step: int = -1
+    entries: int = 0  # how many ledger entries the monitor has read
+    clean_step: int = -1  # the last step that no future alarm is likely to call bad
     alarms: tuple[Alarm, ...] = ()
     warnings: tuple[Alarm, ...] = ()
 
@@ -26,7 +26,8 @@ class StateFile:
         self._cached: tuple[bytes, MonitorState] = b"", MonitorState()
 
     def read(self) -> MonitorState:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # the next post puts it right
+        """Returns the monitor's latest state. If the file is missing or unreadable, returns the last state read."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # the next write replaces a bad file
             data = self.path.read_bytes()
             if data != self._cached[0]:
                 state = json.loads(data)
@@ -34,16 +35,16 @@ class StateFile:
                 self._cached = data, MonitorState(state["entries"], state["clean_step"], alarms, warnings)
         return self._cached[1]
 
-    def post(self, posted: MonitorState) -> None:
-        with contextlib.suppress(OSError):  # on a full disk, alarms are still said and sent
+    def write(self, state: MonitorState) -> None:
+        with contextlib.suppress(OSError):  # on a full disk, alarms are still logged and sent
             self.path.parent.mkdir(exist_ok=True)
             draft = self.path.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps(dataclasses.asdict(posted)))
+            draft.write_text(json.dumps(dataclasses.asdict(state)))
             draft.replace(self.path)
 
-    def rearm(self) -> None:
-        """For a resume, which ends every incident. They stay listed, so that none is told again."""
+    def end_alarms(self) -> None:
+        """Marks every alarm as ended, as a resume does. They stay listed, so that none is announced again."""
         old = self.read()
         if old.entries:
             alarms = tuple(dataclasses.replace(alarm, active=False) for alarm in old.alarms)
-            self.post(dataclasses.replace(old, alarms=alarms))
+            self.write(dataclasses.replace(old, alarms=alarms))

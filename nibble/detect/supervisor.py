@@ -1,4 +1,4 @@
-"""Keeps a monitor process beside a run that is being written. Training never waits for it."""
+"""Runs the monitor process beside a live run, and restarts it if it dies or hangs. Training never waits for it."""
 
 import contextlib
 import threading
@@ -12,9 +12,9 @@ from nibble.core.restarts import RestartPolicy
 from nibble.detect.monitor import BEAT_SECONDS, LAST_POSTS_SECONDS, watch_own_run
 from nibble.detect.state_file import FOLDER, StateFile
 
-_HUNG_SECONDS = 60.0  # with no sign of life
+_HUNG_SECONDS = 60.0  # a monitor that sends no heartbeat for this long is killed
 _HEALTHY_SECONDS = 60.0  # a monitor that lived this long was working, whatever ended it
-_LOOK_SECONDS = 0.05
+_STARTING_POLL_SECONDS = 0.05
 
 
 class MonitorSupervisor:
@@ -22,12 +22,12 @@ class MonitorSupervisor:
         self._out, self._webhook = out, webhook
         self._ending = threading.Event()
         self._caught_up = False
-        StateFile(out).rearm()
+        StateFile(out).end_alarms()
         self._thread = threading.Thread(target=self._supervise, name="nibble-monitor", daemon=True)
         self._thread.start()
 
     def finish(self) -> None:
-        """After the seal. A monitor that is dead, frozen or still starting has its work done here."""
+        """Waits for the monitor to read the sealed run. If the monitor is dead or hung, reads the run here instead."""
         self._ending.set()
         self._thread.join()
         if not self._caught_up:
@@ -60,18 +60,18 @@ class MonitorSupervisor:
         heard, started = time.monotonic(), False
         with contextlib.suppress(EOFError, OSError), child.connection:
             while True:
-                if child.connection.poll(BEAT_SECONDS if started else _LOOK_SECONDS):
+                if child.connection.poll(BEAT_SECONDS if started else _STARTING_POLL_SECONDS):
                     if (line := child.connection.recv()) is not None:
                         log.warning(line)
                     heard, started = time.monotonic(), True
-                elif time.monotonic() - heard > self._patience(started):
+                elif time.monotonic() - heard > self._heartbeat_timeout(started):
                     child.kill()
                     return "stopped answering"
         how = child.wait()
         self._caught_up = child.succeeded
         return how
 
-    def _patience(self, started: bool) -> float:
+    def _heartbeat_timeout(self, started: bool) -> float:
         if not self._ending.is_set():
             return _HUNG_SECONDS
         return 3 * BEAT_SECONDS + LAST_POSTS_SECONDS * bool(self._webhook) if started else 0.0

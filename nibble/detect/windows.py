@@ -1,7 +1,7 @@
-"""Sorts rollouts into the windows that the detectors take as steps, by the ledger's order alone.
+"""Groups rollouts into windows, each of which the detectors treat as one observation.
 
-A window is usually one step. It closes early when a step outgrows the usual size, since a run whose rollouts
-all fail may never end one.
+A window is usually one step's rollouts. It closes early when a step grows far past the usual size, since a run whose
+rollouts all fail may never end a step.
 """
 
 from collections import Counter, defaultdict, deque
@@ -9,8 +9,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_OVERGROWN = 2  # times the largest recent step
-_RECENT = 10  # steps
+_OVERGROWN = 2  # a window closes early at this many times the size of the largest recent step
+_RECENT = 10  # steps whose sizes are remembered
 _MOST_OPEN = 64  # steps that can wait for a slow rank
 _FIRST_SIZE = 512  # rollouts that a step is taken to have until one has ended
 
@@ -48,12 +48,12 @@ class Window:
 
 
 class Windows:
-    """For one session. Each method that can close windows gives them, oldest first."""
+    """Holds one session's open windows. Each method that can close windows returns those it closed, oldest first."""
 
     def __init__(self, world_size: int) -> None:
         self.open: dict[int, Window] = {}
         self._world_size = world_size
-        self._done: dict[int, int] = {}  # the last step that each rank is through with
+        self._done: dict[int, int] = {}  # the last step that each rank has finished
         self._ending: set[int] = set()  # ranks that call `end_step`; the others move on by logging a later step
         self._sizes: deque[int] = deque(maxlen=_RECENT)
         self._limit = float("inf")
@@ -62,11 +62,11 @@ class Windows:
     def usual_size(self) -> int:
         return max(self._sizes, default=_FIRST_SIZE)
 
-    def make_way(self, rank: int, step: int) -> list[Window]:
-        """Before a rollout goes into `open[step]`."""
+    def open_for(self, rank: int, step: int) -> list[Window]:
+        """Makes sure that `open[step]` can take a rollout from `rank`. Returns the windows that this closes."""
         closed = []
         if rank not in self._ending and step - 1 > self._done.get(rank, -1):
-            closed = self._through(rank, step - 1)
+            closed = self._finish_through(rank, step - 1)
         if step not in self.open:
             if len(self.open) >= _MOST_OPEN:
                 closed.append(self.open.pop(min(self.open)))
@@ -78,12 +78,12 @@ class Windows:
 
     def end_step(self, rank: int, step: int) -> list[Window]:
         self._ending.add(rank)
-        return self._through(rank, step)
+        return self._finish_through(rank, step)
 
     def close_all(self) -> list[Window]:
         return [self.open.pop(step) for step in sorted(self.open)]
 
-    def _through(self, rank: int, step: int) -> list[Window]:
+    def _finish_through(self, rank: int, step: int) -> list[Window]:
         self._done[rank] = step
         if len(self._done) < self._world_size:
             return []

@@ -1,4 +1,4 @@
-"""The live dashboard of `watch`. Each line is cut to the screen, and a run's text is never read as markup."""
+"""Draws the live dashboard of `watch`. Each line is cut to the screen, and a run's text is never read as markup."""
 
 import statistics
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nibble.audit.live.follow import Follower, RunChanges
-from nibble.audit.live.progress import RunProgress, chance
+from nibble.audit.live.progress import RunProgress, percent
 from nibble.audit.report.summary import duration, number
 from nibble.core.terminal import one_line
 from nibble.detect import Alarm
@@ -29,7 +29,7 @@ _STYLES = {
 
 
 class _Sparkline:
-    """As many marks as fit after `label`, each the mean of its share of the values."""
+    """Draws a label and then a one-line bar chart of the values, averaging neighbours to fit the screen."""
 
     def __init__(self, label: Text, values: Sequence[float]) -> None:
         self._label, self._values = label, values
@@ -96,12 +96,12 @@ def _reward(rewards: Sequence[float]) -> RenderableType | None:
 def _pollution(progress: RunProgress, alarms: Sequence[Alarm]) -> Text:
     if active := next((alarm for alarm in alarms if alarm.pollutes), None):
         cause = one_line(f"  in {active.scope} since step {active.since_step}: {active.cause}")
-        return Text.assemble((chance(active.posterior or 1), "bold red"), cause)
+        return Text.assemble((percent(active.posterior or 1), "bold red"), cause)
     if not progress.posteriors:
         return Text("not judged yet", "dim")
     now, past = (next(reversed(progress.posteriors.values())), sum(alarm.posterior is not None for alarm in alarms))
     earlier = f"  now, after {past} earlier alarm{'s' * (past > 1)}" if past else ""
-    return Text.assemble((chance(now), "green" if now < 0.05 else "yellow"), (earlier, "yellow"))
+    return Text.assemble((percent(now), "green" if now < 0.05 else "yellow"), (earlier, "yellow"))
 
 
 def _answer(follower: Follower) -> Text | None:

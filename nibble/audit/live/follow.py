@@ -53,7 +53,7 @@ class Follower:
         self._recent: tuple[int, tuple[str, float | None] | None] = (0, None)  # batches searched, and the answer found
 
     def until_ended(self) -> Iterator[RunChanges]:
-        """Polls until the run is sealed, or nothing writes to it."""
+        """Yields the changes of each poll, until the run is sealed or no process is writing it."""
         while True:
             writing = self._alive()  # asked first, so that the last poll sees all that a writer left
             changes = self.poll()
@@ -63,7 +63,7 @@ class Follower:
             time.sleep(_POLL_SECONDS)
 
     def recent_answer(self) -> tuple[str, float | None] | None:
-        """The end of the newest rollout that has one, with its reward."""
+        """Returns the last turn and the reward of a recent rollout, or None if no answer has been seen yet."""
         seen, answer = self._recent
         fresh = (
             stored for stored in reversed(self.reader.batches[seen:]) if Kind.ROLLOUT in stored.batch.counts.records
@@ -145,7 +145,7 @@ def _last_turn(row: Row) -> str:
 
 
 def _row(name: str, records: list[StoredRecord]) -> Row:
-    """As in SQL, the lowest rank's latest value stands."""
+    """Merges records into one row of the SQL table `name`. A later record's fields override an earlier one's."""
     table = TABLES[name]
     fields: Row = dict.fromkeys(split_field(field)[1] for field in table.fields)
     for record in records:

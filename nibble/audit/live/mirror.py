@@ -18,6 +18,7 @@ _DASHBOARDS = ("tensorboard", "wandb", "trackio")
 
 
 def check(to: str) -> None:
+    """Raises ConfigError if `to` names no supported dashboard, and NibbleError if its package is not installed."""
     if to not in _DASHBOARDS:
         raise ConfigError(f"to: no dashboard is called {to!r}; use {', '.join(_DASHBOARDS)}")
     if importlib.util.find_spec(to) is None:
@@ -53,13 +54,13 @@ def _tensorboard(run: StoredRun, folder: str | None) -> Iterator[Send]:
 
 @contextlib.contextmanager
 def _tracker(run: StoredRun, name: str, project: str) -> Iterator[Send]:
-    """Trackio has the interface of Weights & Biases."""
+    """Starts a run in Weights & Biases or Trackio, and yields a function that sends it one step's numbers."""
     tracker = importlib.import_module(name)
     try:
         session = tracker.init(project=project, name=run.path.name, config=run.config)
-    except Exception as error:  # it has its own errors for a missing login and the like
+    except Exception as error:  # each tracker has its own errors, such as for a missing login
         raise NibbleError(f"{name} did not start: {error}") from error
-    if name == "wandb":  # it drops a step that is lower than the last, as an evaluation's or a resumed run's is
+    if name == "wandb":  # wandb drops a step that is lower than the last, as after a resume, so use our own axis
         session.define_metric("*", step_metric="update")
     try:
         if name == "wandb":

@@ -1,4 +1,4 @@
-"""`nibble monitor`: follows a live run's alarms, or replays those of a finished run."""
+"""Implements `nibble monitor`, which follows a live run's alarms, or replays those of a finished run."""
 
 from collections.abc import Callable, Mapping
 
@@ -16,18 +16,21 @@ _WEBHOOK_SECONDS = 30.0  # how long to wait, once the run has ended, for the las
 def monitor(
     run: StoredRun, instead: Mapping[str, float], webhook: str | None, show: Callable[[str], None]
 ) -> list[Alarm]:
-    """Shows each alarm and warning as it comes, and gives them all once the run has ended. Writes nothing."""
+    """Verifies a run, passes each alarm and warning to `show` as it comes, and returns them all at the end.
+
+    `instead` overrides the run's signed monitor settings. Nothing is written to the run's folder.
+    """
     run._verified("monitored")
-    replay, announcer = AlarmReader(run._own_reader(), instead=instead), Announcer()
+    alarm_reader, announcer = AlarmReader(run._own_reader(), instead=instead), Announcer()
     hook = Webhook(webhook, run.path.name, None, log.warning) if webhook else None
 
-    def tell(found: list[Alarm]) -> None:
+    def announce(found: list[Alarm]) -> None:
         for announcement in announcer.new(found):
             show(str(announcement))
             if hook:
                 hook.post(announcement)
 
-    follow(replay, run._alive, tell)
+    follow(alarm_reader, run._alive, announce)
     if hook:
         hook.close(_WEBHOOK_SECONDS)
-    return replay.alarms() + replay.warnings()
+    return alarm_reader.alarms() + alarm_reader.warnings()

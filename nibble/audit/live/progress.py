@@ -1,4 +1,4 @@
-"""How far a run has come, as its follower hears of it, and the line that tells of each update."""
+"""Tracks how far a watched run has come, and writes the line that `watch` prints for each update."""
 
 import statistics
 from collections import deque
@@ -18,7 +18,7 @@ _SHOWN_EVENTS = ("warning", "paused", "unpaused", "replaced")
 _PACE_UPDATES = 10  # the time left is estimated from this many recent updates
 
 
-def chance(probability: float) -> str:
+def percent(probability: float) -> str:
     return "<0.1%" if probability < 0.001 else ">99.9%" if probability > 0.999 else f"{probability:.1%}"
 
 
@@ -29,14 +29,14 @@ class RunProgress:
         self.name, self.started = one_line(name), datetime.fromisoformat(reader.history.start.time)
         self.updates = updates if isinstance(updates, int) and updates > 0 else None
         gpus = number(setting(config, "gpus"))
-        self.hourly = None if gpus is None else gpus * gpu_price(config)  # dollars
+        self.hourly = None if gpus is None else gpus * gpu_price(config)  # dollars for an hour
         self.last: Mapping[str, Any] = {}
         self.rewards: dict[int, float] = {}
         self._evaluations: list[Evaluation] = []
         self.posteriors: dict[int, float] = {}
         self._seconds: deque[float] = deque(maxlen=_PACE_UPDATES)
-        self._judged = 0  # entries
-        self._posterior = 0.0  # as of the last line
+        self._judged = 0  # how many ledger entries `posteriors` covers
+        self._posterior = 0.0  # the probability of pollution on the last line printed
 
     @property
     def evaluation(self) -> Evaluation | None:
@@ -53,9 +53,9 @@ class RunProgress:
         tokens, seconds = number(self.last.get("trained_tokens")), number(self.last.get("seconds"))
         return tokens / seconds if tokens and seconds else None
 
-    def judge(self, replay: AlarmReader) -> None:
-        if self._judged < replay.entries:
-            self._judged, self.posteriors = replay.entries, dict(replay.posteriors())
+    def update_posteriors(self, alarm_reader: AlarmReader) -> None:
+        if self._judged < alarm_reader.entries:
+            self._judged, self.posteriors = alarm_reader.entries, dict(alarm_reader.posteriors())
 
     def update(self, changes: RunChanges, alarms: list[Announcement]) -> list[str]:
         """Takes in one poll's changes, and returns the lines that tell of them and of `alarms`, in step order."""
@@ -87,7 +87,7 @@ class RunProgress:
         # In an asynchronous run no rollout may have ended during a step, and the last judgement then stands.
         self._posterior = self.posteriors.get(step, self._posterior)
         if self._posterior >= 0.01:
-            parts.append(f"polluted {chance(self._posterior):>6}")
+            parts.append(f"polluted {percent(self._posterior):>6}")
         numbers = {name: value for name in row if (value := number(row[name])) is not None}
         if "trained_tokens" in row:
             forms = {"answer_tokens": "length {:.0f}", "staleness": "stale {:.1f}"}
@@ -95,8 +95,8 @@ class RunProgress:
             parts += [f"{self.speed:4,.0f} tok/s"] if self.speed else []
             more = [f"{name[7:]} {value:.2f}" for name, value in numbers.items() if name.startswith("reward/")]
         else:  # a recorded loop, whose metrics are its own
-            told = ("step", "seconds", "reward", "failed_rollouts")
-            more = [f"{name} {value:.4g}" for name, value in numbers.items() if name not in told]
+            already_shown = ("step", "seconds", "reward", "failed_rollouts")
+            more = [f"{name} {value:.4g}" for name, value in numbers.items() if name not in already_shown]
         parts.append(f"{seconds:5.1f}s")
         parts += [] if self.seconds_left is None else [f"{duration(self.seconds_left)} left"]
         if self.hourly and row.get("time"):

@@ -1,4 +1,4 @@
-"""Follows a run from any process: a line an update, above a live dashboard where the screen allows one."""
+"""Implements `watch`, which prints a line for each update, above a live dashboard if the screen allows one."""
 
 import contextlib
 import sys
@@ -25,20 +25,24 @@ _ELSEWHERE = "To stop it, press Ctrl-C where it was started, or send that proces
 
 
 def watch(run: StoredRun, alive: Callable[[], bool], *, notices: bool = True, stopping: str = _ELSEWHERE) -> None:
-    """Shows what the run has done so far and then follows it, until it has ended or Ctrl-C is pressed."""
+    """Shows what the run has done so far and then follows it, until it has ended or Ctrl-C is pressed.
+
+    `alive` says whether a process is writing the run. Without `notices`, alarms and events are not printed. `stopping`
+    tells a user who leaves the view how to stop the run itself.
+    """
     follower = Follower(run, alive)
     progress = RunProgress(run.path.name, follower.reader)
-    replay, announcer = AlarmReader(follower.reader, text=notices), Announcer()
+    alarm_reader, announcer = AlarmReader(follower.reader, text=notices), Announcer()
     try:
         print(f"watching {plain(str(run.path))}", flush=True)
-        with _screen() as (say, show):
+        with _screen() as (print_line, show):
             for changes in follower.until_ended():
-                replay.catch_up()
-                alarms = replay.alarms(time.time() if changes.writing else None)
-                told = announcer.new(alarms + replay.warnings()) if notices else []
-                progress.judge(replay)
-                for line in progress.update(changes if notices else replace(changes, events=[]), told):
-                    say(plain(line))
+                alarm_reader.catch_up()
+                alarms = alarm_reader.alarms(time.time() if changes.writing else None)
+                announcements = announcer.new(alarms + alarm_reader.warnings()) if notices else []
+                progress.update_posteriors(alarm_reader)
+                for line in progress.update(changes if notices else replace(changes, events=[]), announcements):
+                    print_line(plain(line))
                 if show:
                     show(dashboard(progress, follower, alarms, changes))
     except KeyboardInterrupt:
@@ -60,20 +64,20 @@ def _screen() -> Iterator[Screen]:
         yield (lambda line: print(line, flush=True)), _notebook_cell()
     elif sys.stdout.isatty() and not console.is_dumb_terminal:
 
-        def say(line: str) -> None:
+        def print_line(line: str) -> None:
             # An update's figures are in order of importance, so a narrow screen may lose the last.
             is_update = line.startswith("update ")
             style = "red" if line.startswith("ALARM") else "yellow" if line.startswith("warning") else ""
             console.print(Text(line, style), no_wrap=is_update, overflow="ellipsis" if is_update else "fold")
 
         with Live(console=console, auto_refresh=False) as live:
-            yield say, lambda view: live.update(view, refresh=True)
+            yield print_line, lambda view: live.update(view, refresh=True)
     else:
         yield (lambda line: print(line, flush=True)), None
 
 
 def _notebook_cell() -> Callable[[RenderableType], None]:
-    """rich's own live display would need ipywidgets."""
+    """Returns a function that redraws one notebook output. rich's own live display would need ipywidgets."""
     ipython: Any = sys.modules["IPython"]
     handle, last = ipython.display.display({"text/plain": ""}, raw=True, display_id=True), None
 

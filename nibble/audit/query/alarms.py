@@ -19,12 +19,12 @@ DERIVED = {
 
 
 def alarm_table(name: str, run: str, reader: Reader | None) -> pa.Table:
-    """Computed afresh from the ledger. With no reader, just the columns."""
+    """Computes one run's `alarms` or `warnings` table from its ledger. With no `reader`, the table is empty."""
     rows = []
     if reader is not None:
-        replay = AlarmReader(reader, text=name == "warnings")
-        replay.catch_up()
-        for alarm in replay.alarms() if name == "alarms" else replay.warnings():
+        alarm_reader = AlarmReader(reader, text=name == "warnings")
+        alarm_reader.catch_up()
+        for alarm in alarm_reader.alarms() if name == "alarms" else alarm_reader.warnings():
             time = datetime.fromisoformat(reader.history.entries[alarm.entry].time)
             rows.append(dataclasses.asdict(alarm) | {"run": run, "time": time})
     return pa.Table.from_pylist(rows, pa.schema(({"run": pa.string()} if run else {}) | DERIVED[name]))

@@ -24,9 +24,9 @@ from nibble.core.errors import ConfigError
 from nibble.core.terminal import one_line, plain
 from nibble.core.values import to_json
 
-SHOWN_ROWS = 100  # on a terminal; a pipe gets them all
+SHOWN_ROWS = 100  # rows that a terminal shows; a pipe gets them all
 _SHOWN_CHARACTERS = 200  # of a cell, on a terminal
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # what a spreadsheet would run
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet runs a cell that starts with one of these
 
 
 def choose_format(as_csv: bool, as_json: bool, output: Path | None) -> str:
@@ -88,7 +88,7 @@ def write_csv(result: duckdb.DuckDBPyRelation, stream: TextIO, *, clean: Callabl
 
 
 def write_json(result: duckdb.DuckDBPyRelation, stream: TextIO) -> None:
-    """A list of objects, one a line."""
+    """Writes the result as a JSON list with one object for each row, each on its own line."""
     taken: set[str] = set()
     names = [column_name(name, taken) for name in result.columns]
     separator = "["
@@ -102,7 +102,7 @@ WRITERS: dict[str, Callable[..., None]] = {"table": write_table, "csv": write_cs
 
 
 def save(result: duckdb.DuckDBPyRelation, path: Path) -> None:
-    """In the format that the name ends in. A query that fails halfway leaves an existing file as it was."""
+    """Writes the result to a .csv, .json or .parquet file. A query that fails leaves an existing file as it was."""
     try:
         with tempfile.TemporaryDirectory(prefix=".nibble-", dir=path.parent) as scratch:
             draft = Path(scratch, path.name)
@@ -122,7 +122,7 @@ def save(result: duckdb.DuckDBPyRelation, path: Path) -> None:
 
 
 def _batches(result: duckdb.DuckDBPyRelation) -> pa.RecordBatchReader:
-    """Results stream, so a query can still fail here."""
+    """Streams the result as Arrow batches. Reading them raises QueryError if the query fails partway."""
     source = pa.RecordBatchReader.from_stream(result)
 
     def checked() -> Iterator[pa.RecordBatch]:
@@ -144,13 +144,13 @@ def _rows(result: duckdb.DuckDBPyRelation) -> Iterator[list[Any]]:
 
 
 def _value(cell: object, sql_type: str) -> object:
-    if isinstance(cell, Decimal):  # as sums of integers come
+    if isinstance(cell, Decimal):  # DuckDB returns sums of integers as decimals
         return int(cell) if "INT" in sql_type else float(cell)
     return decode_cell(cell, sql_type) if isinstance(cell, str) else cell
 
 
 def _json(value: object) -> str:
-    """ASCII, so that it is safe in a terminal too."""
+    """Returns the value as JSON in printable ASCII, which is safe to show in a terminal."""
     return json.dumps(_jsonable(value)).replace("\x7f", "\\u007f")
 
 

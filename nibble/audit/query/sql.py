@@ -35,12 +35,15 @@ _READING = (duckdb.StatementType.SELECT, duckdb.StatementType.EXPLAIN, duckdb.St
 
 
 class QueryError(NibbleError):
-    """A query that cannot run."""
+    """Raised for a query that cannot run, or whose result cannot be written."""
 
 
 @contextlib.contextmanager
 def execute(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.DuckDBPyRelation]:
-    """The result, to be fetched inside the block. Named runs add a `run` column to every table."""
+    """Runs one read-only query, and yields its result, which must be fetched inside the `with` block.
+
+    Given runs by name, every table has a `run` column. Raises QueryError if the query fails.
+    """
     with database(runs, query) as db:
         statements = db.extract_statements(query)
         result = db.sql(query) if len(statements) == 1 and statements[0].type in _READING else None
@@ -53,7 +56,7 @@ def execute(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.
 def database(
     runs: Reader | Mapping[str, Reader], query: str, *, rollout_text: bool = True
 ) -> Iterator[duckdb.DuckDBPyConnection]:
-    """With the tables that `query` names."""
+    """Yields a DuckDB connection with no file access, and a view of each table that `query` mentions."""
     with tempfile.TemporaryDirectory(prefix="nibble-") as scratch, duckdb.connect(config=_settings(scratch)) as db:
         try:
             _create_views(db, {"": runs} if isinstance(runs, Reader) else runs, query, Path(scratch), rollout_text)
@@ -76,7 +79,7 @@ def _hint(error: duckdb.Error) -> str:
 
 
 def to_frame(result: duckdb.DuckDBPyRelation) -> pd.DataFrame:
-    """Lists, JSON and tagged strings come back as the Python values that were logged."""
+    """Returns the result as a DataFrame, with lists, JSON and escaped strings as the values that were logged."""
     types = [str(kind) for kind in result.types]
     frame: pd.DataFrame = result.df()
     for index, kind in enumerate(types):
@@ -94,7 +97,7 @@ def to_frame(result: duckdb.DuckDBPyRelation) -> pd.DataFrame:
 
 def decode_cell(cell: str, sql_type: str) -> Any:
     if sql_type == "JSON" or cell.startswith(TAGGED_STRING):
-        with contextlib.suppress(ValueError, RecursionError):  # the query may have cut it
+        with contextlib.suppress(ValueError, RecursionError):  # the query may have truncated the JSON
             return from_json(json.loads(cell))
     return cell
 
@@ -137,7 +140,7 @@ def _create_views(
 
 
 def _hide(db: duckdb.DuckDBPyConnection, name: str, rows: ds.Dataset | pa.Table) -> str:
-    """Makes rows known to DuckDB outside the schema that SHOW TABLES lists."""
+    """Registers rows with DuckDB in a schema that SHOW TABLES does not list, and returns their SQL name."""
     db.from_arrow(rows).create_view(name)
     return f"files.{name}"
 
@@ -148,7 +151,7 @@ def _holding(reader: Reader, kind: Kind) -> list[LedgerBatch]:
 
 def _checked_copy(reader: Reader, name: str, scratch: Path) -> str:
     """Copies a data file into a private folder, and returns the copy's path. Raises DamageError if the file changed."""
-    path = scratch / Path(name).name  # which is its digest
+    path = scratch / Path(name).name  # a data file is named by its digest
     try:
         if not path.exists():
             path.write_bytes(reader.data(name))
@@ -195,13 +198,13 @@ def _register(
 
 def _describe(name: str, reader: Reader) -> dict[str, object]:
     history = reader.history
-    opening = history.sessions[-1].opening
+    start = history.sessions[-1].start
     return ({"run": name} if name else {}) | {
         "id": history.start.run,
         "status": history.seal.status if history.seal else "open",
         "imported": history.start.imported,
         "signer": history.start.key,
-        "config_fingerprint": opening.config.digest,
-        "env_fingerprint": opening.env.digest,
-        "config": reader.data(opening.config.file).decode(errors="replace"),
+        "config_fingerprint": start.config.digest,
+        "env_fingerprint": start.env.digest,
+        "config": reader.data(start.config.file).decode(errors="replace"),
     }

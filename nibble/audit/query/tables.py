@@ -1,4 +1,4 @@
-"""The tables that SQL sees, written as views over a run's records. This only builds text."""
+"""Defines the SQL tables as views over a run's records. This module only builds SQL text."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,9 +11,11 @@ MERGED = ("steps", "evals")  # the tables that merge several records into one ro
 
 @dataclass(frozen=True)
 class Table:
+    """One SQL table: the kind of record that it shows, and its columns as expressions over facts `f` and text `t`."""
+
     kind: Kind
     columns: Mapping[str, str]  # each fixed column's expression
-    fields: tuple[str, ...] = ()  # extra fields that it has even if none was logged
+    fields: tuple[str, ...] = ()  # extra fields that the table has even if none was logged
     also: Mapping[str, str] = field(default_factory=dict)  # fixed columns that come after the extra fields
 
     @property
@@ -38,7 +40,7 @@ def _settled(name: str) -> dict[str, str]:
     return {name: f"CASE WHEN s.id IS NULL THEN f.{name} ELSE s.{name} END"}
 
 
-_WHAT_HAPPENED = (
+_ROLLOUT_COLUMNS = (
     _facts("id", "step", "group_id", "env", "host")
     | _text("prompt", "completion")
     | _facts("outcome", "fault")
@@ -48,7 +50,7 @@ _WHAT_HAPPENED = (
 _DETAILS = _text("reference", "token_ids", "token_logprobs", "token_versions", "json_columns") | _facts(
     "error_class", "rank", "time"
 )
-_WHAT_BECAME_OF_IT = (
+_SETTLED_COLUMNS = (
     _settled("step")
     | _settled("advantage")
     | _settled("staleness")
@@ -63,8 +65,8 @@ _WHAT_BECAME_OF_IT = (
 _ACCURACY = ("int:samples", "float:accuracy", "float:accuracy_low", "float:accuracy_high")
 
 TABLES = {
-    "rollouts": Table(Kind.ROLLOUT, _WHAT_HAPPENED | _WHAT_BECAME_OF_IT, also=_DETAILS),
-    "eval_rollouts": Table(Kind.EVAL_ROLLOUT, _WHAT_HAPPENED, also=_DETAILS),
+    "rollouts": Table(Kind.ROLLOUT, _ROLLOUT_COLUMNS | _SETTLED_COLUMNS, also=_DETAILS),
+    "eval_rollouts": Table(Kind.EVAL_ROLLOUT, _ROLLOUT_COLUMNS, also=_DETAILS),
     "canaries": Table(
         Kind.CANARY,
         _facts("id", "step", "rollout", "env", "outcome", "fault", "reward") | _text("error"),
@@ -80,7 +82,7 @@ TABLES = {
     ),
 }
 
-# The SQL type that can hold every value of a field, by the types that it was logged with. Else it is JSON.
+# The SQL type that can hold every value of a field, by the types that it was logged with. Any other mix is JSON.
 _SQL_TYPES = (
     ({"str"}, "VARCHAR"),
     ({"bool"}, "BOOLEAN"),
@@ -95,14 +97,14 @@ _SQL_TYPES = (
 
 @dataclass(frozen=True)
 class RegisteredRun:
-    """One run, as the view of one of its tables needs to know it."""
+    """The SQL names of one run's registered files, and what else `view` must know of the run to build a table."""
 
-    facts: str  # the names under which its files are registered
+    facts: str  # this and the next three are the SQL names of registered data
     text: str
     settlements: str
     counted: str  # the ids of the `step` or `eval` records that count, each with its precedence
     positions: Mapping[str, str]  # the alias of each column of `facts`, in order
-    open_from: int  # a pending rollout with a lower id will never be settled
+    open_from: int  # a pending rollout with a lower id is from a session that has ended, and was interrupted
     named_groups: bool
     timeline: Timeline
 
@@ -116,7 +118,7 @@ def literal(text: str) -> str:
 
 
 def column_name(name: str, taken: set[str]) -> str:
-    """An extra field's own name, unless SQL could not tell it from one in `taken`, which this adds to."""
+    """Returns `name`, prefixed with `extra_` until it differs from all in `taken`, and adds the result to `taken`."""
     while name.lower() in taken:
         name = f"extra_{name}"
     taken.add(name.lower())
@@ -124,6 +126,7 @@ def column_name(name: str, taken: set[str]) -> str:
 
 
 def view(name: str, source: RegisteredRun, fields: Iterable[str], reserved: Iterable[str] = ()) -> str:
+    """Returns the SELECT statement for one run's table, with a column for each extra field (`type:name`)."""
     table = TABLES[name]
     fixed = {**table.columns, **table.also}
     if "reason" in fixed:

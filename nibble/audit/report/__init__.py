@@ -1,1 +1,1 @@
-"""What a run looks like in a browser: its report, its badge, and the page that says how to check it."""
+"""Builds a run's summary, its HTML report, its badge, and the page that says how to verify a published copy."""

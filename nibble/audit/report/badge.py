@@ -1,4 +1,4 @@
-"""The badge. It is only a picture, so it comes with the command and the key that let a reader check it."""
+"""Draws a verified run's badge. A picture proves nothing, so it comes with the command that checks the run."""
 
 import shlex
 from dataclasses import dataclass

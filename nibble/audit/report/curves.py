@@ -1,4 +1,4 @@
-"""A run's figures over its steps, for the report. A long run's steps are merged, so that the page stays small."""
+"""Computes the report's charts over steps. A long run's steps are merged into bins, so that the page stays small."""
 
 import math
 from collections import defaultdict
@@ -18,15 +18,15 @@ _METRICS = {
 _ACTIVITIES = ("generate", "grade", "learn", "publish", "save", "wait")
 
 
-def curves(found: ReportData) -> dict[str, Any]:
-    steps = found.rows("from steps")
-    [span] = found.rows("select min(step) as first, max(step) as last from facts")
+def curves(data: ReportData) -> dict[str, Any]:
+    steps = data.rows("from steps")
+    [span] = data.rows("select min(step) as first, max(step) as last from facts")
     known = [step for step in (*span.values(), *(row["step"] for row in steps)) if step is not None] or [0]
     first, width = min(known), math.ceil((max(known) - min(known) + 1) / _POINTS)
     place = f"{first} + (step - {first}) // {width} * {width}"
     # A resumed run has two sets of rollouts for some steps, and only one of them counted.
     kept = "from facts where reason is distinct from 'superseded'"
-    each = found.rows(f"select step, sum(completion_tokens)::double as tokens {kept} group by 1")
+    each = data.rows(f"select step, sum(completion_tokens)::double as tokens {kept} group by 1")
     tokens = {row["step"]: row["tokens"] for row in each}
 
     def merged(points: Sequence[tuple[int, Any]], combine: Any = lambda values: sum(values) / len(values)) -> list[Any]:
@@ -37,7 +37,7 @@ def curves(found: ReportData) -> dict[str, Any]:
         return [[step, combine(values)] for step, values in sorted(bins.items())]
 
     def of_rollouts(column: str) -> list[Any]:
-        rows = found.rows(
+        rows = data.rows(
             f"select {place} as x, avg({column}) as y {kept} and {column} is not null group by 1 order by 1"
         )
         return [[row["x"], number(row["y"])] for row in rows]
@@ -52,7 +52,7 @@ def curves(found: ReportData) -> dict[str, Any]:
     }
     envs = f"select env from facts group by 1 order by count(*) desc, 1 limit {_ENVS}"
     env = f"case when env is null then '' when env in ({envs}) then env else '(others)' end"
-    outcomes = found.rows(
+    outcomes = data.rows(
         f"select {place} as step, {env} as env, outcome, fault, count(*) as n {kept} group by all order by all"
     )
     seconds = {name: sum(number(row.get(f"{name}_seconds")) or 0 for row in steps) for name in _ACTIVITIES}
@@ -62,9 +62,9 @@ def curves(found: ReportData) -> dict[str, Any]:
         "reward": of_rollouts("reward"),
         "length": series["length"] or of_rollouts("completion_tokens"),
         "speed": merged([(row["step"], speed(row)) for row in steps]),
-        "posterior": merged(found.replay.posteriors(), max),
+        "posterior": merged(data.alarm_reader.posteriors(), max),
         "outcomes": [list(row.values()) for row in outcomes],
-        "envs": found.rows(
+        "envs": data.rows(
             f"""select {env} as env, count(*) as rollouts, avg(reward) as reward,
             count(*) filter (fault in ('infrastructure', 'unknown')) as failed {kept} group by 1 order by 2 desc, 1"""
         ),

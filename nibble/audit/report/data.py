@@ -1,4 +1,4 @@
-"""One look at a verified run, which its summary and its page share. It reads facts, and text only on request."""
+"""Loads a verified run once, so that its summary and its HTML report describe the same commit."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,11 +16,11 @@ from nibble.audit.verify.verdict import Verdict, verdict_of
 from nibble.core.ledger.reader import Reader
 from nibble.detect.alarm_reader import AlarmReader
 
-_READS_TEXT = 20_000  # rollouts, up to which all answers are read for the warnings about reward hacking
+_READS_TEXT = 20_000  # answers are searched for reward hacking only in runs of up to this many rollouts
 _FACTS = """create temp table facts as select id, step, group_id::varchar as group_id, env, host, outcome, fault,
     reward, reported_reward, advantage, trained, reason, staleness, completion_tokens, error_class, time
     from rollouts;
-    create temp table steps as from memory.main.steps"""  # which hides the view, so that the files are read once
+    create temp table steps as from memory.main.steps"""  # this hides the view, so files are scanned once
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ReportData:
     config: dict[str, Any]
     reader: Reader
     verdict: Verdict
-    replay: AlarmReader
+    alarm_reader: AlarmReader
     read_text: bool
     db: duckdb.DuckDBPyConnection  # with the table `facts`: `rollouts` without its text
 
@@ -40,12 +40,13 @@ class ReportData:
 
 @contextlib.contextmanager
 def load_report_data(run: StoredRun, *, warnings: bool = False) -> Iterator[ReportData]:
+    """Verifies a run and yields its data. With `warnings`, a small run's answers are read for reward hacking."""
     reader, sealed = run._inspected("reported on", deep=False)
     verdict = verdict_of(reader, sealed=sealed, problems=[])
-    replay = AlarmReader(reader, text=(read_text := warnings and verdict.rollouts <= _READS_TEXT))
+    alarm_reader = AlarmReader(reader, text=(read_text := warnings and verdict.rollouts <= _READS_TEXT))
     with database(reader, "rollouts steps evals events", rollout_text=False) as db:
         with ThreadPoolExecutor(1) as beside:  # DuckDB lets go of the interpreter's lock
             loading = beside.submit(db.execute, _FACTS)
-            replay.catch_up()
+            alarm_reader.catch_up()
             loading.result()
-        yield ReportData(run.path, read_config(reader), reader, verdict, replay, read_text, db)
+        yield ReportData(run.path, read_config(reader), reader, verdict, alarm_reader, read_text, db)

@@ -1,4 +1,4 @@
-"""The report as one HTML file that needs no network.
+"""Renders the report as one HTML file that needs no network.
 
 A run's text reaches the page only inside a block of JSON, and the script puts it on the screen only as text.
 """
@@ -33,29 +33,29 @@ def asset(name: str) -> str:
     return files("nibble.audit.report").joinpath("assets", name).read_text(encoding="utf-8")
 
 
-def describe(name: str, found: ReportData, report: Report, runs: int) -> dict[str, Any]:
-    """All that the page shows of one of its `runs`. It holds no path of this machine."""
+def describe(name: str, data: ReportData, report: Report, runs: int) -> dict[str, Any]:
+    """Returns all that the page shows of one run, with no local paths. `runs` is how many runs share the page."""
     return {
         "name": name,
         "text": str(dataclasses.replace(report, path=name)),
-        "summary": report.to_dict() | {"path": None, "hours_to_alarm": hours_to_first_alarm(found)},
-        "verdict": found.verdict.to_dict(),
-        "caveats": caveats(found.verdict),
-        "started": found.reader.history.start.time,
-        "gpus": number(setting(found.config, "gpus")),
-        "config": found.config,
-        "code": _code(found),
-        "curves": curves(found),
-        "warnings": [dataclasses.asdict(each) for each in found.replay.warnings()] if found.read_text else None,
-        "events": found.rows(
+        "summary": report.to_dict() | {"path": None, "hours_to_alarm": hours_to_first_alarm(data)},
+        "verdict": data.verdict.to_dict(),
+        "caveats": caveats(data.verdict),
+        "started": data.reader.history.start.time,
+        "gpus": number(setting(data.config, "gpus")),
+        "config": data.config,
+        "code": _code(data),
+        "curves": curves(data),
+        "warnings": [dataclasses.asdict(each) for each in data.alarm_reader.warnings()] if data.read_text else None,
+        "events": data.rows(
             f"select step, kind, message[:1000] as message from events where kind not in {_ROUTINE} limit {_EVENTS}"
         ),
-        "rollouts": sample(found, _ROLLOUT_BYTES // runs),
+        "rollouts": sample(data, _ROLLOUT_BYTES // runs),
     }
 
 
-def _code(found: ReportData) -> dict[str, Any] | None:
-    env = read_fingerprints(found.reader)[-1].env
+def _code(data: ReportData) -> dict[str, Any] | None:
+    env = read_fingerprints(data.reader)[-1].env
     if env is None:
         return None
     try:
@@ -71,11 +71,11 @@ def _code(found: ReportData) -> dict[str, Any] | None:
 
 
 def render(runs: list[dict[str, Any]]) -> str:
-    data = json.dumps(_finite(runs), separators=(",", ":"), default=str).replace("<", "\\u003c")
+    embedded = json.dumps(_finite(runs), separators=(",", ":"), default=str).replace("<", "\\u003c")
     script, style = "\n".join(map(asset, _SCRIPTS)), asset("style.css")
     return TEMPLATES.get_template("report.html").render(
         runs=runs,
-        data=data,
+        data=embedded,
         script=script,
         style=style,
         digest=base64.b64encode(sha256(script.encode()).digest()).decode(),
@@ -84,7 +84,7 @@ def render(runs: list[dict[str, Any]]) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """A browser's JSON has no NaN."""
+    """Returns nested data with NaN and infinities turned into strings, since a browser's JSON has neither."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, Mapping):

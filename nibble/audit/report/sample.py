@@ -11,28 +11,29 @@ from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.readback import as_logged
 from nibble.core.values import from_json
 
-_ALL, _GROUPS, _GROUP_SIZE = 3000, 250, 32  # rollouts that are all shown; else groups, and rollouts of each
-_EXTREMES, _OF_EACH_FAILURE, _FAILURES = 20, 5, 100  # groups
+_ALL = 3000  # a run with up to this many rollouts is embedded whole
+_GROUPS, _GROUP_SIZE = 250, 32  # a larger run is sampled: this many groups, with up to this many rollouts each
+_EXTREMES, _OF_EACH_FAILURE, _FAILURES = 20, 5, 100  # groups chosen for each of these reasons
 _TEXT = ("prompt", "completion", "reference", "error")
 _NOTES = ("parts", "suspect", "source", "turns")  # extra fields that are worth a look
 _SHORTEST = 100  # characters that a text is never cut below
 
 
-def sample(found: ReportData, budget: int) -> dict[str, Any]:
-    """`budget` is in bytes of JSON."""
-    total = found.verdict.rollouts
+def sample(data: ReportData, budget: int) -> dict[str, Any]:
+    """Returns the rollouts to embed, and a sentence on how they were chosen. Text is cut to fit `budget` bytes."""
+    total = data.verdict.rollouts
     if total <= _ALL:
-        rows = found.rows("select * exclude (time, error_class) from facts order by id")
+        rows = data.rows("select * exclude (time, error_class) from facts order by id")
         how = f"All {total:,} rollouts are here."
     else:
-        rows = found.rows(_CHOICE, found.verdict.run)
+        rows = data.rows(_SAMPLE_QUERY, data.verdict.run)
         how = (
             f"A sample of {len(rows):,} of {total:,} rollouts, in whole groups of up to {_GROUP_SIZE}: the {_EXTREMES} "
             f"groups with the highest rewards, the {_EXTREMES} with the lowest, {_OF_EACH_FAILURE} for each kind of "
             "failure, and the rest by a hash of the run's id. Failures and extremes are therefore over-represented; "
             "`nibble sql` reaches them all."
         )
-    _add_text(found, {row["id"]: row for row in rows})
+    _add_text(data, {row["id"]: row for row in rows})
     limit = 100_000
     while limit > _SHORTEST and len(json.dumps(_cut(rows, limit), default=str).replace("<", "\\u003c")) > budget:
         limit //= 2
@@ -40,7 +41,7 @@ def sample(found: ReportData, budget: int) -> dict[str, Any]:
     return {"rows": shown, "how": how + (f" Texts over {limit:,} characters are cut." if shown != rows else "")}
 
 
-_CHOICE = f"""
+_SAMPLE_QUERY = f"""
 with keyed as (select *, hash(step, env, coalesce(group_id, id::varchar), ?) as key from facts),
 groups as (select key, max(reward) as high, min(reward) as low from keyed group by 1),
 failures as (
@@ -58,14 +59,14 @@ select * exclude (key, time, error_class) from keyed join chosen using (key)
 qualify row_number() over (partition by key order by outcome = 'completed', id) <= {_GROUP_SIZE} order by id"""
 
 
-def _add_text(found: ReportData, rows: dict[int, dict[str, Any]]) -> None:
-    reader, ids = found.reader, sorted(rows)
+def _add_text(data: ReportData, rows: dict[int, dict[str, Any]]) -> None:
+    reader, ids = data.reader, sorted(rows)
     for stored in reader.batches:
         batch = stored.batch
         wanted = ids[bisect.bisect_left(ids, batch.first_id) : bisect.bisect_right(ids, batch.last_id)]
         if not wanted or Kind.ROLLOUT not in batch.counts.records or reader.text_file(batch) is None:
             continue
-        text = reader.text(batch, reader.facts(stored))  # which checks it against the signer's commitments
+        text = reader.text(batch, reader.facts(stored))  # this checks the text against its signed hashes
         assert text is not None
         names = [name for name in ("id", "json_columns", "extras", *_TEXT) if name in text.column_names]
         for row in text.select(names).filter(np.isin(text["id"], wanted)).to_pylist():
@@ -81,7 +82,7 @@ def _notes(extras: str) -> dict[str, Any]:
 
 
 def _cut(value: Any, limit: int) -> Any:
-    """The end of an answer is where its result is, so the middle goes."""
+    """Shortens each string in `value` to about `limit` characters. It cuts the middle, as results are at the end."""
     if isinstance(value, str) and len(value) > limit:
         return f"{value[: limit // 2]}\n[… {len(value) - limit:,} characters cut …]\n{value[-limit // 2 :]}"
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Writes reports and badges, and the pages that stand beside a published ledger."""
+"""Writes reports and badges to disk, and adds the HTML pages to a published copy."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,13 +22,16 @@ def report_page(runs: Mapping[str, StoredRun], assumptions: Assumptions) -> tupl
 
 
 def write_beside(run: StoredRun, given: Path | None, name: str, text: str) -> Path:
-    """In the run's folder unless told otherwise, and never in its ledger, which any stray file would break."""
+    """Writes `text` to `given`, or else to the file `name` in the run's folder, and returns the path.
+
+    Raises NibbleError if the file cannot be written, or would be inside the ledger, which an added file breaks.
+    """
     path = (given or (run._location.run_folder or Path.cwd()) / name).expanduser().absolute()
     path = path / name if path.is_dir() else path
     if path.resolve().is_relative_to(run._location.ledger.resolve()):
         raise NibbleError(f"{path} is inside the ledger, which would break it; choose another place with --out")
     try:
-        if given is None and path.is_symlink():  # a stranger's folder must not choose what is overwritten
+        if given is None and path.is_symlink():  # an untrusted folder must not choose what is overwritten
             path.unlink()
         path.write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
@@ -37,7 +40,7 @@ def write_beside(run: StoredRun, given: Path | None, name: str, text: str) -> Pa
 
 
 def add_pages(copy: StoredRun, name: str) -> None:
-    """Made from the copy itself, so that they cannot show what it withholds."""
+    """Adds the report, badge and index to a published copy. They are made from the copy, so leak no withheld text."""
     with load_report_data(copy, warnings=True) as found:
         report = build_report(found, Assumptions())
         pages = {"report.html": render([describe(name, found, report, 1)])}

@@ -1,4 +1,4 @@
-"""A run's summary: hours, cost and accuracy, read from its ledger."""
+"""Summarises a run's hours, cost, accuracy and alarms from its ledger."""
 
 import dataclasses
 import html
@@ -48,7 +48,7 @@ class Evaluation:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Print it, or take its fields, `to_dict()` or `to_json()`."""
+    """A run's hours, cost, accuracy and alarms. Print it, read its fields, or call `to_dict()` or `to_json()`."""
 
     path: str
     imported: bool
@@ -59,20 +59,20 @@ class Report:
     hours: float | None  # None for an imported run
     gpu_hours: float | None  # None when the settings do not say how many GPUs ran
     cost: float | None  # dollars
-    gpu_hour: float  # the price assumed
+    gpu_hour: float  # the assumed price of one GPU for an hour, in dollars
     rollouts: int
     outcomes: dict[str, int]
     first_reward: float | None  # the mean of the first step that has rewards
     last_reward: float | None
     evals: list[Evaluation]
     alarms: list[Alarm]
-    spend_avoided: float | None  # dollars, by the first alarm; None without one, or without `gpus`
-    hours_without_alarm: float  # assumed, as is the next
+    spend_avoided: float | None  # dollars that the first alarm saved; None without an alarm, or without `gpus`
+    hours_without_alarm: float  # this and `recovery_hours` are assumptions, not measurements
     recovery_hours: float
 
     @property
     def accuracy(self) -> float | None:
-        """Of the latest evaluation."""
+        """The accuracy of the latest evaluation, or None if there is none."""
         return self.evals[-1].accuracy if self.evals else None
 
     def to_dict(self) -> dict[str, Any]:
@@ -125,35 +125,35 @@ class Assumptions:
     recovery_hours: float = 0.5
 
 
-def build_report(found: "ReportData", assumed: Assumptions) -> Report:
-    config, imported = found.config, found.verdict.imported
-    hours = None if imported else _hours(found.reader.history.entries)
+def build_report(data: "ReportData", assumed: Assumptions) -> Report:
+    config, imported = data.config, data.verdict.imported
+    hours = None if imported else _hours(data.reader.history.entries)
     gpus = number(setting(config, "gpus"))
     price = gpu_price(config) if assumed.gpu_hour is None else assumed.gpu_hour
-    gpu_hours, to_alarm = None if gpus is None or hours is None else gpus * hours, hours_to_first_alarm(found)
+    gpu_hours, to_alarm = None if gpus is None or hours is None else gpus * hours, hours_to_first_alarm(data)
     avoided = savings(max(gpus or 0, 0), price, assumed.hours_without_alarm, to_alarm or 0, assumed.recovery_hours)
     model = setting(config, "model", "id") or setting(config, "model")
-    means = found.rows(
+    means = data.rows(
         """select avg(reward) as mean from facts where reward is not null and reason is distinct from 'superseded'
         and (trained or not (select coalesce(bool_or(trained), false) from facts)) group by step order by step"""
     )
     return Report(
-        path=str(found.path),
+        path=str(data.path),
         imported=imported,
-        status=found.verdict.status or "open",
-        reason=seal_reason(found.reader),
+        status=data.verdict.status or "open",
+        reason=seal_reason(data.reader),
         model=model if isinstance(model, str) else None,
-        updates=found.rows("select count(*) as n from steps")[0]["n"],
+        updates=data.rows("select count(*) as n from steps")[0]["n"],
         hours=hours,
         gpu_hours=gpu_hours,
         cost=None if gpu_hours is None else gpu_hours * price,
         gpu_hour=price,
-        rollouts=found.verdict.rollouts,
-        outcomes=dict(sorted(found.verdict.outcomes.items(), key=lambda pair: (-pair[1], pair[0]))),
+        rollouts=data.verdict.rollouts,
+        outcomes=dict(sorted(data.verdict.outcomes.items(), key=lambda pair: (-pair[1], pair[0]))),
         first_reward=means[0]["mean"] if means else None,
         last_reward=means[-1]["mean"] if means else None,
-        evals=list(map(Evaluation.from_row, found.rows("from evals order by step"))),
-        alarms=found.replay.alarms(),
+        evals=list(map(Evaluation.from_row, data.rows("from evals order by step"))),
+        alarms=data.alarm_reader.alarms(),
         spend_avoided=None if gpus is None or to_alarm is None else avoided,
         hours_without_alarm=assumed.hours_without_alarm,
         recovery_hours=assumed.recovery_hours,
@@ -161,7 +161,7 @@ def build_report(found: "ReportData", assumed: Assumptions) -> Report:
 
 
 def _hours(entries: Sequence[Entry]) -> float:
-    """Without the wait before a resume, when nothing ran."""
+    """Returns the hours from the first entry to the last, without the idle time before each resume."""
     gaps = (
         datetime.fromisoformat(later.time) - datetime.fromisoformat(earlier.time)
         for earlier, later in pairwise(entries)
@@ -170,12 +170,12 @@ def _hours(entries: Sequence[Entry]) -> float:
     return sum(gap.total_seconds() for gap in gaps) / 3600
 
 
-def hours_to_first_alarm(found: "ReportData") -> float | None:
-    alarm = next((alarm for alarm in found.replay.alarms() if alarm.posterior is not None), None)
-    if alarm is None or found.verdict.imported:
+def hours_to_first_alarm(data: "ReportData") -> float | None:
+    alarm = next((alarm for alarm in data.alarm_reader.alarms() if alarm.posterior is not None), None)
+    if alarm is None or data.verdict.imported:
         return None
-    raised = datetime.fromisoformat(found.reader.history.entries[alarm.entry].time).timestamp()
-    [row] = found.rows("select epoch(min(time)) as began from facts where step >= ?", alarm.since_step)
+    raised = datetime.fromisoformat(data.reader.history.entries[alarm.entry].time).timestamp()
+    [row] = data.rows("select epoch(min(time)) as began from facts where step >= ?", alarm.since_step)
     return max(0.0, float(raised - (row["began"] or raised)) / 3600)
 
 
@@ -185,14 +185,14 @@ def gpu_price(config: Any) -> float:
 
 
 def setting(config: Any, *path: str) -> Any:
-    """A nested setting, or None. A recorded loop's settings can have any shape."""
+    """Returns the setting at a path of nested keys, or None. A user's own loop may record settings of any shape."""
     for name in path:
         config = config.get(name) if isinstance(config, Mapping) else None
     return config
 
 
 def number(value: object) -> float | None:
-    """None for anything but a finite number."""
+    """Returns the value as a float if it is a finite number, and otherwise None."""
     return float(value) if isinstance(value, int | float) and abs(value) <= sys.float_info.max else None
 
 

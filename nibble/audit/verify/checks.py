@@ -24,16 +24,17 @@ def verify(
     checkpoints: bool,
     progress: OnBatch | None,
 ) -> Verdict:
+    """Checks a ledger and returns the verdict, with any damage in it. `StoredRun.verify` describes the arguments."""
     earlier = None if since is None else _earlier_checkpoint(since)
     try:
         found = inspect(location.ledger, deep=deep, progress=progress)
-    except DamageError as damage:  # of an archive
+    except DamageError as damage:  # an archive could not be unpacked
         return Verdict(_sentences([damage]))
     if found.reader is None:
         return Verdict(_sentences(found.problems))
     history, problems, notes = found.reader.history, list(found.problems), []
     if found.ignored:
-        notes.append(f"ignored, as no checkpoint covers them: {_some(found.ignored)}")
+        notes.append(f"files that are ignored, as no signed checkpoint covers them: {_first_few(found.ignored)}")
     signer_checked, extends, matched = False, None, None
     try:
         if key:
@@ -46,7 +47,7 @@ def verify(
             weights = check_weights(found.reader, location.run_folder)
             matched, problems = weights.matched, problems + weights.problems
             if weights.absent:
-                notes.append(f"checkpoint files that are recorded but not here: {_some(weights.absent)}")
+                notes.append(f"checkpoint files that are recorded but not here: {_first_few(weights.absent)}")
     except DamageError as damage:
         problems.append(damage)
     checks = {"signer_checked": signer_checked, "deep": deep, "extends": extends, "checkpoint_files": matched}
@@ -55,7 +56,7 @@ def verify(
 
 
 def require_intact(found: Inspection, name: str, purpose: str) -> Reader:
-    """Returns the inspection's reader, or raises LedgerError: the run `name` cannot be `purpose`, such as "queried"."""
+    """Returns the inspection's reader. If there was damage, raises LedgerError: "`name` is not `purpose`"."""
     if found.problems or found.reader is None:
         more = f" (and {len(found.problems) - 1:,} more)" if found.problems[1:] else ""
         raise LedgerError(
@@ -66,14 +67,14 @@ def require_intact(found: Inspection, name: str, purpose: str) -> Reader:
 
 
 def _earlier_checkpoint(since: Path) -> bytes:
-    """Of an earlier copy only the signed checkpoint matters, so that file alone will do."""
+    """Returns the signed checkpoint of an earlier copy, given its folder, its archive or that one file."""
     if since.is_file() and not is_archive_name(since):
         return read_file(since.resolve(), str(since), layout.MAX_NOTE_BYTES)
     copy = Location(since)
     return read_file(copy.ledger / CHECKPOINT, f"{since}: {CHECKPOINT}", layout.MAX_NOTE_BYTES)
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 

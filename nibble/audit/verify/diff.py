@@ -18,7 +18,7 @@ _GAPS_SHOWN = 10
 
 @dataclass(frozen=True)
 class Change:
-    """One kind of fingerprint, before and after. `differences` is None when a manifest is withheld."""
+    """Compares two digests of settings, or two of code. `differences` is None if the source code is withheld."""
 
     old: str
     new: str
@@ -32,7 +32,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Resume:
-    """What a resume changed. `first_step` is None if no step followed it."""
+    """The changes to the settings and the code at one resume. `first_step` is None if no step followed it."""
 
     first_step: int | None
     config: Change
@@ -41,7 +41,7 @@ class Resume:
 
 @dataclass(frozen=True)
 class Side:
-    """One run. Its last fingerprints are the ones compared, and `resumes` is how it came to them."""
+    """One of the two compared runs. Its latest fingerprints are compared, and `resumes` lists its earlier changes."""
 
     path: str
     sealed: bool
@@ -59,7 +59,7 @@ class Diff:
 
     @property
     def same(self) -> bool:
-        """Both runs had the same fingerprints from start to end."""
+        """Whether both runs had the same fingerprints from start to end."""
         return self.config.same and self.env.same and not any(run.resumes for run in self.runs)
 
     def to_dict(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class Fingerprints:
 
 def read_fingerprints(reader: Reader) -> list[Fingerprints]:
     """Returns the run's first fingerprints, then those of each resume that changed the settings or the code."""
-    starts = [session.opening for session in reader.history.sessions]
+    starts = [session.start for session in reader.history.sessions]
     refs = {ref.digest: ref for start in starts for ref in (start.config, start.env)}
 
     def load(digest: str) -> Fingerprint:
@@ -43,7 +43,7 @@ def read_fingerprints(reader: Reader) -> list[Fingerprints]:
 
 def read_config(reader: Reader) -> dict[str, Any]:
     """Returns the settings of the run's latest session. Raises DamageError if their manifest is malformed."""
-    name = reader.history.sessions[-1].opening.config.file
+    name = reader.history.sessions[-1].start.config.file
     try:
         return dict(json.loads(reader.data(name))["settings"])
     except (ValueError, TypeError, KeyError, RecursionError):

@@ -1,4 +1,4 @@
-"""The verdict on a run: whether it is intact and sealed, who signed it, and what it holds."""
+"""Defines the verdict on a run, which says whether it is intact and sealed, who signed it, and what it holds."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from nibble.core.ledger.columns import Kind
 from nibble.core.ledger.reader import Reader
 from nibble.core.outcomes import Outcome
 
-_SHOWN = 20  # problems; `--json` has them all
+_SHOWN = 20  # problems that are printed; `--json` has them all
 
 _LIMITS = (
     "This shows that nothing was changed, removed, added or reordered since that key signed it.\n"
@@ -20,7 +20,7 @@ _UNCHECKED = "unchecked: anyone can sign a run; pass --key with the key that you
 
 @dataclass(frozen=True)
 class Period:
-    """A stretch of a run under one pair of fingerprints."""
+    """A part of a run during which the fingerprints of its settings (`config`) and code (`env`) did not change."""
 
     config: str
     env: str
@@ -30,18 +30,18 @@ class Period:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Where the history itself cannot be trusted, all but `problems` is empty."""
+    """The result of verifying a run. If the signed history itself is damaged, only `problems` is filled in."""
 
     problems: list[str]  # each is `file: cause`
     sealed: bool = False
-    status: str | None = None  # "open", or the seal's
+    status: str | None = None  # "open", or the status that the run was sealed with
     run: str | None = None
     signer: str | None = None
     signer_checked: bool = False
     deep: bool = False
     entries: int = 0
     root: str | None = None
-    extends: str | None = None  # the earlier copy that this one was found to go on from
+    extends: str | None = None  # the earlier copy that this one was found to extend
     withheld: bool = False
     imported: bool = False
     config: str | None = None
@@ -51,8 +51,8 @@ class Verdict:
     fingerprints: list[Period] = field(default_factory=list)
     rollouts: int = 0
     outcomes: dict[str, int] = field(default_factory=dict)
-    checkpoint_files: int | None = None  # how many matched, if they were checked
-    notes: list[str] = field(default_factory=list)  # worth knowing, and no failure
+    checkpoint_files: int | None = None  # how many matched their digests; None if they were not checked
+    notes: list[str] = field(default_factory=list)  # remarks that do not fail the run
 
     @property
     def intact(self) -> bool:
@@ -73,10 +73,10 @@ class Verdict:
 
 
 def periods(history: trust.History) -> list[Period]:
-    """A resume that changed nothing adds no period."""
+    """Splits a run into periods, with a new one at each resume that changed the settings or the code."""
     found: list[Period] = []
     for session in history.sessions:
-        config, env = session.opening.config, session.opening.env
+        config, env = session.start.config, session.start.env
         period = Period(config.digest, env.digest, config.partial or env.partial, session.first_step)
         if not found or (found[-1].config, found[-1].env) != (period.config, period.env):
             found.append(period)
@@ -112,7 +112,7 @@ def verdict_of(reader: Reader, *, sealed: bool, problems: list[str], **checks: A
 
 
 def _summarize(verdict: Verdict) -> str:
-    """Puts a verdict into words, claiming no more than was checked."""
+    """Returns the text that `nibble verify` prints for a verdict, which claims no more than was checked."""
     if not verdict.intact:
         more = len(verdict.problems) - _SHOWN
         problems = verdict.problems[:_SHOWN] + ([f"and {more:,} more"] if more > 0 else [])

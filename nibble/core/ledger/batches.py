@@ -32,7 +32,7 @@ class StagedBatch:
 
 
 def split(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
-    """Runs of records that each fit in one batch."""
+    """Yields consecutive slices of the records, each small enough for one batch."""
     start = size = 0
     for index, record in enumerate(records):
         size += record["size"]
@@ -44,6 +44,7 @@ def split(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
 
 
 def stage(records: Sequence[Record], rank: int, folder: Path) -> StagedBatch:
+    """Writes the records' Parquet files into `folder`, and returns the batch, ready to be committed."""
     names: set[str] = set().union(*records)
     fields: dict[str, dict[str, None]] = {}
     if "fields" in names:
@@ -85,7 +86,7 @@ def _text_table(records: Sequence[Record], names: set[str]) -> pa.Table | None:
 
 
 def _columns(records: Sequence[Record], types: dict[str, pa.DataType]) -> dict[str, pa.Array]:
-    """Leaves out a column that is null throughout."""
+    """Builds an Arrow array for each column in `types`, leaving out those that are null in every record."""
     columns = {}
     for name, kind in types.items():
         values = [record.get(name) for record in records]

@@ -1,4 +1,4 @@
-"""The columns of a ledger's Parquet files, and the commitment that ties a record's facts to its text."""
+"""Defines the columns of a ledger's Parquet files, and the salted hash that ties a record's facts to its text."""
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 
 class Kind(StrEnum):
-    """The kinds of record that this version writes. A reader passes over any other."""
+    """The kinds of record that this version writes. A reader ignores any other kind."""
 
     ROLLOUT = "rollout"
     SETTLEMENT = "settlement"
@@ -72,7 +72,7 @@ TEXT: dict[str, pa.DataType] = {"id": pa.int64(), "salt": pa.binary(SALT_BYTES),
 _DIGESTED = [name for name in COMMITTED if name != "completion"]
 _COMPLETION = b"\xff"
 
-# Their values repeat, so each is stored, read and hashed once a file.
+# The values of these columns repeat, so each distinct value is stored, read and hashed once for each file.
 REPEATING = frozenset(
     [name for name, kind in FACTS.items() if kind == pa.string()] + ["prompt", "reference", "error", "json_columns"]
 )
@@ -84,7 +84,7 @@ FACT_TYPES: dict[str, pa.DataType] = {
     "long": pa.int64(),  # past 2^53, so never to be mixed with floats
     "float": pa.float64(),
 }
-# The rest are text, in the JSON object `extras`. A field that is None is only declared.
+# Fields of the other types are text, in the JSON object `extras`. A field that is None is only declared.
 TEXT_TYPES = ("str", "ints", "floats", "strs", "empty", "numbers", "json", "null")
 FIELD_PATTERN = rf"^({'|'.join([*FACT_TYPES, *TEXT_TYPES])}):[^\x00-\x1f]{{1,100}}$"
 
@@ -98,13 +98,13 @@ def split_field(field: str) -> tuple[str, str]:
 
 
 def facts_columns(fields: Iterable[str]) -> dict[str, pa.DataType]:
-    """The columns that a file of facts may have, given the fields that are declared for it."""
+    """Returns the columns that a file of facts may have, given its extra fields as `type:name`."""
     typed = ((field, FACT_TYPES.get(split_field(field)[0])) for field in fields)
     return FACTS | {field: kind for field, kind in typed if kind is not None}
 
 
 def column(table: pa.Table, name: str) -> pa.Array | None:
-    """None if the file leaves the column out, which means that every value is null."""
+    """Returns a table's column as one array, or None if it was left out because all its values are null."""
     if table.schema.get_field_index(name) < 0:
         return None
     chunked = table.column(name)
@@ -112,26 +112,26 @@ def column(table: pa.Table, name: str) -> pa.Array | None:
 
 
 def present(table: pa.Table, name: str) -> NDArray[np.bool_]:
-    """Which rows are not null in a column."""
+    """Returns a mask of the rows in which the named column is not null."""
     array = column(table, name)
     return np.zeros(table.num_rows, bool) if array is None else _valid(array)
 
 
 def raw(array: pa.Array, dtype: DTypeLike) -> NDArray[Any]:
-    """A view of fixed-width values, with junk where they are null. `to_numpy` would import pandas."""
+    """Returns a NumPy view of a fixed-width array, with arbitrary values for nulls. `to_numpy` would import pandas."""
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * np.dtype(dtype).itemsize)
 
 
 def codes(array: pa.DictionaryArray) -> NDArray[np.int64]:
-    """Each row's place in the dictionary, counted from 1. Null is 0."""
+    """Returns each row's index in the array's dictionary, counted from 1, with 0 for null."""
     return np.where(_valid(array), raw(array.indices, np.int32) + np.int64(1), 0)
 
 
 def commitments(text: pa.Table) -> list[bytes]:
-    """For each row, the SHA-256 of its salt and of each column that is not null, after the column's number.
+    """Returns each row's commitment: the SHA-256 of its salt and of each numbered column that is not null.
 
-    A column goes in as its own SHA-256, so that a prompt is hashed once for its group. The completion comes
-    last, where it can go in as it is, which saves a hash for each row.
+    A column goes in as its own SHA-256, so that a prompt is hashed once for its group. The completion comes last, where
+    it can go in as it is, which saves a hash for each row.
     """
     parts: list[Sequence[bytes | memoryview]] = [raw(column(text, "salt"), f"V{SALT_BYTES}").tolist()]
     for number, name in enumerate(_DIGESTED):
@@ -150,7 +150,7 @@ def _digests(array: pa.Array, number: bytes) -> list[bytes]:
 
 
 def _values(array: pa.Array) -> list[Any]:
-    """The bytes of each string, or of each list of 8-byte numbers."""
+    """Returns the raw bytes of each row, for an array of strings or of lists of 8-byte numbers."""
     if array.null_count == len(array):
         return [b""] * len(array)
     offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset).astype(np.int64)

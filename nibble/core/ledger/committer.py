@@ -1,4 +1,4 @@
-"""Adds entries to a ledger and signs it. Only rank 0 has one of these, and only while it holds the lock.
+"""Adds entries to a ledger and signs it. Only rank 0 does so, and only while it holds its lock.
 
 Each file is written and synced outside the ledger, then linked in. Replacing the checkpoint is the commit:
 a crash before that leaves files that no checkpoint covers, which a resume moves out.
@@ -42,7 +42,7 @@ class Fingerprinted(Protocol):
 
 @dataclass(frozen=True)
 class SessionTerms:
-    """What a session runs under."""
+    """The number of ranks, the fingerprints and the monitor settings that a start or a resume records."""
 
     world_size: int
     config: Fingerprinted
@@ -59,11 +59,11 @@ class Committer:
         self._ledger = out / layout.LEDGER
         self._key = key
         self._run = history.start.run if history.entries else secrets.token_hex(16)
-        shutil.rmtree(self.staging, ignore_errors=True)  # nothing in it was ever committed
+        shutil.rmtree(self.staging, ignore_errors=True)  # nothing in staging was ever committed
         disk.make_folder(self.staging)
 
     def start(self, terms: SessionTerms) -> None:
-        """The ledger appears with its first entry already signed, or not at all."""
+        """Creates the ledger folder atomically, with its first entry already signed."""
         final, self._ledger = self._ledger, self.staging / layout.LEDGER
         self._open(Start, terms, type="start", format=layout.FORMAT, imported=terms.imported, key=str(self._key.public))
         self._ledger = self._ledger.rename(final)
@@ -80,7 +80,7 @@ class Committer:
         self._open(Resumed, terms, type="resumed")
 
     def commit(self, batches: Sequence[StagedBatch]) -> None:
-        """One entry for each batch, under one signature."""
+        """Appends one entry for each batch, and signs them all with one new checkpoint."""
         if batches:
             manifests = [self._append(Records, type="records", batch=staged.batch) for staged in batches]
             self._sign(manifests, {name: staged.path(name) for staged in batches for name in staged.batch.files})
@@ -127,5 +127,5 @@ class Committer:
 
 
 def writer_name() -> str:
-    """Returns what an opening entry says of the program that wrote it."""
+    """Returns the name and version of this program, as a start or a resume records them."""
     return f"nibble {sys.modules['nibble'].__version__}"

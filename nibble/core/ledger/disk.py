@@ -1,4 +1,4 @@
-"""The few file operations that crash safety rests on, and the locks that show who is writing a run."""
+"""Holds the file operations that crash safety depends on, and the locks that show who is writing a run."""
 
 import errno
 import fcntl
@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from typing import Self
 
-WORK = ".writer"  # beside ledger/: locks, and files on their way in
-UNCOMMITTED = "uncommitted"  # beside ledger/: what a crash left past the checkpoint
+WORK = ".writer"  # a folder beside ledger/, for locks and files that are not yet committed
+UNCOMMITTED = "uncommitted"  # a folder beside ledger/, for the unsigned files that a crash left
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 _held: set["Lock"] = set()
@@ -34,7 +34,7 @@ def write_temporary(folder: Path, data: bytes, mode: int = 0o666) -> Path:
 
 
 def move_new(source: Path, target: Path) -> None:
-    """Like a rename, but raises FileExistsError where a rename would overwrite."""
+    """Renames a file, but raises FileExistsError if the target exists."""
     try:
         os.link(source, target)
     except OSError as error:
@@ -48,7 +48,7 @@ def move_new(source: Path, target: Path) -> None:
 
 
 def create_once(path: Path, data: bytes, mode: int = 0o666) -> bool:
-    """Makes the file whole or not at all. False if it exists, as when another process was quicker."""
+    """Creates a file atomically and returns True. Returns False if the file already exists."""
     temporary = write_temporary(path.parent, data, mode)
     try:
         move_new(temporary, path)
@@ -71,7 +71,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """With its parents, durably."""
+    """Creates a folder and its missing parents, and syncs each to disk."""
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
@@ -88,7 +88,7 @@ def rank_lock(out: Path, rank: int) -> Path:
 
 
 class Lock:
-    """Held until it is released or its process dies, however that happens."""
+    """An exclusive file lock, held until it is released or its process dies."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -96,7 +96,7 @@ class Lock:
 
     @classmethod
     def acquire(cls, path: Path) -> Self | None:
-        """None if another writer holds it."""
+        """Takes the lock on `path`. Returns None if another writer holds it."""
         lock = cls(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
         try:
             for _ in range(50):  # `is_held` takes the lock for an instant
@@ -135,7 +135,7 @@ def _try_lock(descriptor: int, kind: int) -> bool:
 
 
 def _forget_locks() -> None:
-    """A forked child, such as a data loader's worker, must not keep a dead writer's run locked."""
+    """Closes inherited locks in a forked child, which would otherwise keep a dead writer's run locked."""
     for lock in list(_held):
         lock.release()
 

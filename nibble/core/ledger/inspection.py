@@ -1,8 +1,8 @@
-"""Goes through a whole ledger folder, a batch at a time, and gathers what is wrong with it.
+"""Goes through a whole ledger folder, a batch at a time, and collects its problems.
 
 A file's digest shows that its text is what was signed. Only a deep inspection also decodes whole files of
-text, to show that the signer's own commitments agree with them. Excerpts have nothing else to vouch for
-them, so they are always decoded.
+text, to show that the signer's own commitments agree with them. An excerpt, which is some rows of a withheld
+file, is not listed in any entry, so it is always decoded.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -14,7 +14,7 @@ from nibble.core.ledger.columns import TEXT
 from nibble.core.ledger.layout import DamageError
 from nibble.core.ledger.reader import Reader, Stamp, StoredBatch, list_files
 
-OnBatch = Callable[[int, int], None]  # batches done, batches in all
+OnBatch = Callable[[int, int], None]  # is given the number of batches checked, and the total
 
 
 @dataclass
@@ -24,13 +24,16 @@ class Inspection:
     sealed: bool = False
     ignored: list[str] = field(default_factory=list)  # files past the checkpoint of an open run
     stamps: dict[str, Stamp] = field(default_factory=dict)
-    passed: set[Hashable] = field(default_factory=set)
+    passed: set[Hashable] = field(default_factory=set)  # the sound batches, by entry hash, file names and stamps
 
 
 def inspect(
     folder: Path, *, deep: bool = False, progress: OnBatch | None = None, earlier: Inspection | None = None
 ) -> Inspection:
-    """Files that passed in `earlier`, at the same depth, are not read again unless they were touched."""
+    """Checks every file of a ledger folder, and returns the problems that it finds without raising them.
+
+    Batches that passed in `earlier`, an inspection of the same depth, are skipped unless their files were touched.
+    """
     reader = Reader(folder)
     try:
         stamps = list_files(folder)  # first, so that nothing is read through a link
@@ -41,16 +44,16 @@ def inspect(
         return Inspection(None, [damage])
     found = Inspection(reader, [], stamps=stamps)
     _check_listing(found, reader)
-    fingerprints = {name for session in reader.history.sessions for name in session.opening.files}
+    fingerprints = {name for session in reader.history.sessions for name in session.start.files}
     found.problems += _changed(reader, sorted(fingerprints - reader.withheld))
     for done, stored in enumerate(reader.batches, 1):
         names = [name for name in (stored.batch.facts_file, reader.text_file(stored.batch)) if name]
-        mark = (reader.history.leaves[stored.index], *names, *map(stamps.get, names))
+        identity = (reader.history.leaves[stored.index], *names, *map(stamps.get, names))
         try:
-            if not (earlier and mark in earlier.passed):
+            if not (earlier and identity in earlier.passed):
                 _check_batch(reader, stored, deep)
-            if None not in mark:
-                found.passed.add(mark)
+            if None not in identity:
+                found.passed.add(identity)
         except DamageError as damage:
             found.problems += [damage, *_changed(reader, names[names.index(damage.file) + 1 :])]
         if progress:

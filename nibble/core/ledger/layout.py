@@ -1,4 +1,4 @@
-"""Where a ledger keeps its files, how large they may be, and how a fault in one is told."""
+"""Says where a ledger keeps its files and how large they may be, and defines the error for a damaged one."""
 
 from nibble.core.errors import LedgerError
 
@@ -21,7 +21,7 @@ MAX_FIELDS = 1000  # named extra fields in one batch; with names of 100 characte
 
 
 class DamageError(LedgerError):
-    """One file of a ledger breaks the format."""
+    """Raised when one file of a ledger is missing, was changed or breaks the format."""
 
     def __init__(self, file: str, cause: str) -> None:
         super().__init__(file, cause)
@@ -53,5 +53,5 @@ def fingerprint_file(digest: str) -> str:
 
 
 def digest_in(name: str) -> str:
-    """The SHA-256 that a data file is named by."""
+    """Returns the SHA-256 that is part of a data file's name."""
     return name.rpartition("/")[2].partition(".")[0]

@@ -1,4 +1,4 @@
-"""The JSON documents of a ledger: one manifest an entry, and the disclosure of a copy that withholds text."""
+"""Defines a ledger's JSON documents: each entry's manifest, and the disclosure that lists a copy's withheld files."""
 
 import json
 import re
@@ -63,12 +63,12 @@ class Counts(Document):
 
 
 class LedgerBatch(Document):
-    """Consecutive records of one rank: a file of facts, and a file of text if any of them has text."""
+    """Describes consecutive records of one rank: a file of facts, and a file of text if any record has text."""
 
     rank: Whole
     first_id: Whole
     last_id: Whole
-    first_step: Whole | None  # the lowest among its rollouts and steps
+    first_step: Whole | None  # the lowest step of the batch's rollouts and step records
     named_groups: bool  # whether it has the column `group_name`
     counts: Counts
     fields: dict[Word, list[Annotated[str, Field(pattern=FIELD_PATTERN)]]]  # `type:name`, by kind
@@ -107,7 +107,7 @@ Decimal = Annotated[str, Field(pattern=r"^[0-9]{1,20}(\.[0-9]{1,25})?(e[-+][0-9]
 
 
 class MonitorRule(Document):
-    """What alarms are computed with. Its numbers are text, since a manifest holds no fractions."""
+    """The signed settings that alarms are computed with. Numbers are strings, since manifests hold no floats."""
 
     detector: Count
     alarm: Annotated[Decimal, AfterValidator(_real_share)]
@@ -127,7 +127,7 @@ class _Entry(Document):
 
 
 class SessionStart(_Entry):
-    """Begins a session: the entries from here to the next opening."""
+    """An entry that starts or resumes a run, and names the settings and code that it runs under."""
 
     writer: Annotated[str, Field(pattern=r"^[ -~]{1,100}$")]
     world_size: Count
@@ -143,7 +143,7 @@ class SessionStart(_Entry):
 class Start(SessionStart):
     type: Literal["start"]
     format: int
-    imported: bool = False  # from another tool's log, and so not recorded as it happened
+    imported: bool = False  # True if it was made from another tool's log, and not recorded live
     key: Annotated[str, AfterValidator(_real_key)]
 
 
@@ -190,6 +190,7 @@ def encode_entry(entry: Entry) -> bytes:
 
 
 def parse_entry(name: str, data: bytes) -> Entry:
+    """Parses the manifest in the file `name`. Raises DamageError unless it is valid and in canonical form."""
     statement = _parse_json(name, data)
     predicate = statement.get("predicate")
     version = predicate.get("format", layout.FORMAT) if isinstance(predicate, dict) else layout.FORMAT

@@ -17,7 +17,7 @@ def _node(left: bytes, right: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class Tree:
-    """Holds only the roots of its full subtrees, so that adding a leaf costs O(log size)."""
+    """A Merkle tree that keeps only the roots of its full subtrees, so that adding a leaf costs O(log size)."""
 
     size: int = 0
     peaks: tuple[bytes, ...] = ()  # one for each set bit of `size`, the largest subtree first
@@ -44,7 +44,7 @@ class Tree:
 
     @property
     def path_of_next_leaf(self) -> list[bytes]:
-        """The inclusion proof that the next leaf has, once it is added."""
+        """The inclusion proof that the next leaf will have once it is added."""
         return list(reversed(self.peaks))
 
 
@@ -56,7 +56,7 @@ def proves_inclusion(index: int, size: int, leaf: bytes, proof: Sequence[bytes],
 
 
 def consistency_proof(leaves: Sequence[bytes], old_size: int) -> list[bytes]:
-    """Shows that the tree over `leaves` extends the tree over the first `old_size` of them."""
+    """Returns the hashes which prove that the tree of `leaves` extends the tree of the first `old_size` leaves."""
     proof: list[bytes] = []
     whole = True  # whether the subtree in hand starts at the first leaf
     while old_size < len(leaves):
@@ -87,7 +87,10 @@ def proves_consistency(old_size: int, size: int, proof: Sequence[bytes], old_roo
 
 
 def _climb(index: int, last: int, start: bytes, proof: Sequence[bytes]) -> tuple[bytes, bytes] | None:
-    """The roots of the trees that end at node `index` and at node `last`. None if the proof does not fit."""
+    """Hashes a proof upward from the node at `index`, whose hash is `start`.
+
+    Returns the roots of the two trees that end at the nodes `index` and `last`, or None if the proof's length is wrong.
+    """
     old = new = start
     for sibling in proof:
         if last == 0:

@@ -74,7 +74,7 @@ class SigningKey:
         return f"{_PRIVATE}{self.name}+{self.public.id.hex()}+{_b64(_ED25519 + self.seed)}"
 
     def sign(self, text: str) -> bytes:
-        """The signed note for `text`, which ends in a newline."""
+        """Signs `text`, which must end in a newline, and returns the signed note: the text and its signature."""
         signature = self.public.id + self._private.sign(text.encode())
         return f"{text}\n— {self.name} {_b64(signature)}\n".encode()
 

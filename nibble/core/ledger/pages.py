@@ -47,7 +47,7 @@ def footer_bytes(data: bytes) -> int:
 
 
 def pages(data: bytes, columns: int, rows: int) -> Iterator[Page]:
-    """The pages of a file with one row group of that shape. Raises ValueError if it is malformed."""
+    """Yields the pages of a Parquet file. Raises ValueError unless it is one sound row group of the given shape."""
     try:
         footer, _ = _struct(data, len(data) - 8 - footer_bytes(data), ())
         [group] = footer[4, _LIST]
@@ -83,7 +83,7 @@ def _chunk_pages(data: bytes, column: int, chunk: Struct) -> Iterator[Page]:
 
 
 def _struct(data: bytes, at: int, path: tuple[int, ...]) -> tuple[Struct, int]:
-    """The struct that starts at `at`, and where it ends."""
+    """Parses the Thrift struct at the byte offset `at`. Returns its fields, and the offset at which it ends."""
     if len(path) > _MAX_DEPTH:
         raise ValueError("a header nests too deep")
     fields: Struct = {}
@@ -93,7 +93,7 @@ def _struct(data: bytes, at: int, path: tuple[int, ...]) -> tuple[Struct, int]:
             raise ValueError("a header has its fields out of order")
         number += head >> 4
         kind = head & 15
-        if _I16 <= kind <= _I64 and (byte := data[at + 1]) < 128:  # most fields, so spare them a call
+        if _I16 <= kind <= _I64 and (byte := data[at + 1]) < 128:  # most fields are small, so skip the call
             fields[number, kind] = (byte >> 1) ^ -(byte & 1)
             at += 2
         else:

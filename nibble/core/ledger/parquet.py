@@ -1,4 +1,4 @@
-"""Writes a ledger's Parquet files, and reads a stranger's within fixed limits on memory."""
+"""Writes a ledger's Parquet files, and reads untrusted ones within fixed limits on memory."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -33,7 +33,10 @@ def encode(table: pa.Table) -> bytes:
 
 
 def measure(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> tuple[pq.FileMetaData, list[str], int]:
-    """Checks a file's shape and size from its headers. Gives its footer, its columns and its inflated size."""
+    """Returns a Parquet file's metadata, column names and decompressed size, reading only its headers.
+
+    Raises DamageError if the file is too large, or has a column that is not in `allowed`.
+    """
     with _readable(name):
         if footer_bytes(data) > MAX_FOOTER_BYTES:
             raise ValueError(f"it has no footer within the limit of {MAX_FOOTER_BYTES // MIB} MiB")
@@ -44,7 +47,7 @@ def measure(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> tuple
 
 
 def decode(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> pa.Table:
-    """The rows of a file whose digest has been checked. Repeating strings come as dictionary arrays."""
+    """Returns a Parquet file's rows, or raises DamageError if it breaks a limit. Check the file's digest first."""
     metadata, columns, size = measure(name, data, allowed)
     repeating = _repeating(columns)
     with _readable(name):
@@ -60,7 +63,7 @@ def decode(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> pa.Tab
 
 
 def decode_again(data: bytes) -> pa.Table:
-    """The rows of a file of facts that has passed `decode`, whose checks are slow."""
+    """Returns the rows of a file of facts that has passed `decode` before, without repeating the slow checks."""
     metadata = pq.read_metadata(pa.BufferReader(data))
     return _read(data, metadata, _repeating(metadata.schema.names))
 
@@ -106,7 +109,7 @@ def _inflated_size(name: str, data: bytes, rows: int, schema: pa.Schema) -> int:
 
 
 def _repeated_size(array: pa.DictionaryArray) -> int:
-    """The bytes of its strings, once each row has its own copy."""
+    """Returns how many bytes a dictionary array's strings would take if each row had its own copy."""
     offsets = np.frombuffer(array.dictionary.buffers()[1], np.int32, len(array.dictionary) + 1)
     return int(np.diff(offsets, prepend=0)[codes(array)].sum(dtype=np.int64))
 

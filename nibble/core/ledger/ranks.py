@@ -1,7 +1,8 @@
-"""How several processes write one run through a shared folder.
+"""Lets several processes write one run through a shared folder.
 
-Each rank above 0 has a mailbox, in which it stages batches and posts numbered notes. Rank 0 commits the
-batches and deletes the notes, which is the receipt. A lock in the mailbox shows that its writer is alive.
+Each rank above 0 has a mailbox folder, in which it stages batches and posts numbered messages. Rank 0 commits the
+batches and deletes the messages, which tells the sender that they are signed. A lock in the mailbox shows that its
+writer is alive.
 """
 
 import os
@@ -21,7 +22,7 @@ from nibble.core.ledger.committer import Committer
 from nibble.core.ledger.manifests import Document, LedgerBatch, Status
 
 POLL_SECONDS = 0.02
-GRACE_SECONDS = 5.0  # how long a rank that is failing waits for the others, which may be stuck on it
+GRACE_SECONDS = 5.0  # how long a rank that is failing waits for the others, which may be waiting for it in turn
 
 _MAILBOXES = "mailboxes"
 _HELLO, _ALIVE, _REFUSED = "hello.json", "alive", "refused"
@@ -39,13 +40,13 @@ class Leaving(Document):
     reason: str | None
 
 
-class _Note(Document):
+class _Message(Document):
     batch: LedgerBatch | None = None
     leaving: Leaving | None = None
 
 
 class Leader:
-    """Rank 0: commits its own batches and everyone else's, and seals when all have left."""
+    """The writer of rank 0. It commits every rank's batches, and seals the run when all ranks have left."""
 
     def __init__(self, out: Path, committer: Committer, hello: Hello, join_timeout: float) -> None:
         self.staging = committer.staging
@@ -60,12 +61,12 @@ class Leader:
         self._left: dict[int, Leaving] = {}
         self._signed = -1
         for name in self._mailboxes():
-            if not disk.is_held(self._folder / name / _ALIVE):  # a dead session's, and never signed
+            if not disk.is_held(self._folder / name / _ALIVE):  # its writer died, and its batches were never signed
                 shutil.rmtree(self._folder / name, ignore_errors=True)
                 self._seen.add(name)
 
     def deliver(self, own: Sequence[StagedBatch]) -> int:
-        """Gives the highest of this rank's ids that is signed."""
+        """Commits rank 0's batches and any that other ranks have posted. Returns rank 0's highest signed id."""
         if own:
             self._committer.commit(own)
             self._signed = own[-1].batch.last_id
@@ -73,9 +74,12 @@ class Leader:
             self._collect()
         return self._signed
 
-    def finish(self, own: Leaving, waited: float, last_words: Callable[[str | None], StagedBatch]) -> bool:
-        """Seals the run, unless another rank is still to be waited for."""
-        dead = [rank for rank, box in self._open.items() if not disk.is_held(box / _ALIVE)]
+    def finish(self, own: Leaving, waited: float, stage_reason: Callable[[str | None], StagedBatch]) -> bool:
+        """Seals the run with the worst status of any rank, or returns False if a rank must still be waited for.
+
+        `waited` is the seconds since rank 0 asked to close. `stage_reason` makes the seal's batch from the reason.
+        """
+        dead = [rank for rank, mailbox in self._open.items() if not disk.is_held(mailbox / _ALIVE)]
         self.deliver([])  # what a rank posted before it died is kept
         endings = {0: own} | self._left
         endings |= {rank: Leaving(status="failed", reason="died") for rank in dead if rank not in endings}
@@ -88,7 +92,7 @@ class Leader:
             return False
         rank = max(sorted(endings), key=lambda rank: get_args(Status).index(endings[rank].status))
         status, reason = endings[rank].status, endings[rank].reason
-        self._committer.seal(status, last_words(f"rank {rank}: {reason or status}" if rank else reason))
+        self._committer.seal(status, stage_reason(f"rank {rank}: {reason or status}" if rank else reason))
         return True
 
     def _mailboxes(self) -> list[str]:
@@ -97,19 +101,19 @@ class Leader:
     def _collect(self) -> None:
         batches: list[StagedBatch] = []
         receipts: list[Path] = []
-        for rank, box in list(self._open.items()):
-            for path in sorted(box.glob("*.note")):
-                note = _Note.model_validate_json(path.read_bytes())
-                if note.batch and not self._committer.history.sessions[-1].admits(note.batch):
-                    self._refuse(box, "the run was resumed without it; restart every rank together")
+        for rank, mailbox in list(self._open.items()):
+            for path in sorted(mailbox.glob("*.note")):
+                message = _Message.model_validate_json(path.read_bytes())
+                if message.batch and not self._committer.history.sessions[-1].admits(message.batch):
+                    self._refuse(mailbox, "the run was resumed without it; restart every rank together")
                     del self._open[rank]
                     self._left[rank] = Leaving(status="failed", reason="was left over from before the resume")
                     break
                 receipts.append(path)
-                if note.batch:
-                    batches.append(StagedBatch(note.batch, box))
-                if note.leaving:
-                    self._left[rank] = note.leaving
+                if message.batch:
+                    batches.append(StagedBatch(message.batch, mailbox))
+                if message.leaving:
+                    self._left[rank] = message.leaving
                     del self._open[rank]
         self._committer.commit(batches)
         for path in receipts:
@@ -121,21 +125,21 @@ class Leader:
                 self._admit(self._folder / name)
             self._collect()
 
-    def _admit(self, box: Path) -> None:
+    def _admit(self, mailbox: Path) -> None:
         try:
-            hello = Hello.model_validate_json((box / _HELLO).read_bytes())
+            hello = Hello.model_validate_json((mailbox / _HELLO).read_bytes())
         except FileNotFoundError:  # its writer gave up
             return
         if hello.world_size != self._hello.world_size:
-            self._refuse(box, f"rank 0 has world_size={self._hello.world_size}; give every rank the same")
+            self._refuse(mailbox, f"rank 0 has world_size={self._hello.world_size}; give every rank that world_size")
             return
-        self._open[hello.rank] = box
+        self._open[hello.rank] = mailbox
         self._left.pop(hello.rank, None)
         if (hello.config, hello.env) != (self._hello.config, self._hello.env):
             self.on_other_fingerprint(hello)
 
-    def _refuse(self, box: Path, why: str) -> None:
-        disk.create_once(box / _REFUSED, why.encode())
+    def _refuse(self, mailbox: Path, why: str) -> None:
+        disk.create_once(mailbox / _REFUSED, why.encode())
 
     def release(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
@@ -148,7 +152,7 @@ class _Posted:
 
 
 class Member:
-    """A rank above 0. It needs no key, and may start before rank 0 does."""
+    """The writer of a rank above 0, which hands its batches to rank 0. It needs no key, and may start first."""
 
     poll_seconds: float | None = POLL_SECONDS
 
@@ -159,7 +163,7 @@ class Member:
         self._join_timeout = join_timeout
         self._joined = time.monotonic()
         self._posted: deque[_Posted] = deque()
-        self._notes = 0
+        self._messages = 0
         self._signed = -1
         self._leaving = False
         # The mailbox gets its name once it is locked, so that rank 0 never takes it for a dead one.
@@ -170,8 +174,9 @@ class Member:
         self.staging = draft.rename(draft.with_name(f"rank-{hello.rank}-{time.time_ns()}-{os.getpid()}"))
 
     def deliver(self, own: Sequence[StagedBatch]) -> int:
+        """Posts batches to rank 0, and returns this rank's highest signed id. Raises LedgerError if rank 0 is gone."""
         for staged in own:
-            self._post(_Note(batch=staged.batch), staged.batch.last_id)
+            self._post(_Message(batch=staged.batch), staged.batch.last_id)
         if self._met_leader and not self._posted:
             return self._signed
         leader_is_alive = disk.is_held(self._leader)  # asked first: it may sign and leave at any moment
@@ -191,18 +196,18 @@ class Member:
                 )
         return self._signed
 
-    def finish(self, own: Leaving, waited: float, last_words: Callable[[str | None], StagedBatch]) -> bool:
+    def finish(self, own: Leaving, waited: float, stage_reason: Callable[[str | None], StagedBatch]) -> bool:
         if not self._leaving:
             self._leaving = True
-            self._post(_Note(leaving=own), -1)
+            self._post(_Message(leaving=own), -1)
         self.deliver([])
         gave_up = own.status != "finished" and waited > GRACE_SECONDS and not self._met_leader
         return not self._posted or gave_up
 
-    def _post(self, note: _Note, last_id: int) -> None:
-        path = self.staging / f"{self._notes:012d}.note"
-        disk.write_temporary(self.staging, note.model_dump_json().encode()).rename(path)
-        self._notes += 1
+    def _post(self, message: _Message, last_id: int) -> None:
+        path = self.staging / f"{self._messages:012d}.note"
+        disk.write_temporary(self.staging, message.model_dump_json().encode()).rename(path)
+        self._messages += 1
         self._posted.append(_Posted(path, last_id))
 
     def release(self) -> None:

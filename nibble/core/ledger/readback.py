@@ -1,4 +1,4 @@
-"""Reads chosen kinds of record as Python values, for those who follow a run and have no need of SQL."""
+"""Reads a ledger's records as Python values, for code that follows a run without SQL."""
 
 import contextlib
 import json
@@ -18,12 +18,12 @@ from nibble.core.values import from_json
 
 @dataclass(frozen=True)
 class StoredRecord:
-    facts: dict[str, Any]  # a column that the batch leaves out is not in here
-    fields: dict[str, Any]  # the extra ones, less those that are null or withheld
+    facts: dict[str, Any]  # by column; a column that is null throughout the batch is absent
+    fields: dict[str, Any]  # the extra fields that were logged, without those that are null or withheld
 
 
 def read_records(reader: Reader, stored: StoredBatch, kinds: Collection[str]) -> Iterator[StoredRecord]:
-    """Opens a batch's text only if those kinds have fields in it."""
+    """Yields a batch's records of the given kinds. It opens the text file only if they have extra fields there."""
     batch = stored.batch
     if not any(kind in batch.counts.records for kind in kinds):
         return
@@ -60,15 +60,15 @@ def _values(column: pa.ChunkedArray) -> list[Any]:
 
 
 def as_logged(row: Mapping[str, Any], name: str) -> Any:
-    """A column of a row of text. Chat messages, and whatever else was no string, come back from their JSON."""
+    """Returns a column of a row of text as the value that was logged, decoding chat messages and other JSON."""
     if name in (row.get("json_columns") or "").split(","):
-        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # a stranger's may not be JSON
+        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # an untrusted run may hold bad JSON
             return from_json(json.loads(row[name]))
     return row.get(name)
 
 
 def seal_reason(reader: Reader) -> str | None:
-    """Why the run ended. None if it is open, gave no reason, or withholds it."""
+    """Returns why the run ended, or None if the run is open, gave no reason, or withholds its text."""
     if reader.history.seal is None:
         return None
     stored = reader.batches[-1]

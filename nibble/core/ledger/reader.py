@@ -1,4 +1,4 @@
-"""Reads a ledger folder, which may be a stranger's or still growing. Only what trust.py accepts comes out."""
+"""Reads a ledger folder, which may be untrusted or still growing, and returns only what trust.py accepts."""
 
 import errno
 import os
@@ -22,29 +22,31 @@ Stamp = tuple[int, int, int, int]
 
 @dataclass(frozen=True)
 class StoredBatch:
-    """A batch, with what it takes to check it."""
+    """A batch of records in a ledger, with the entry and the session that it belongs to."""
 
     batch: LedgerBatch
-    index: int  # of its entry
+    index: int  # of the ledger entry that lists the batch
     world_size: int
     session: int  # counted from 0; a resume begins the next
 
 
 class Reader:
+    """Reads one ledger folder. Every method raises DamageError for a file that is missing, changed or malformed."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.history = trust.History()
         self.batches: list[StoredBatch] = []
-        self.signed = b""  # the checkpoint that `history` rests on
+        self.signed = b""  # the signed checkpoint that `history` was checked against
         self.disclosure: Disclosure | None = None
         self.disclosure_files: dict[str, bytes] = {}  # the bytes that `disclosure` was checked from
         self.withheld: frozenset[str] = frozenset()
         self._world_size, self._session = 1, -1
-        self._sound: set[int] = set()  # the entries whose facts have kept the rules
+        self._checked: set[int] = set()  # the indexes of the entries whose facts have passed the row checks
 
     def advance(self) -> list[Entry]:
-        """Takes in the entries that were committed since the last call, and gives them."""
-        signed = self._read(layout.CHECKPOINT, layout.MAX_NOTE_BYTES)
+        """Checks and returns the entries that were committed since the last call."""
+        signed = self.read(layout.CHECKPOINT, layout.MAX_NOTE_BYTES)
         if signed == self.signed and self.history.entries:
             return []
         known = len(self.history.entries)
@@ -61,33 +63,35 @@ class Reader:
 
     def _read_disclosure(self) -> None:
         if any(os.path.lexists(self.folder / name) for name in (layout.DISCLOSURE, layout.DISCLOSURE_SIGNATURE)):
-            data = self._read(layout.DISCLOSURE, layout.MAX_DISCLOSURE_BYTES)
-            signature = self._read(layout.DISCLOSURE_SIGNATURE, layout.MAX_NOTE_BYTES)
+            data = self.read(layout.DISCLOSURE, layout.MAX_DISCLOSURE_BYTES)
+            signature = self.read(layout.DISCLOSURE_SIGNATURE, layout.MAX_NOTE_BYTES)
             self.disclosure = trust.open_disclosure(self.history, data, signature)
             self.disclosure_files = {layout.DISCLOSURE: data, layout.DISCLOSURE_SIGNATURE: signature}
             self.withheld = frozenset(self.disclosure.withheld)
 
     def manifest(self, index: int) -> bytes:
-        return self._read(layout.entry_file(index), layout.MAX_MANIFEST_BYTES)
+        return self.read(layout.entry_file(index), layout.MAX_MANIFEST_BYTES)
 
     def facts(self, stored: StoredBatch) -> pa.Table:
+        """Returns a batch's public columns, such as outcomes and rewards, after checking the file and its rows."""
         batch, data = stored.batch, self.data(stored.batch.facts_file)
-        if stored.index in self._sound:  # the digest has just shown that it is the same file
+        if stored.index in self._checked:  # the digest has just shown that it is the same file
             return parquet.decode_again(data)
         allowed = facts_columns(field for fields in batch.fields.values() for field in fields)
         facts = parquet.decode(batch.facts_file, data, allowed)
         rows.check_facts(facts, batch, stored.world_size)
-        self._sound.add(stored.index)
+        self._checked.add(stored.index)
         return facts
 
     def text_file(self, batch: LedgerBatch) -> str | None:
-        """The file that has as much of a batch's text as this copy shows."""
+        """Returns the name of a batch's text file, or of its excerpt if it is withheld, or None if neither exists."""
         if self.disclosure is None or batch.text_file not in self.withheld:
             return batch.text_file
         excerpt = self.disclosure.excerpts.get(batch.text or "")
         return excerpt and layout.excerpt_file(excerpt)
 
     def text(self, batch: LedgerBatch, facts: pa.Table) -> pa.Table | None:
+        """Returns a batch's prompts, answers and other text, checked against `facts`. None if this copy has none."""
         name = self.text_file(batch)
         if name is None:
             return None
@@ -96,13 +100,13 @@ class Reader:
         return text
 
     def data(self, name: str) -> bytes:
-        """A file that is named by its digest."""
-        data = self._read(name, layout.MAX_FINGERPRINT_BYTES if name.endswith(".json") else layout.MAX_DATA_BYTES)
+        """Returns the bytes of a data file, after checking them against the digest in its name."""
+        data = self.read(name, layout.MAX_FINGERPRINT_BYTES if name.endswith(".json") else layout.MAX_DATA_BYTES)
         trust.check_digest(name, data)
         return data
 
     def listed(self) -> list[str]:
-        """Every file that this copy should hold."""
+        """Returns the name of every file that this copy of the ledger should hold."""
         names = []
         for entry in self.history.entries:
             names += [layout.entry_file(entry.index), *entry.files]
@@ -111,11 +115,12 @@ class Reader:
             names += map(layout.excerpt_file, self.disclosure.excerpts.values())
         return [name for name in dict.fromkeys([*names, layout.CHECKPOINT]) if name not in self.withheld]
 
-    def _read(self, name: str, limit: int) -> bytes:
+    def read(self, name: str, limit: int) -> bytes:
         return read_file(self.folder / name, name, limit)
 
 
 def read_file(path: Path, name: str, limit: int) -> bytes:
+    """Returns a regular file's bytes. Raises DamageError about `name` for a link, or more than `limit` bytes."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)  # a pipe must not block
         try:
@@ -136,7 +141,7 @@ def read_file(path: Path, name: str, limit: int) -> bytes:
 
 
 def list_files(folder: Path) -> dict[str, Stamp]:
-    """Every file in a ledger folder. Links and devices are refused."""
+    """Returns every file in a ledger folder with its stamp. Raises DamageError for a link or a device."""
     if folder.is_symlink():
         raise DamageError(folder.name, _LINK)
     return dict(_walk(folder, ""))
@@ -152,7 +157,7 @@ def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, Stamp]]:
         name = prefix + os.fsencode(item.name).decode(errors="backslashreplace")
         try:
             status = item.stat(follow_symlinks=False)
-        except FileNotFoundError:  # a resume is moving it out
+        except FileNotFoundError:  # a resume is moving this uncommitted file out of the ledger
             continue
         if stat.S_ISLNK(status.st_mode):
             raise DamageError(name, _LINK)

@@ -1,4 +1,4 @@
-"""Rules 5 and 6 of trust.py: what the rows of one batch must satisfy. Nothing here touches a file."""
+"""Checks the rows of one batch against rules 5 and 6 of trust.py. Nothing here touches a file."""
 
 from collections import Counter
 
@@ -20,6 +20,7 @@ _TRAINING = (Kind.ROLLOUT, Kind.STEP)
 
 
 def check_facts(facts: pa.Table, batch: LedgerBatch, world_size: int) -> None:
+    """Raises DamageError unless the rows match what the batch's entry declares, and obey the outcome rules."""
     name = batch.facts_file
     ids, ranks = (raw(_required(name, facts, label), np.int64) for label in ("id", "rank"))
     _required(name, facts, "time")
@@ -29,7 +30,7 @@ def check_facts(facts: pa.Table, batch: LedgerBatch, world_size: int) -> None:
     if (ranks != batch.rank).any() or (ids % world_size != batch.rank).any():
         raise DamageError(name, "has records of another rank than its entry declares")
 
-    # Rows fall into a few classes by kind and ending, and each class is judged once.
+    # Rows fall into a few classes by kind, outcome and fault, and each class is checked once.
     (kinds, kind_codes), (outcomes, outcome_codes), (faults, fault_codes) = (
         _labels(facts, label) for label in ("kind", "outcome", "fault")
     )
@@ -62,7 +63,7 @@ def check_facts(facts: pa.Table, batch: LedgerBatch, world_size: int) -> None:
 
 
 def check_text(name: str, text: pa.Table, facts: pa.Table, *, whole: bool) -> None:
-    """`whole` is False for an excerpt, which has only some of the rows."""
+    """Raises DamageError unless the text matches the hashes in `facts`. Unless `whole`, rows may be missing."""
     ids = raw(_required(name, text, "id"), np.int64)
     _required(name, text, "salt")
     for label, kind in zip(text.column_names, text.schema.types, strict=True):
@@ -105,7 +106,7 @@ def _required(name: str, table: pa.Table, label: str) -> pa.Array:
 
 
 def _labels(table: pa.Table, label: str) -> tuple[list[str | None], NDArray[np.int64]]:
-    """A column's distinct strings, None first, and each row's place among them."""
+    """Returns a column's distinct strings with None first, and each row's index in that list."""
     array = column(table, label)
     if array is None:
         return [None], np.zeros(table.num_rows, np.int64)

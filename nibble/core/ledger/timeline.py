@@ -56,6 +56,6 @@ class Timeline:
             if not self.is_undone(id, step):
                 by_session[bisect.bisect(sessions, id, key=lambda session: session.floor) - 1].append((-rank, id))
         for number, ends in sorted(by_session.items(), reverse=True):
-            if kind == Kind.EVAL or len({rank for rank, _ in ends}) == sessions[number].opening.world_size:
+            if kind == Kind.EVAL or len({rank for rank, _ in ends}) == sessions[number].start.world_size:
                 return [id for _, id in sorted(ends)]
         return []

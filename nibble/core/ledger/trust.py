@@ -1,8 +1,8 @@
-"""Every decision about whether a ledger is to be believed. Nothing here touches a file.
+"""Makes every decision about whether to trust a ledger. Nothing here touches a file.
 
 1. The checkpoint is signed by the key in the first entry, and its origin is that entry's run.
-2. Its root is that of exactly the first `size` entries, each canonical and in its place.
-3. Entries come in a lawful order, no id is used twice, and a seal's totals are the sum of the batches.
+2. Its root is that of exactly the first `size` entries, each in canonical form and at its own index.
+3. Entries come in a valid order, no id is used twice, and a seal's totals are the sum of the batches.
 4. A data file has the digest that it is named by, before it is parsed.
 5. A batch's rows are what its entry declares, and obey the outcome rules.
 6. Text matches the commitments in the facts, before any of it is shown.
@@ -36,30 +36,32 @@ from nibble.core.ledger.notes import Checkpoint, Note, PublicKey
 
 
 def origin(run: str) -> str:
+    """Returns the first line of a run's signed checkpoints, which ties them to that run."""
     return f"nibble/{run}"
 
 
 def disclosure_text(run: str, disclosure: bytes) -> str:
-    """What is signed for a disclosure. Having two lines, it can never pass for a checkpoint."""
+    """Returns the text that is signed for a disclosure. It has two lines, so it cannot pass for a checkpoint."""
     return f"nibble-disclosure/{run}\n{sha256(disclosure).hexdigest()}\n"
 
 
 @dataclass
 class LedgerSession:
-    """The entries from one start or resume to the next."""
+    """The part of a run from one start or resume up to the next resume."""
 
-    opening: SessionStart
-    floor: int  # every id in it is at least this, and every earlier id is lower
+    start: SessionStart
+    floor: int  # every record id of this session is at least this, and every id of an earlier session is lower
     last_ids: dict[int, int] = field(default_factory=dict)  # by rank
     first_step: int | None = None
 
     def admits(self, batch: LedgerBatch) -> bool:
+        """Returns whether the batch's rank is in this session, and its ids are above those already used."""
         lowest = self.last_ids.get(batch.rank, self.floor - 1) + 1
-        return batch.rank < self.opening.world_size and lowest <= batch.first_id <= batch.last_id
+        return batch.rank < self.start.world_size and lowest <= batch.first_id <= batch.last_id
 
 
 class History:
-    """The entries that the newest checkpoint vouches for. After a DamageError it is not to be used."""
+    """The ledger entries that the newest signed checkpoint covers. Discard it once it has raised DamageError."""
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
@@ -83,7 +85,10 @@ class History:
         return self.entries[-1] if isinstance(self.entries[-1], Seal) else None
 
     def advance(self, signed: bytes, manifest: Callable[[int], bytes]) -> None:
-        """Rules 1 to 3: takes in the entries that a signed checkpoint adds."""
+        """Adds the entries that the signed checkpoint covers, or raises DamageError (rules 1 to 3).
+
+        `manifest` returns the bytes of the entry at an index, and is called at most once for each index.
+        """
         first = (
             b"" if self.entries else manifest(0)
         )  # read once, so that the entry that gives the key is the one hashed
@@ -96,15 +101,18 @@ class History:
         entries, leaves = [], []
         for index in range(self.tree.size, head.size):
             data = manifest(index) if index else first
-            entries.append(_placed(parse_entry(entry_file(index), data), index, start.run))
+            entries.append(_check_position(parse_entry(entry_file(index), data), index, start.run))
             leaves.append(merkle.leaf_hash(data))
         if self.tree.extended(leaves).root != head.root:
-            raise _blame([*self.entries, *entries], [*self.leaves, *leaves], head)
+            raise _find_changed_entry([*self.entries, *entries], [*self.leaves, *leaves], head)
         for entry, leaf in zip(entries, leaves, strict=True):
             self.append(entry, leaf)
 
     def append(self, entry: Entry, leaf: bytes) -> None:
-        """Rule 3. The writer goes through here too, so it cannot sign what a verifier would refuse."""
+        """Adds one entry with its Merkle leaf hash, or raises DamageError if it may not come next (rule 3).
+
+        The writer calls this too, so it cannot sign what a verifier would refuse.
+        """
         name = entry_file(entry.index)
         if isinstance(entry, Start) != (not self.entries):
             raise DamageError(name, "starts a run that has already started")
@@ -139,14 +147,15 @@ class History:
         return (self.tree if size == self.tree.size else merkle.Tree().extended(self.leaves[:size])).root == root
 
     def withholdable(self) -> set[str]:
+        """Returns the files that a published copy may leave out: text and source code, but never settings."""
         text = {entry.batch.text_file for entry in self.entries if isinstance(entry, WithBatch)}
-        env = {session.opening.env.file for session in self.sessions}
-        config = {session.opening.config.file for session in self.sessions}
+        env = {session.start.env.file for session in self.sessions}
+        config = {session.start.config.file for session in self.sessions}
         return {name for name in text | env if name} - config
 
 
 def open_checkpoint(signed: bytes, start: Start, name: str = CHECKPOINT) -> Checkpoint:
-    """Rule 1."""
+    """Parses a signed checkpoint. Raises DamageError unless the key in `start` signed it for that run (rule 1)."""
     try:
         note = Note.parse(signed)
         head = Checkpoint.parse(note.text)
@@ -162,7 +171,7 @@ def open_checkpoint(signed: bytes, start: Start, name: str = CHECKPOINT) -> Chec
     return head
 
 
-def _placed(entry: Entry, index: int, run: str) -> Entry:
+def _check_position(entry: Entry, index: int, run: str) -> Entry:
     if entry.run != run:
         raise DamageError(entry_file(index), "belongs to another run")
     if entry.index != index:
@@ -170,16 +179,19 @@ def _placed(entry: Entry, index: int, run: str) -> Entry:
     return entry
 
 
-def _blame(entries: Sequence[Entry], leaves: Sequence[bytes], head: Checkpoint) -> DamageError:
-    """Finds a changed entry, by going back from the root along the hashes that entries hold of each other."""
+def _find_changed_entry(entries: Sequence[Entry], leaves: Sequence[bytes], head: Checkpoint) -> DamageError:
+    """Returns an error that names the changed entry, for entries that do not hash to the signed root.
+
+    Each entry holds the hash of the one before, so the change is found by going back from the root.
+    """
     last = len(entries) - 1
     claimed = [bytes.fromhex(entry.previous or "") for entry in entries[1:]]
     broken = [index for index in range(last) if claimed[index] != leaves[index]]
     # If the change is in an entry's own `previous`, only the last broken link has the true hash.
-    mended = [claimed[index] if index in broken[-1:] else leaves[index] for index in range(last)]
+    repaired = [claimed[index] if index in broken[-1:] else leaves[index] for index in range(last)]
     last_is_signed = any(
         merkle.proves_inclusion(last, head.size, leaves[last], tree.path_of_next_leaf, head.root)
-        for tree in map(merkle.Tree().extended, (claimed, mended, leaves[:last]))
+        for tree in map(merkle.Tree().extended, (claimed, repaired, leaves[:last]))
     )
     suspect = broken[-1] if broken and (last_is_signed or broken[-1] < last - 1) else last
     return DamageError(entry_file(suspect), "was changed: it does not match the root in the signed checkpoint")
@@ -191,7 +203,7 @@ def check_signer(history: History, key: PublicKey) -> None:
 
 
 def check_extends(history: History, earlier: bytes, name: str) -> None:
-    """That the history goes on from a checkpoint that was signed before."""
+    """Raises DamageError unless the history extends the signed checkpoint `earlier`, which errors call `name`."""
     old = open_checkpoint(earlier, history.start, name)
     size = history.tree.size
     if old.size > size:
@@ -202,13 +214,13 @@ def check_extends(history: History, earlier: bytes, name: str) -> None:
 
 
 def check_digest(name: str, data: bytes) -> None:
-    """Rule 4."""
+    """Raises DamageError unless `data` has the SHA-256 that is in the file's name (rule 4)."""
     if sha256(data).hexdigest() != layout.digest_in(name):
         raise DamageError(name, "was changed: its SHA-256 is not the one that was signed")
 
 
 def open_disclosure(history: History, data: bytes, signed: bytes) -> Disclosure:
-    """Rule 7."""
+    """Parses a published copy's list of withheld files. Raises DamageError if it breaks rule 7."""
     try:
         note = Note.parse(signed)
     except ValueError as error:
@@ -230,7 +242,7 @@ def open_disclosure(history: History, data: bytes, signed: bytes) -> Disclosure:
 
 
 def is_resuming(history: History, following: bytes) -> bool:
-    """Whether the entry past the checkpoint shows a resume under way, which takes a run's seal off."""
+    """Returns whether `following`, the first entry past the signed checkpoint, is a resume of this sealed run."""
     try:
         entry = parse_entry("", following)
     except DamageError:
@@ -240,7 +252,7 @@ def is_resuming(history: History, following: bytes) -> bool:
 
 
 def unlisted(present: Collection[str], listed: Collection[str], *, sealed: bool) -> list[str]:
-    """Rule 8. Gives the files of an open run that lie past its checkpoint."""
+    """Returns the files that no entry lists. Raises DamageError if a sealed run has any (rule 8)."""
     others = sorted(name for name in present if name not in listed)
     if sealed and others:
         more = f" (nor are {len(others) - 1:,} more: {', '.join(others[1:4])})" if others[1:] else ""

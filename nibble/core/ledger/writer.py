@@ -1,4 +1,4 @@
-"""The queue between a training loop and the disk, and the thread that empties it."""
+"""Queues the records of a training loop, and commits them to the ledger from a background thread."""
 
 import atexit
 import concurrent.futures.thread  # noqa: F401 - pyarrow imports it on first use, which fails during exit
@@ -32,7 +32,7 @@ class Writer:
         self._destination = destination
         self._lock = lock
         self._rank = rank
-        self._stride = world_size  # ids go round the ranks, so they never clash
+        self._stride = world_size  # a rank's ids equal its rank modulo this, so they never clash
         self.next_id = lowest_id + (rank - lowest_id) % world_size
 
         self._mutex = threading.RLock()  # re-entrant, for a signal handler that logs or closes
@@ -51,7 +51,10 @@ class Writer:
         self._thread.start()
 
     def put(self, record: Record, *, commit: bool = False) -> int:
-        """Queues a record and gives its id."""
+        """Queues a record and returns its id, waiting if the queue is full.
+
+        Raises LedgerError once closed or failed.
+        """
         with self._mutex:
             if self._queued_size > QUEUE_SIZE and threading.current_thread() is not self._thread:
                 self._changed.wait_for(lambda: self._queued_size <= QUEUE_SIZE or self._done)
@@ -71,7 +74,7 @@ class Writer:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """What is put in this block is committed at its end, and not in parts, unless it fills the queue."""
+        """Puts the records that are queued inside the block into one commit, unless they fill the queue."""
         with self._mutex:
             yield
             self._wake()
@@ -110,8 +113,8 @@ class Writer:
         if self._failure is not None:
             cause = self._failure.strerror if isinstance(self._failure, OSError) else None
             fix = "fix that, then go on with resume=True: all that was flushed is safe"
-            told = str(self._failure) if isinstance(self._failure, LedgerError) else None
-            message = told or f"{cause or repr(self._failure)}; {fix}"
+            known = str(self._failure) if isinstance(self._failure, LedgerError) else None
+            message = known or f"{cause or repr(self._failure)}; {fix}"
             raise LedgerError(f"cannot write the ledger in {self._out}: {message}") from self._failure
 
     def _work(self) -> None:
@@ -140,11 +143,14 @@ class Writer:
                 self._changed.notify_all()
             if leaving and not self._queue:
                 left_at = left_at or time.monotonic()
-                if self._destination.finish(leaving, time.monotonic() - left_at, self._last_words):
+                if self._destination.finish(leaving, time.monotonic() - left_at, self._stage_reason):
                     return
 
     def _take(self, pause: float) -> tuple[list[Record], Leaving | None]:
-        """All that is queued, if it is due. When the disk is the slower, steps share a commit."""
+        """Waits up to `pause` seconds, then empties the queue if a commit is due.
+
+        Returns the records, and the status to close with if `close` has been called.
+        """
         with self._mutex:
             due = self._changed.wait_for(lambda: self._due, pause) or self._leaving
             waited = time.time() - self._queue[0]["time"] / 1e6 if self._queue else 0
@@ -157,8 +163,8 @@ class Writer:
     def _stage(self, records: Sequence[Record]) -> StagedBatch:
         return batches.stage(records, self._rank, self._destination.staging)
 
-    def _last_words(self, reason: str | None) -> StagedBatch:
-        """The seal's own batch. A reason may quote an error, so it is text that can be withheld."""
+    def _stage_reason(self, reason: str | None) -> StagedBatch:
+        """Stages the seal's batch. The reason for ending may quote an error, so it is text that can be withheld."""
         record: Record = {"kind": Kind.REASON, "size": 0, "has_text": reason is not None, "error": reason}
         self._stamp(record)
         return self._stage([*self._queue, record])
@@ -171,7 +177,7 @@ def _close_all() -> None:
 
 
 def _disown_all() -> None:
-    """A forked child has the queue but not the thread, so what it logged would be lost in silence."""
+    """Makes logging raise in a forked child, which has no writing thread and would lose its records silently."""
     for writer in _open:
         writer._mutex = threading.RLock()
         writer._changed = threading.Condition(writer._mutex)
