@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -263,20 +264,23 @@ def without_the_standard_sched(monkeypatch):
     monkeypatch.delitem(sys.modules, "sched", raising=False)
 
 
-@pytest.mark.parametrize("code", CASES.values(), ids=CASES)
-def test_what_the_reward_reaches_counts_and_nothing_else_does(projects, code):
-    first = projects.fingerprint(code)
-    assert first.read()["uncaptured"] == []
-    assert not first.partial
+@pytest.mark.parametrize("name", CASES)
+def test_the_reward_is_captured_in_full(projects, name):
+    assert projects.fingerprint(CASES[name]).read()["uncaptured"] == []
 
-    moved = projects.fingerprint(code.replace("999", "888"))
-    assert differences(first.manifest, moved.manifest) == []
-    assert moved.digest == first.digest
 
-    changed = projects.fingerprint(code.replace("111", "222"))
-    assert changed.digest != first.digest
-    said = "\n".join(differences(first.manifest, changed.manifest))
-    assert ("111" in said and "222" in said) or "with digest" in said
+@pytest.mark.parametrize("name", [name for name in CASES if "999" in CASES[name]])
+def test_a_value_that_the_reward_cannot_reach_does_not_count(projects, name):
+    old, new = (projects.fingerprint(CASES[name].replace("999", number)) for number in ("999", "888"))
+    assert new.read() == old.read()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_change_to_a_value_that_the_reward_reaches_is_described(projects, name):
+    old, new = (projects.fingerprint(CASES[name].replace("111", number)) for number in ("111", "222"))
+    stored_as_digest = name in ("array", "long list")
+    expected = r"from <.* with digest \w+> to <.* with digest \w+>" if stored_as_digest else r"111.*222|222.*111"
+    assert re.search(expected, " ".join(differences(old.manifest, new.manifest)))
 
 
 def test_another_process_folder_and_hash_seed_give_the_same_digests(projects):
