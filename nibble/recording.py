@@ -1,4 +1,4 @@
-"""`nibble.record`: the recorder for a loop of the user's own, with a monitor beside it and canaries if asked."""
+"""Implements `nibble.record`, which records the user's own training loop and runs the monitor beside it."""
 
 import asyncio
 import copy
@@ -29,11 +29,11 @@ from nibble.env.rewards.loading import Reward, load_reward
 
 
 class Recorder(recorder.LedgerRecorder):
-    """Made by `nibble.record`. Any thread or task may call it. Only `flush` and `close` wait for the disk."""
+    """The recorder that `nibble.record` returns. Any thread may call it; only `flush` and `close` wait for the disk."""
 
     def __init__(self, request: OpenRequest, monitor: Monitor | None, canaries: "_Canaries | None") -> None:
         super().__init__(request)
-        self._board = StateFile(self.path) if monitor else None
+        self._state_file = StateFile(self.path) if monitor else None
         self._canaries = canaries if request.rank == 0 else None
         self._on_graded = self._canaries.offer if self._canaries else None
         self._supervisor = MonitorSupervisor(self.path, monitor.webhook) if monitor and request.rank == 0 else None
@@ -41,18 +41,18 @@ class Recorder(recorder.LedgerRecorder):
 
     @property
     def alarms(self) -> list[Alarm]:
-        """All that the monitor has raised so far. It runs a moment behind the last commit."""
-        if self._board is None:
+        """The alarms that the monitor has raised so far. The monitor runs a moment behind the last commit."""
+        if self._state_file is None:
             raise RecordError("this run has monitor=False, so nothing raises alarms; leave that out")
-        return list(self._board.read().alarms)
+        return list(self._state_file.read().alarms)
 
     @property
     def alarmed(self) -> bool:
         """Whether an alarm says that the environment or the grader is broken now."""
-        return self._board is not None and any(alarm.pollutes for alarm in self.alarms)
+        return self._state_file is not None and any(alarm.pollutes for alarm in self.alarms)
 
     def end_step(self, step: int, **metrics: Any) -> None:
-        """Closes a step and commits. `seconds` is the time since the last one closed, unless given."""
+        """Records the end of a step with its metrics. `seconds` defaults to the time since the last step ended."""
         if self._canaries:
             self._log_canaries(step, self._canaries.grade())
         super().end_step(step, **metrics)
@@ -67,37 +67,37 @@ class Recorder(recorder.LedgerRecorder):
 
 
 class _Canaries:
-    """Calls the reward as the bundled trainer would, with parameters filled from the fields that were logged."""
+    """Keeps a few logged answers and grades them again at each step, so that the monitor can see a grader change."""
 
     def __init__(self, reward: Reward, size: int) -> None:
         self._reward = reward
-        self._panel: CanarySet[tuple[Any, Row]] = CanarySet(size)
+        self._canary_set: CanarySet[tuple[Any, Row]] = CanarySet(size)
         self._mutex = threading.Lock()
-        self._told = False
+        self._warned = False
 
     def offer(self, number: int, env: str | None, reward: float, fields: Mapping[str, Any]) -> None:
         with self._mutex:
-            if fields["completion"] is None or not self._panel.wants(env, reward):
+            if fields["completion"] is None or not self._canary_set.wants(env, reward):
                 return
             kept = {name: _copied(value) for name, value in fields.items()}
             row = Row(kept.get("prompt") or "", kept.get("reference"), kept, f"rollout {number}")
             if not (unmet := self._reward.unmet([row])):
-                self._panel.add(number, env, reward, (kept["completion"], row))
-            elif not self._told:
-                self._told = True
+                self._canary_set.add(number, env, reward, (kept["completion"], row))
+            elif not self._warned:
+                self._warned = True
                 log.warning(f"cannot use a rollout as a canary: {unmet.partition(';')[0]}; pass that field to `log`")
 
     def grade(self) -> list[tuple[int, dict[str, Any]]]:
         with self._mutex:
-            chosen = self._panel.round()
-        return [(c.rollout, {"env": c.env, "original_reward": c.reward} | self._again(c)) for c in chosen]
+            chosen = self._canary_set.round()
+        return [(c.rollout, {"env": c.env, "original_reward": c.reward} | self._regrade(c)) for c in chosen]
 
-    def _again(self, canary: Canary[tuple[Any, Row]]) -> dict[str, Any]:
+    def _regrade(self, canary: Canary[tuple[Any, Row]]) -> dict[str, Any]:
         try:
             returned = self._reward(*canary.item)
             if inspect.iscoroutine(returned):
-                with ThreadPoolExecutor(1) as beside:  # the caller's own event loop may be running
-                    returned = beside.submit(asyncio.run, returned).result()
+                with ThreadPoolExecutor(1) as thread:  # the caller's own event loop may be running
+                    returned = thread.submit(asyncio.run, returned).result()
         except Exception as error:  # noqa: BLE001 - a canary's failure is recorded, and never ends the loop
             return {"outcome": "grader_error", "error": error}
         return {"reward": returned}
@@ -124,11 +124,11 @@ def record(
     """Opens a ledger in `out`. Use it in a `with` block: leaving the block seals the run.
 
     Args:
-        config: The run's settings, as a dict, dataclass or namespace. They are public, less any secrets.
+        config: The run's settings, as a dict, dataclass or namespace. They are public, with secrets redacted.
         reward: The grader. It is fingerprinted with the code that it uses, and called only for canaries.
         tools: The functions that the model can call, fingerprinted likewise.
         resume: Go on with the run in `out`, if there is one.
-        allow_changes: Resume even if the settings or code differ. The change goes on the record.
+        allow_changes: Resume even if the settings or code differ. The ledger records the change.
         rank: This process's number among `world_size` that write the run. Only rank 0 needs the key.
         key: A file with the signing key, in place of the user's own.
         join_timeout: Seconds to wait for a rank that has not opened the run.

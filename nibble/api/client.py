@@ -13,10 +13,10 @@ Groups = Sequence[Sequence[Mapping[str, Any]]]
 
 
 class Client:
-    """Sample with any OpenAI client at the same address, then post the rewards here.
+    """Posts rewards to `nibble serve`, for answers that were sampled from it with any OpenAI client.
 
     A rollout is a dict with `responses` (an id for each turn, as `ID` or `ID:CHOICE`) and a `reward`, or an
-    `outcome` and an `error` if it failed. A refusal raises `NibbleError`, and has changed nothing.
+    `outcome` and an `error` if it failed. A refused request raises `NibbleError` and changes nothing.
     """
 
     def __init__(self, base_url: str = "http://127.0.0.1:8000/v1", token: str | None = None) -> None:
@@ -25,7 +25,7 @@ class Client:
     def train(
         self, groups: Groups, *, steps: int | None = None, on_step: Callable[[dict[str, Any]], None] | None = None
     ) -> dict[str, Any]:
-        """Makes one update, in `steps` gradient steps, and gives its metrics. `on_step` hears of each."""
+        """Trains one update of `steps` gradient steps and returns its metrics. `on_step` gets each step's metrics."""
         with self._open("/train", {"groups": groups, "steps": steps}) as reply:
             for line in map(json.loads, reply):
                 if line.get("status") == "failed":
@@ -39,12 +39,12 @@ class Client:
             )
 
     def submit(self, groups: Groups, *, steps: int | None = None) -> str:
-        """Like `train`, but gives the job's id at once."""
+        """Queues an update as `train` does, and returns its job id without waiting."""
         with self._open("/train", {"groups": groups, "steps": steps, "wait": False}) as reply:
             return str(json.load(reply)["id"])
 
     def job(self, id: str) -> dict[str, Any]:
-        """Its `status` (`queued`, `running`, `done` or `failed`) and its `lines` so far."""
+        """Returns a job's `status` (`queued`, `running`, `done` or `failed`) and its `lines` of progress so far."""
         with self._open(f"/train/{id}", None) as reply:
             return dict(json.load(reply))
 
@@ -58,8 +58,8 @@ class Client:
         except urllib.error.HTTPError as error:
             with error:
                 text = error.read().decode(errors="replace")
-            told = json.loads(text)["error"]["message"] if text.startswith('{"error"') else text[:200]
-            raise NibbleError(f"the server answered {error.code}: {told}") from None
+            message = json.loads(text)["error"]["message"] if text.startswith('{"error"') else text[:200]
+            raise NibbleError(f"the server answered {error.code}: {message}") from None
         except OSError as error:
             cause = getattr(error, "reason", error)
             raise NibbleError(

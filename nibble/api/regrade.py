@@ -1,4 +1,4 @@
-"""Scores a run's recorded answers again. Only the reward that is named runs: none of the run's own code does."""
+"""Scores a run's recorded answers again with a reward that the user names. No code from the run is executed."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ from nibble.env.workers.graders import GraderLimits, Graders
 from nibble.env.workers.pickling import pack
 from nibble.env.workers.tasks import GradingTask
 
-_AT_ONCE, _SHOWN = 1024, 20
+_BATCH_SIZE, _MAX_SHOWN = 1024, 20
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Difference:
 
 @dataclass
 class Regraded:
-    same_reward: bool | None  # None where the run does not show its own
+    same_reward: bool | None  # None if the run has no fingerprint of its reward
     graded: int = 0
     without_text: int = 0
     differences: list[Difference] = field(default_factory=list)
@@ -64,9 +64,9 @@ class Regraded:
             *([f"{self.without_text:,} rollouts have no answer in this copy."] if self.without_text else []),
             *(
                 f"  id {d.id}, step {d.step}: {score(d.recorded)}, now {score(d.now)}  {d.error or d.answer[-60:]!r}"
-                for d in self.differences[:_SHOWN]
+                for d in self.differences[:_MAX_SHOWN]
             ),
-            *(["  --json lists them all."] if len(self.differences) > _SHOWN else []),
+            *(["  --json lists them all."] if len(self.differences) > _MAX_SHOWN else []),
         ]
         return "\n".join(map(one_line, lines))
 
@@ -75,13 +75,13 @@ def regrade(run: Run, name: str, *, where: str, dataset: str | None, tolerance: 
     reward, data = load_reward(name), load_dataset(dataset) if dataset else None
     if data and data.digest not in json.dumps(run.config):
         raise NibbleError(f"{dataset} is not a dataset that this run trained on; give that one, unchanged")
-    result = Regraded(_is_the_runs(reward, run.fingerprints()[-1].env))
-    # An answer that the model's own timeout or crash ended has the floor, which is not the reward's.
+    result = Regraded(_matches_fingerprint(reward, run.fingerprints()[-1].env))
+    # Timeouts and crashes are skipped: their reward is the group's floor, which the reward function did not compute.
     query = f"""select *, (step, group_id, env)::varchar as grouping from rollouts
         where outcome in ('completed', 'truncated', 'grader_error', 'sandbox_error', 'ungraded') and ({where})
         order by {"grouping, " if reward.grouped else ""}id"""
-    allowance = GraderLimits(max(2, this_machine().cores), timeout)
-    graders = Graders(pack({None: Environment(reward)}), allowance, Path(os.devnull))
+    limits = GraderLimits(max(2, this_machine().cores), timeout)
+    graders = Graders(pack({None: Environment(reward)}), limits, Path(os.devnull))
 
     async def grade(tasks: list[GradingTask]) -> list[list[Grade]]:
         return await asyncio.gather(*(graders.grade(task, grouped=reward.grouped) for task in tasks))
@@ -110,14 +110,14 @@ def _same(old: float | None, new: float | None, tolerance: float) -> bool:
 
 def _batches(found: Any, grouped: bool, result: Regraded) -> Iterator[list[list[dict[str, Any]]]]:
     groups: list[list[dict[str, Any]]] = []
-    for batch in found.to_arrow_reader(_AT_ONCE):
+    for batch in found.to_arrow_reader(_BATCH_SIZE):
         for row in batch.to_pylist():
             if row["completion"] is None:
                 result.without_text += 1
             elif grouped and groups and groups[-1][0]["grouping"] == row["grouping"]:
                 groups[-1].append(row)
             else:
-                if len(groups) == _AT_ONCE:
+                if len(groups) == _BATCH_SIZE:
                     yield groups
                     groups = []
                 groups.append([row])
@@ -138,8 +138,8 @@ def _task(group: list[dict[str, Any]], data: Dataset | None) -> GradingTask:
     return GradingTask(None, row, tuple(str(answer or "") for answer in answers), conversations)
 
 
-def _is_the_runs(reward: Reward, recorded: Fingerprint | None) -> bool | None:
-    """The run's fingerprint may cover tools and other rewards too, so this one's must be a part of it."""
+def _matches_fingerprint(reward: Reward, recorded: Fingerprint | None) -> bool | None:
+    """Returns whether `reward` is one of the rewards in a run's env fingerprint, or None if that records no code."""
     theirs = json.loads(recorded.manifest) if recorded else {}
     if not theirs.get("roots"):
         return None

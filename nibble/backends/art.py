@@ -1,4 +1,4 @@
-"""ART: records trajectory groups, with the exceptions that ART sets aside."""
+"""Records ART's trajectory groups, including the exceptions that ART keeps apart from the trajectories."""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from nibble.audit.importers.log import split_conversation
 from nibble.core.endings import RecordError
 from nibble.core.recorder import LedgerRecorder
 
-# By the name of an exception's class, which is all that ART keeps of it. The first match counts.
+# Outcomes by the name of the exception's class, since ART does not keep the exception. The first match counts.
 _ENDINGS = (
     ("ModelTimeoutError", {"outcome": "timeout", "fault": "model"}),
     ("ModelCrashError", {"outcome": "crashed"}),

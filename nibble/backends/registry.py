@@ -1,4 +1,4 @@
-"""Finds a backend by its name, and the settings that it would ignore."""
+"""Finds a backend by its name, and finds the settings that a backend would ignore."""
 
 import difflib
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from nibble.core.errors import NibbleError
 
 _GROUP = "nibble.backends"
 _OWN = {"bundled": "nibble.backends.bundled:Bundled", "trl": "nibble.backends.trl.backend:Trl"}
-# nibble itself acts on these, whatever trains.
+# nibble itself acts on these, whichever backend trains.
 _ALWAYS = ("backend", "cost", "monitor.alarm", "monitor.healthy", "monitor.webhook", "monitor.silence")
 
 
@@ -54,7 +54,7 @@ def ignored(backend: Backend, who: str, given: Settings, arguments: Mapping[str,
 
 
 def in_force(backend: Backend, config: dict[str, Any]) -> dict[str, Any]:
-    """The config without the defaults of settings that have no say."""
+    """Returns `config` without the settings that the backend ignores. Its sections are changed in place."""
     for name, _ in fields():
         section, _, key = name.rpartition(".")
         holder = config.get(section) if section else config

@@ -1,4 +1,4 @@
-"""verifiers 0.4: records its episodes, and turns a taskset into a dataset and a reward for `nibble.train`."""
+"""Records episodes of verifiers 0.4, and turns a taskset into a dataset and a reward for `nibble.train`."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -21,9 +21,9 @@ def log_episodes(recorder: LedgerRecorder, episodes: Iterable[Any], *, step: int
 
 
 def environment(taskset: Any) -> dict[str, Any]:
-    """`dataset` and `reward`, for `nibble.train(model, **environment(taskset))` or for one of its `envs`.
+    """Returns a taskset's `dataset` and `reward`, to be used as `nibble.train(model, **environment(taskset))`.
 
-    The tasks must have one turn and need no runtime. Others are refused, since they would be scored wrongly.
+    Raises `ConfigError` unless the tasks have one turn and need no runtime, since others would be scored wrongly.
     """
     taskset = getattr(taskset, "taskset", taskset)
     if not getattr(taskset, "bounded", False):
@@ -32,12 +32,14 @@ def environment(taskset: Any) -> dict[str, Any]:
     kinds = {(type(task), task.config.model_dump_json()): task for task in tasks}
     if len(kinds) != 1:
         raise ConfigError("dataset: the taskset must have tasks, all of one class and config; give each to `envs`")
-    if need := _need(tasks[0], taskset) or ("a prompt" if any(task.data.prompt is None for task in tasks) else None):
+    if need := _unsupported_need(tasks[0], taskset) or (
+        "a prompt" if any(task.data.prompt is None for task in tasks) else None
+    ):
         raise ConfigError(f"dataset: its tasks need {need}, which nibble.train does not provide; {_SERVE}")
     return {"dataset": list(map(_row, tasks)), "reward": _Scorer(type(tasks[0]), tasks[0].config)}
 
 
-def _need(task: Any, taskset: Any) -> str | None:
+def _unsupported_need(task: Any, taskset: Any) -> str | None:
     import verifiers.v1 as vf
 
     signals = [*task.hooks("reward"), *task.hooks("metric"), *(judge.score for judge in task.plugged_judges())]

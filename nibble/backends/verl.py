@@ -1,4 +1,4 @@
-"""verl 0.9: a reward manager that reports from Ray's workers, and the recorder in the launching process that hears it.
+"""Records a verl 0.9 run. A reward manager in Ray's workers reports each rollout to the launching process.
 
 The reports wait in a Ray actor, so the signing key stays on the machine that launched the run.
 """
@@ -26,10 +26,9 @@ _HELD_OUT = ("test", "val", "validation")
 
 @contextlib.contextmanager
 def record(config: Any, out: str | os.PathLike[str], **options: Any) -> Iterator[recording.Recorder]:
-    """Use it around the call that starts training with this `config`, whose reward manager it wraps meanwhile.
+    """Records the verl run that starts inside this `with` block, by wrapping the reward manager in `config`.
 
-    Args:
-        **options: As for `nibble.record`.
+    `options` are passed to `nibble.record`.
     """
     from omegaconf import OmegaConf, open_dict
     from verl.trainer.ppo.reward import get_custom_reward_fn
@@ -56,7 +55,7 @@ def record(config: Any, out: str | os.PathLike[str], **options: Any) -> Iterator
 
 
 class RewardManager:
-    """verl makes one in each reward worker. It gives verl exactly what the user's own manager gives."""
+    """Wraps the user's reward manager in each of verl's workers. It reports each rollout, and changes no score."""
 
     def __init__(self, config: Any, tokenizer: Any, **more: Any) -> None:
         from omegaconf import OmegaConf

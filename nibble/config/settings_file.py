@@ -15,7 +15,7 @@ _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
 def read_arguments(words: Sequence[str]) -> dict[str, Any]:
-    """Each word is a file or an override. Overrides win, wherever they stand."""
+    """Returns the arguments of `train` from command-line words: at most one file, and overrides, which win."""
     files = [word for word in words if "=" not in word or Path(word).is_file()]
     if len(files) > 1:
         raise ConfigError(f"{files[1]}: a second file; give one file, and write overrides as section.key=value")
@@ -59,15 +59,17 @@ def _read_file(path: Path) -> dict[str, Any]:
     envs, evaluation = arguments.get("envs"), arguments.get("eval")
     for section in (arguments, evaluation, *(envs.values() if isinstance(envs, dict) else ())):
         if isinstance(section, dict):
-            section |= {key: _inputs(path, section[key], key in _CODE) for key in (*_DATA, *_CODE) if key in section}
+            section |= {
+                key: _resolve_paths(path, section[key], key in _CODE) for key in (*_DATA, *_CODE) if key in section
+            }
     return arguments
 
 
-def _inputs(file: Path, value: Any, is_code: bool) -> Any:
+def _resolve_paths(file: Path, value: Any, is_code: bool) -> Any:
     if isinstance(value, list) and is_code:
-        return [_inputs(file, item, is_code) for item in value]
+        return [_resolve_paths(file, item, is_code) for item in value]
     if isinstance(value, dict) and not is_code:
-        return {name: _inputs(file, item, is_code) for name, item in value.items()}
+        return {name: _resolve_paths(file, item, is_code) for name, item in value.items()}
     if not isinstance(value, str):
         return value
     path, colon, name = value.rpartition(":") if is_code else (value, "", "")
@@ -75,7 +77,7 @@ def _inputs(file: Path, value: Any, is_code: bool) -> Any:
 
 
 def _beside(file: Path, name: str) -> str:
-    """An input named in a file is looked for beside that file, then in the working folder."""
+    """Returns the path of `name` beside the settings file if it exists there, or else `name` unchanged."""
     return str(file.parent / name) if name and (file.parent / name).exists() else name
 
 
@@ -89,7 +91,7 @@ def _load_yaml(text: str) -> Any:
             seen = set()
             for key, _ in node.value:
                 if str(key.value) in seen:
-                    raise ValueError(f"{key.value!r} stands twice, again on line {key.start_mark.line + 1}")
+                    raise ValueError(f"{key.value!r} appears twice, the second time on line {key.start_mark.line + 1}")
                 seen.add(str(key.value))
             return super().construct_mapping(node, deep)
 

@@ -1,4 +1,4 @@
-"""Decides how a logged rollout ended, so that whatever a loop reports, no failure is stored as a score."""
+"""Decides how a logged rollout ended, so that a failure is never stored as a score."""
 
 import contextlib
 import re
@@ -13,11 +13,11 @@ from nibble.core.scores import NotAScoreError, read_score
 
 
 class RecordError(NibbleError, ValueError):
-    """A call to the recorder that makes no sense. Nothing was recorded, and the recorder still works."""
+    """A call to the recorder had invalid arguments. Nothing was recorded, and the recorder still works."""
 
 
 class Missing(Enum):
-    """No reward was given, which is not the same as a grader that gave None."""
+    """Marks that the caller gave no reward, which differs from a grader that returned None."""
 
     REWARD = "no reward"
 
@@ -28,7 +28,7 @@ class Ending(NamedTuple):
     reward: float | None = None
     reported_reward: float | None = None
     parts: Mapping[str, Any] | None = None
-    complaint: str | None = None  # why the reward is no score
+    complaint: str | None = None  # why the given reward was not accepted
 
 
 # What differs between two errors of one class: quoted text, paths, addresses and numbers.
@@ -36,7 +36,7 @@ _DETAILS = re.compile(r"'[^']*'|\"[^\"]*\"|\S*/\S+|\b[0-9a-fA-Fx-]*[0-9][0-9a-fA
 
 
 def usual_outcome(reward: object, *, has_error: bool, has_completion: bool) -> Outcome:
-    """The outcome of a rollout that names none."""
+    """Infers the outcome of a rollout that was logged without one, from its reward, error and completion."""
     if reward is Missing.REWARD or reward is None:
         if has_error:
             return Outcome.GRADER_ERROR if has_completion else Outcome.ENGINE_ERROR
@@ -46,7 +46,7 @@ def usual_outcome(reward: object, *, has_error: bool, has_completion: bool) -> O
 
 
 def ending_of(error: BaseException, fault: object, *, has_completion: bool) -> tuple[Outcome, Fault]:
-    """How a rollout that raised `error` ended. A `fault` that the loop gave stands, if it can."""
+    """Returns the outcome and fault of a rollout that raised `error`. Keeps `fault` if the outcome allows it."""
     if isinstance(error, ModelTimeoutError | ModelCrashError):
         return Outcome.TIMEOUT if isinstance(error, ModelTimeoutError) else Outcome.CRASHED, Fault.MODEL
     outcome = _outcome_of(error, has_completion)
@@ -64,7 +64,10 @@ def _outcome_of(error: BaseException, has_completion: bool) -> Outcome:
 
 
 def decide(outcome: str, fault: str | None, reward: object, floor: float) -> Ending:
-    """`floor` is the reward for the model's own timeout or crash, where the loop gives none."""
+    """Returns the outcome, fault and reward to store. Raises `RecordError` for an invalid outcome or fault.
+
+    `floor` becomes the reward of a timeout or crash that the model caused, if no `reward` is given.
+    """
     if not isinstance(outcome, str) or outcome not in FAULTS:
         raise RecordError(f"outcome={outcome!r} is unknown; use one of {', '.join(Outcome)}")
     ended = Outcome(outcome)
@@ -90,11 +93,11 @@ def decide(outcome: str, fault: str | None, reward: object, floor: float) -> End
 
 
 def error_class(error: str, salt: bytes) -> str:
-    """The same for errors that differ only in their details. The salt keeps withheld text from a guesser."""
+    """Returns a hash shared by errors that differ only in details. `salt` stops anyone guessing the text from it."""
     shape = _DETAILS.sub("#", last_line(error)[:300])
     return sha256(salt + shape.encode()).hexdigest()[:16]
 
 
 def last_line(error: str) -> str:
-    """Of a traceback, the exception."""
+    """Returns the last line of an error's text, which in a traceback names the exception."""
     return error.strip().rpartition("\n")[2]

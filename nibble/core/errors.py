@@ -9,7 +9,7 @@ class NibbleError(Exception):
 
 
 class ConfigError(NibbleError, ValueError):
-    """Settings that cannot run. `problems` has one line each: `dotted.field: cause; fix`."""
+    """The settings are invalid. `problems` has a line for each mistake, as `dotted.field: cause; fix`."""
 
     def __init__(self, problems: str | Iterable[str]) -> None:
         self.problems = (problems,) if isinstance(problems, str) else tuple(problems)
@@ -34,7 +34,7 @@ class SandboxError(Exception):
 
 
 class SetupError(NibbleError, SandboxError):
-    """A sandbox, judge or package that cannot work until someone sets it up. Before launch, it refuses the run."""
+    """A sandbox, judge or package cannot work until someone sets it up. If found before launch, no run starts."""
 
 
 class ModelTimeoutError(Exception):
@@ -58,6 +58,6 @@ for _public in (NibbleError, ConfigError, RunError, LedgerError, SandboxError, M
     _public.__module__ = "nibble"
 
 
-def public_names(told: str) -> str:
-    """A traceback without the modules of nibble's errors, which a ledger would outlive."""
-    return re.sub(r"^nibble\.(?:\w+\.)*(?=\w+Error\b)", "", told, flags=re.MULTILINE)
+def public_names(text: str) -> str:
+    """Strips module paths from nibble's exception names in a traceback, since those paths change between releases."""
+    return re.sub(r"^nibble\.(?:\w+\.)*(?=\w+Error\b)", "", text, flags=re.MULTILINE)

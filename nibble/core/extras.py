@@ -6,10 +6,10 @@ from nibble.core.errors import SetupError
 
 
 def install(extra: str) -> str:
-    """nibble is not on PyPI. Once it is installed, from anywhere, its name makes pip add just the extra's packages."""
+    """Returns the advice for installing an extra, as in `run pip install "nibble-rl[train]"`."""
     from importlib.metadata import distributions
 
-    if any(distributions(name="nibble-rl")):
+    if any(distributions(name="nibble-rl")):  # nibble is not on PyPI, so its name works only once it is installed
         return f'run pip install "nibble-rl[{extra}]"'
     return f'run pip install ".[{extra}]" in your clone of nibble'
 

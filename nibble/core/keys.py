@@ -1,4 +1,4 @@
-"""Finds the signing key: the one that was asked for, else the environment's, else the user's own."""
+"""Finds the key that signs ledgers: a given file, else the one that the environment names, else the default."""
 
 import json
 import os
@@ -23,7 +23,7 @@ def default_key_file() -> Path:
 
 
 def find_key(file: KeyFile | None = None) -> tuple[SigningKey | None, str]:
-    """The key and where it came from. None only if the user's own has yet to be made."""
+    """Returns the signing key and where it was looked for. The key is None if the default one is not made yet."""
     if file is not None:
         return _read(Path(file)), str(file)
     text, named = os.environ.get("NIBBLE_KEY"), os.environ.get("NIBBLE_KEY_FILE")
@@ -36,7 +36,7 @@ def find_key(file: KeyFile | None = None) -> tuple[SigningKey | None, str]:
 
 
 def signing_key(file: KeyFile | None = None) -> SigningKey:
-    """Makes the user's own key on first use."""
+    """Returns the signing key, and creates the default one on first use. Raises `LedgerError` for a bad key."""
     key, _ = find_key(file)
     if key is None:
         _store(SigningKey.generate(DEFAULT_NAME), default_key_file())  # if two race, both read the winner's
@@ -66,7 +66,7 @@ def make_key(path: Path, name: str = DEFAULT_NAME) -> SigningKey:
 
 
 def public_key(given: KeyFile) -> PublicKey:
-    """From the line that `nibble key` prints, or from a file that holds it."""
+    """Parses the line that `nibble key` prints, or a file that holds it. Raises `LedgerError` for anything else."""
     text = os.fspath(given).strip()
     if os.path.isfile(text):  # noqa: PTH113 - Path.is_file raises for a name that is too long
         text = _first_bytes(Path(text)).strip()

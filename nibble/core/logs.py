@@ -1,6 +1,6 @@
-"""Sets up the logger named `nibble`, through which a user hears of warnings, alarms and waits.
+"""Sets up the logger named `nibble`, which reports warnings, alarms and waits.
 
-It writes to standard error. `NIBBLE_LOG_LEVEL` or `logging.getLogger("nibble").setLevel(...)` changes how much.
+It writes to standard error. `NIBBLE_LOG_LEVEL` or `logging.getLogger("nibble").setLevel(...)` sets its level.
 """
 
 import logging

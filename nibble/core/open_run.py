@@ -1,4 +1,4 @@
-"""Decides whether a writer may start, resume or join the run in a folder, and lets it in."""
+"""Checks that a writer may start, resume or join the run in a folder, and opens the run's ledger."""
 
 import os
 import secrets
@@ -19,7 +19,7 @@ from nibble.core.ledger.reader import Reader
 
 JOIN_TIMEOUT = 120.0  # seconds that ranks wait for one that has not opened the run
 
-_SHOWN = 12  # differences or problems in one message
+_MAX_SHOWN = 12  # differences or problems in one message
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,14 @@ class OpenLedger:
     destination: Leader | Member
     lock: disk.Lock
     lowest_id: int
-    salt: bytes  # for the classes of errors: the same on every rank, and never published
-    upgrade: str | None = None  # a sentence for the record, if another release of nibble wrote the last session
+    salt: bytes  # for `error_class`; it is the same on every rank, and is never published
+    upgrade: str | None = (
+        None  # the message of the `upgrade` event, if another release of nibble wrote the last session
+    )
 
 
 def check_free(out: Path) -> str | None:
-    """Why a new run cannot be written to `out`, or None. Creates nothing."""
+    """Returns the reason why a new run cannot be written to `out`, or None if it can. Creates nothing."""
     if os.path.lexists(out / LEDGER):
         if disk.is_held(disk.rank_lock(out, 0)):
             return f"{out} holds a run that another writer has open as rank 0; choose another folder or rank"
@@ -80,7 +82,9 @@ def open_run(request: OpenRequest) -> OpenLedger:
             )
         disk.create_once(out / disk.WORK / "salt", secrets.token_bytes(16))
         salt = (out / disk.WORK / "salt").read_bytes()
-        destination, lowest_id, upgrade = _lead(request) if request.rank == 0 else (*_join(request), None)
+        destination, lowest_id, upgrade = (
+            _open_as_leader(request) if request.rank == 0 else (*_open_as_member(request), None)
+        )
     except BaseException as error:
         if lock:
             lock.release()
@@ -110,7 +114,7 @@ def _check_request(request: OpenRequest) -> None:
         raise ConfigError(problems)
 
 
-def _lead(request: OpenRequest) -> tuple[Leader, int, str | None]:
+def _open_as_leader(request: OpenRequest) -> tuple[Leader, int, str | None]:
     out, upgrade = request.out, None
     terms = SessionTerms(request.world_size, request.config, request.env, request.monitor, request.imported)
     if not os.path.lexists(out / LEDGER):
@@ -121,7 +125,7 @@ def _lead(request: OpenRequest) -> tuple[Leader, int, str | None]:
     else:
         found = inspect(out / LEDGER)
         if found.problems or found.reader is None:
-            problems = "".join(f"\n  {problem}" for problem in found.problems[:_SHOWN])
+            problems = "".join(f"\n  {problem}" for problem in found.problems[:_MAX_SHOWN])
             raise LedgerError(f"the run in {out} is damaged, so it cannot be resumed:{problems}")
         _check_resumable(request, found.reader)
         key = keys.key_of_run(found.reader.history.key, request.key, "resuming")
@@ -133,7 +137,7 @@ def _lead(request: OpenRequest) -> tuple[Leader, int, str | None]:
     return Leader(out, committer, request.hello, request.join_timeout), committer.history.next_id, upgrade
 
 
-def _join(request: OpenRequest) -> tuple[Member, int]:
+def _open_as_member(request: OpenRequest) -> tuple[Member, int]:
     reader = Reader(request.out / LEDGER)
     if os.path.lexists(reader.folder):
         reader.advance()
@@ -162,9 +166,9 @@ def _check_unchanged(request: OpenRequest, reader: Reader) -> None:
             manifests = without_upgrade(*manifests)
         changes += differences(*manifests)
     if changes and not request.allow_changes:
-        more = [f"and {len(changes) - _SHOWN} more"] if len(changes) > _SHOWN else []
+        more = [f"and {len(changes) - _MAX_SHOWN} more"] if len(changes) > _MAX_SHOWN else []
         raise ConfigError(
             "resume: the settings or the code have changed since this run was written; undo that, "
             "or pass allow_changes=True to go on with the change on the record:"
-            + "".join(f"\n  {change}" for change in changes[:_SHOWN] + more)
+            + "".join(f"\n  {change}" for change in changes[:_MAX_SHOWN] + more)
         )

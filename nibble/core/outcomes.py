@@ -1,4 +1,4 @@
-"""How a rollout can end, whose fault that is, and which endings may carry a reward."""
+"""Defines how a rollout can end, whose fault that is, and which outcomes carry a reward."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -38,15 +38,15 @@ FAULTS: dict[Outcome, tuple[Fault, ...]] = {
 
 
 def has_reward(outcome: Outcome, fault: Fault) -> bool:
-    """Whether a rollout that ended this way has a finite reward. Otherwise its reward is null."""
+    """Returns whether a rollout with this outcome and fault has a reward. If not, its reward is stored as null."""
     return outcome is Outcome.COMPLETED or fault is Fault.MODEL
 
 
 def is_failure(fault: Fault) -> bool:
-    """Whether something other than the model went wrong."""
+    """Returns whether something other than the model went wrong."""
     return fault in (Fault.INFRASTRUCTURE, Fault.UNKNOWN)
 
 
 def floor(rewards: Iterable[float | None]) -> float:
-    """The reward of a rollout that hung or killed its grader: no better than any other in its group."""
+    """Returns the reward for a rollout that hung or crashed its grader: the lowest of 0 and its group's `rewards`."""
     return min([0.0, *(reward for reward in rewards if reward is not None)])

@@ -1,4 +1,4 @@
-"""Child processes that run one function and talk in pickled messages.
+"""Starts child processes that run one function and exchange pickled messages with their parent.
 
 `multiprocessing` would import the user's script again in every child, which needs a `__main__` guard and
 fails in a notebook. These children start from a clean interpreter instead.
@@ -26,7 +26,7 @@ from typing import Any, Protocol
 
 STACK_SIGNAL = signal.SIGUSR1  # on which a worker writes its stack to its log
 
-_ROLE = "NIBBLE_CHILD"
+_CHILD_VARIABLE = "NIBBLE_CHILD"
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[3]); import nibble.core.processes as c; c._serve()"
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
@@ -34,13 +34,13 @@ _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class Exited:
-    """The last thing that a listener hears of a child."""
+    """The last message that a listener gets from a child process. `how` gives its exit status or signal."""
 
     how: str
 
 
 class Worker(Protocol):
-    """A `ChildProcess`, or one on another machine."""
+    """The interface shared by a local `ChildProcess` and a process on another machine."""
 
     def send(self, message: object) -> None: ...
     def listen(self, deliver: Callable[[Any], None]) -> None: ...
@@ -64,7 +64,7 @@ class ChildProcess:
         fds: tuple[int, ...] = (),
         fork: bool = False,
     ) -> None:
-        """With `fork` it shares this process's imports, environment and output. No other thread may be running."""
+        """Starts the child. With `fork`, it shares this process's imports and output; no other thread may run."""
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = _Forked(target, theirs, ours) if fork else _spawn(target, theirs, log, env or {}, fds)
@@ -74,12 +74,12 @@ class ChildProcess:
         _connections.add(self.connection)
 
     def send(self, message: object) -> None:
-        """A dead child raises nothing here: whoever reads from it finds out."""
+        """Sends a message to the child. If the child is dead, this does nothing, and its reader sees the exit."""
         with contextlib.suppress(OSError):
             self.connection.send(message)
 
     def listen(self, deliver: Callable[[Any], None]) -> None:
-        """Hands each message, then `Exited`, to `deliver` from a thread of its own."""
+        """Starts a thread that calls `deliver` with each of the child's messages, and finally with `Exited`."""
 
         def relay() -> None:
             with contextlib.suppress(EOFError, OSError):
@@ -100,27 +100,27 @@ class ChildProcess:
         self._process.terminate()
 
     def log_stack(self) -> None:
-        """Has a child that handles `STACK_SIGNAL` write its stack. One that was stopped is woken to do so."""
+        """Signals the child to write its stack trace to its log, and wakes it if it is suspended."""
         for number in (STACK_SIGNAL, signal.SIGCONT) if self.alive() else ():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
     def wait(self) -> str:
-        """Blocks until the child has ended, and says how it did."""
+        """Blocks until the child has ended. Returns a phrase such as "exited with status 1"."""
         code = self._process.wait()
         if code >= 0:
             return f"exited with status {code}"
         return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
     def kill(self) -> str:
-        """Ends the child and whatever it started. Says how the child ended."""
+        """Kills the child and its process group. Returns a phrase that says how the child ended."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         return self.wait()
 
 
 class Unblocking:
-    """A `ChildProcess` whose `send` never waits, even for a frozen child. It sends once `listen` is called."""
+    """Wraps a `ChildProcess` so that `send` never blocks. Messages are queued, and go out once `listen` is called."""
 
     def __init__(self, child: ChildProcess) -> None:
         self._child, self.log_stack = child, child.log_stack
@@ -143,25 +143,25 @@ class Unblocking:
 
 
 def _spawn(
-    target: str, wire: socket.socket, log: Path | None, env: Mapping[str, str], fds: tuple[int, ...]
+    target: str, child_socket: socket.socket, log: Path | None, env: Mapping[str, str], fds: tuple[int, ...]
 ) -> "subprocess.Popen[bytes]":
     path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
     with log.open("ab") if log else contextlib.nullcontext() as output:
         return subprocess.Popen(
-            [sys.executable, "-u", "-P", "-c", _BOOT, target, str(wire.fileno()), path],
+            [sys.executable, "-u", "-P", "-c", _BOOT, target, str(child_socket.fileno()), path],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            pass_fds=(wire.fileno(), *fds),
-            env={**os.environ, **env, _ROLE: target},
+            pass_fds=(child_socket.fileno(), *fds),
+            env={**os.environ, **env, _CHILD_VARIABLE: target},
             start_new_session=True,
         )
 
 
 class _Forked:
-    """As much of `Popen` as `ChildProcess` uses."""
+    """A forked child process, with the methods of `subprocess.Popen` that `ChildProcess` needs."""
 
-    def __init__(self, target: str, wire: socket.socket, other_end: socket.socket) -> None:
+    def __init__(self, target: str, child_socket: socket.socket, other_end: socket.socket) -> None:
         self._code: int | None = None
         self._reaping = threading.Lock()
         gc.freeze()  # so that the collector touches no page that both share
@@ -171,11 +171,11 @@ class _Forked:
             return
         try:
             os.setsid()
-            wire.send(b".")
+            child_socket.send(b".")
             other_end.close()
             for held in _connections:  # else their other ends would never see them close
                 held.close()
-            _run(target, wire.detach())
+            _run(target, child_socket.detach())
             os._exit(0)
         finally:
             traceback.print_exc()
@@ -205,13 +205,13 @@ class _Forked:
 
 
 def name_this_process(name: str) -> None:
-    """As `top` shows it, on Linux."""
+    """Sets the name that `top` shows for this process. It does nothing outside Linux."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
 
 
 def send_output_to(log: Path) -> None:
-    """All that this process writes from now on, its libraries' C code included."""
+    """Appends this process's standard output and error to `log` from now on, including what C libraries write."""
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -232,7 +232,7 @@ def trainer_environment() -> dict[str, str]:
 
 
 def is_child() -> bool:
-    return _ROLE in os.environ
+    return _CHILD_VARIABLE in os.environ
 
 
 def die_with_parent() -> None:

@@ -31,13 +31,13 @@ _HASHERS = 8  # files of a checkpoint that are read at once
 
 
 class LedgerRecorder:
-    """Any thread or task may call it. Only `flush` and `close` wait for the disk."""
+    """Writes a run's records to its ledger. Any thread may call it, and only `flush` and `close` wait for the disk."""
 
     def __init__(self, request: OpenRequest) -> None:
         self.path = request.out
         self._shared = request.world_size > 1
         self._fields = records.Fields()
-        self._lowest: dict[tuple[object, ...], float] = {}  # the rewards that have lowered a group's floor
+        self._lowest: dict[tuple[object, ...], float] = {}  # each group's floor so far, if it is below 0
         opened = open_run(request)
         self._salt = opened.salt
         self._writer = Writer(
@@ -64,7 +64,7 @@ class LedgerRecorder:
         error: object = None,
         **fields: Any,
     ) -> int:
-        """Records one rollout and gives its id. docs/recording.md lists the fields that have a meaning."""
+        """Records one rollout and returns its id. docs/recording.md lists the fields that have a meaning."""
         record = records.new_record(Kind.ROLLOUT, step)
         number = self._log(record, group, prompt, completion, reward, outcome, fault, error, fields)
         if self._on_graded and record["outcome"] in (Outcome.COMPLETED, Outcome.TRUNCATED):
@@ -73,7 +73,7 @@ class LedgerRecorder:
         return number
 
     def rollout(self, *, step: int, **fields: Any) -> Rollout:
-        """A block that logs one rollout when it ends. An exception in it is recorded, then raised again."""
+        """Returns a context manager that logs one rollout on exit. It records any exception, then re-raises it."""
         return Rollout(self.log, {"step": records.whole_number("step", step), **fields})
 
     def settle(
@@ -86,7 +86,7 @@ class LedgerRecorder:
         staleness: int | None = None,
         reason: str | None = None,
     ) -> None:
-        """Tells what became of a rollout that was logged earlier. The last word on it stands."""
+        """Records whether the rollout with this `id` was trained on. A later call overrides an earlier one."""
         record = records.new_record(Kind.SETTLEMENT, step)
         record["rollout"] = records.whole_number("id", id)
         if record["rollout"] >= self._writer.next_id and not self._shared:
@@ -97,7 +97,7 @@ class LedgerRecorder:
         self._put(record, {})
 
     def end_step(self, step: int, **metrics: Any) -> None:
-        """Closes a step and commits. `seconds` is the time since the last one closed, unless given."""
+        """Records the end of a step with its metrics. `seconds` defaults to the time since the last step ended."""
         record = records.new_record(Kind.STEP, step)
         began, self._step_began = self._step_began, time.monotonic()
         if metrics.get("seconds") is None:
@@ -106,11 +106,11 @@ class LedgerRecorder:
         self._put(record, metrics, commit=True)
 
     def log_eval(self, *, step: int, **fields: Any) -> int:
-        """Like `log`, for an answer in an evaluation."""
+        """Records one rollout of an evaluation and returns its id. It takes the same fields as `log`."""
         return self._log_fields(records.new_record(Kind.EVAL_ROLLOUT, step), fields)
 
     def _log_canaries(self, step: int, regrades: Sequence[tuple[int, dict[str, Any]]]) -> None:
-        """One round: the id of each rollout that was graded again, and fields as for `log`."""
+        """Records one round of canaries. Each of `regrades` is a rollout's id and the fields of its new grade."""
         with self._writer.together():
             for rollout, fields in regrades:
                 self._log_fields(records.new_record(Kind.CANARY, step) | {"rollout": rollout}, fields)
@@ -132,13 +132,13 @@ class LedgerRecorder:
         accuracy_high: float | None = None,
         **metrics: Any,
     ) -> None:
-        """Closes the evaluation of the model as it was after `step`."""
+        """Records the result of evaluating the model as it was after `step`."""
         figures = {"samples": samples, "accuracy": accuracy}
         interval = {"accuracy_low": accuracy_low, "accuracy_high": accuracy_high}
         self._put(records.new_record(Kind.EVAL, step), figures | interval | metrics, commit=True)
 
     def event(self, kind: str, *, step: int | None = None, message: str | None = None, **fields: Any) -> None:
-        """Records that something happened. `kind` is public; `message` is text that can be withheld."""
+        """Records an event. Its `kind` is always public, and its `message` can be withheld from a published copy."""
         record = records.new_record(Kind.EVENT, step)
         records.set_label(record, "name", kind)
         self._put(record, {"message": message} | fields, commit=True)
@@ -163,11 +163,11 @@ class LedgerRecorder:
                 self._put(record, {"bytes": path.stat().st_size}, commit=path == files[-1])
 
     def rewind(self, step: int) -> None:
-        """Says that training goes on from the end of `step`, so that the later steps logged so far are undone."""
+        """Records that training continues from the end of `step`, which supersedes the later steps logged so far."""
         self._put(records.new_record(Kind.REWIND, step), {}, commit=True)
 
     def flush(self) -> None:
-        """Returns once all that was logged is durable and signed."""
+        """Blocks until everything logged so far is on disk and signed."""
         self._writer.flush()
 
     def close(self, status: Status = "finished", reason: str | None = None) -> None:
@@ -253,7 +253,7 @@ class LedgerRecorder:
 
 
 def _set_known(record: Record, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Sets the fields that have a column of their own, and gives the rest."""
+    """Sets the fields that have a column of their own in `record`, and returns the remaining fields."""
     extras: dict[str, Any] = {}
     for name, value in fields.items():
         if name in _NUMBERS:

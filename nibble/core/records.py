@@ -1,4 +1,4 @@
-"""Copies what a caller logged into a record. This runs on the caller's thread, so it is kept short.
+"""Copies what a caller logged into a ledger record. It runs on the caller's thread, so it must be fast.
 
 A value that does not fit its column is kept as an extra field of the same name, never dropped.
 """
@@ -14,8 +14,8 @@ from nibble.core.ledger.columns import COMMITTED, Kind
 from nibble.core.ledger.layout import MAX_FIELDS, MIB
 from nibble.core.values import MAX_SAFE_INT, TAGGED_STRING, compact, from_json, to_json
 
-MAX_RECORD_BYTES = 100 * MIB  # with what a reader counts for decoding it, still within a file's limit
-OVERFLOW = "more_fields"  # the field that holds those with no name of their own
+MAX_RECORD_BYTES = 100 * MIB  # leaves room for a reader's decoding overhead within the limit on one file
+OVERFLOW = "more_fields"  # holds the extra fields that cannot have a column of their own
 
 _NUMBER_SIZE = 16  # what a number counts towards a record's size
 _INT64 = range(-(2**63), 2**63)
@@ -38,7 +38,7 @@ def new_record(kind: Kind, step: object) -> Record:
 
 
 def set_text(record: Record, name: str, value: object) -> None:
-    """A column of text. Anything but a string, such as chat messages, is stored as JSON and marked so."""
+    """Sets a text column of `record`. A value that is not a string is stored as JSON and noted in `json_columns`."""
     if type(value) is not str or not _is_plain(value):
         encoded = to_json(value)
         value = encoded if type(encoded) is str else compact(encoded)
@@ -50,7 +50,7 @@ def set_text(record: Record, name: str, value: object) -> None:
 
 
 def set_label(record: Record, name: str, value: object) -> None:
-    """A short public string, such as the name of an environment."""
+    """Sets a column of `record` that holds a short public string, such as the name of an environment."""
     if type(value) is not str or not _is_plain(value):
         encoded = to_json(value)
         value = encoded if type(encoded) is str else compact(encoded)
@@ -67,7 +67,7 @@ def set_group(record: Record, group: object) -> None:
 
 
 def set_number(record: Record, name: str, given: object, kind: type, misfits: dict[str, Any]) -> None:
-    """`kind` is bool, int or float."""
+    """Sets a bool, int or float column of `record`. A value that does not fit that `kind` goes into `misfits`."""
     value: Any = given if type(given) is kind else _scalar(given)
     if type(value) is kind:
         fits = kind is not int or value in _INT64
@@ -105,7 +105,7 @@ def check_size(record: Record) -> None:
 
 
 class Fields:
-    """Sorts a recorder's extra fields into facts and text, and keeps their number within the limit."""
+    """Stores a record's extra fields, numbers as public columns and the rest as text, up to the limit on fields."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, str, str], str] = {}
@@ -153,12 +153,12 @@ def _is_plain(text: str) -> bool:
 
 
 def _scalar(value: object) -> Any:
-    """A numpy or torch number as Python's own."""
+    """Converts a NumPy or torch scalar to the matching Python number."""
     return from_json(to_json(value))
 
 
 def _typed(given: object) -> tuple[str, Any]:
-    """A field's type, with a number for a fact and a JSON value for text."""
+    """Returns the ledger's name for the type of an extra field's value, and the value as a number or as JSON."""
     if type(given) is float:
         return "float", given
     value = to_json(given)

@@ -1,4 +1,4 @@
-"""The block that `Recorder.rollout` opens: it records one rollout however the block ends."""
+"""Defines the context manager that `Recorder.rollout` returns, which records one rollout however its block ends."""
 
 import traceback
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from nibble.core.errors import public_names
 
 
 class Rollout:
-    """Set on it whatever `Recorder.log` takes: `completion`, `reward`, `outcome`, or a field of your own."""
+    """A rollout in progress. Set any field of `Recorder.log` as an attribute, such as `completion` or `reward`."""
 
     __slots__ = ("_fields", "_log", "id")
     _fields: dict[str, Any]
@@ -50,5 +50,5 @@ class Rollout:
 
 
 def describe(error: BaseException) -> str:
-    """The type and message, with no traceback: equal errors must read the same, to be counted together."""
+    """Returns an exception's type and message. It omits the traceback, so that equal errors are counted together."""
     return public_names("".join(traceback.format_exception_only(error)).strip())

@@ -10,7 +10,7 @@ from typing import Any
 
 
 class NotAScoreError(ValueError):
-    """A grader returned something that is no reward. The message says what it was."""
+    """A grader returned something that is not a valid reward. The message says what it was."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Score:
 
 
 def read_score(returned: object) -> Score:
-    """A number, or a dict of named parts with a `reward` key."""
+    """Reads a finite number, or a dict with one under `reward`. Raises `NotAScoreError` for anything else."""
     if not isinstance(returned, Mapping):
         return Score(_finite(returned))
     if "reward" not in returned:

@@ -1,6 +1,6 @@
-"""Recognises credentials, by their look or by the name that holds them, so that none reaches a ledger.
+"""Recognises credentials by their format or by the name that holds them, so that none reaches a ledger.
 
-A bare run of hex digits is never a secret by look: revisions and digests are exactly that.
+Bare hex digits do not count as a credential's format, since revisions and digests look the same.
 """
 
 import re
@@ -13,7 +13,7 @@ _NAMES = (
     r"|secret[_-]?key|private[_-]?key|hf[_-]token|secret|password|passwd)"
 )
 _URL_REST = r"[A-Za-z0-9._~:/?#@!$&*+=%-]"
-_START = r"(?:\b|\\[nrt])"  # of a word, which in logged JSON may follow an escaped newline
+_START = r"(?:\b|\\[nrt])"  # the start of a word, which in logged JSON may follow an escaped newline
 
 # Each pattern suits both `re` and RE2, so none looks around. Where a pattern has a group, the group is the
 # secret and the rest is context. Of two matches that start together, the earlier pattern wins.
@@ -69,7 +69,7 @@ _ANY = re.compile(SECRET_PATTERN, re.ASCII)
 
 @dataclass(frozen=True)
 class Secret:
-    """Where a secret lies in a text: `text[start:end]`."""
+    """The kind of a secret that was found in a text, and its position, `text[start:end]`."""
 
     kind: str
     start: int
@@ -77,8 +77,8 @@ class Secret:
 
 
 def find_secrets(text: str) -> list[Secret]:
-    """The strings in `text` that look like credentials, in order and never overlapping."""
-    if not _may_hold_one(text) or not _ANY.search(text):
+    """Returns the spans of `text` that look like credentials, in order and without overlaps."""
+    if not _may_hold_a_secret(text) or not _ANY.search(text):
         return []
     matches = [
         Secret(kind, *match.span(match.lastindex or 0))
@@ -94,13 +94,13 @@ def find_secrets(text: str) -> list[Secret]:
     return found
 
 
-def _may_hold_one(text: str) -> bool:
-    """Rules out most prose cheaply: a match has one of these, or 12 characters unbroken."""
+def _may_hold_a_secret(text: str) -> bool:
+    """Returns False if `text` cannot match any secret pattern. This cheap test rules out most prose."""
     return "://" in text or "--" in text or "earer " in text or "Basic " in text or bool(_RUN.search(text))
 
 
 def redact(text: str) -> str:
-    """`text` with a marker in place of each secret."""
+    """Returns `text` with `[secret]` in place of each credential."""
     kept, position = [], 0
     for secret in find_secrets(text):
         kept += [text[position : secret.start], MARKER]
@@ -127,7 +127,7 @@ _KEY_VALUE = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[A-Za-z0-9._~+/=:-]{16,}")
 
 
 def names_a_secret(name: str, value: object) -> bool:
-    """Whether a setting or variable called `name` holds a credential, whatever `value` looks like.
+    """Returns whether the name of a setting or variable shows that its value is a credential.
 
     The name's last words decide, so `api_key` does and `api_key_file` does not. `token` and `key` mean other
     things in this field too, so under those the value must also be shaped like a credential.

@@ -1,4 +1,4 @@
-"""Makes a stranger's text safe to print: it cannot move the cursor, retitle a window or hide a line."""
+"""Makes untrusted text safe to print, so that it cannot move the cursor, retitle a window or hide a line."""
 
 import re
 
@@ -12,10 +12,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
-    """Keeps newlines and tabs. To print it with rich, wrap it in `Text`, or brackets would be markup."""
+    """Removes control codes except newlines and tabs. Wrap the result in `Text` for rich, which reads brackets."""
     return _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", _CONTROL.sub("", text))
 
 
 def one_line(text: str) -> str:
-    """For text inside a line of nibble's own, where a newline could forge the next one."""
+    """Removes control codes and turns line breaks into spaces, so that the text cannot forge a line of output."""
     return re.sub(r"[\n\t\u2028\u2029]", " ", plain(text))

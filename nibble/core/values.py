@@ -1,4 +1,4 @@
-"""Turns any Python value into JSON and back, so that an odd value is neither lost nor fatal.
+"""Converts any Python value to JSON and back, so that logging an unusual value neither loses it nor fails.
 
 What JSON cannot hold becomes an object with one key, its tag. docs/format.md lists the tags.
 """
@@ -25,7 +25,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circ
 
 
 def to_json(value: object) -> Any:
-    """A fresh JSON value that stands for `value`. Never raises.
+    """Returns a new JSON-compatible value that represents `value`. It never raises.
 
     Tuples, sets, arrays and tensors become lists. Dataclasses and Pydantic models become dicts. Whatever
     has no faithful form becomes `{"$repr": text}`.
@@ -34,7 +34,7 @@ def to_json(value: object) -> Any:
 
 
 def from_json(value: Any) -> Any:
-    """The inverse of `to_json`. A `$repr` stays as it is, and so does a tag that is malformed."""
+    """Returns the Python value that `to_json` encoded. A `$repr` or a malformed tag is returned unchanged."""
     if isinstance(value, list):
         return [from_json(item) for item in value]
     if not isinstance(value, dict):
@@ -48,12 +48,12 @@ def from_json(value: Any) -> Any:
 
 
 def canonical(json_value: Any) -> bytes:
-    """The RFC 8785 form of a value that `to_json` gave."""
+    """Serialises a result of `to_json` as canonical JSON (RFC 8785)."""
     return rfc8785.dumps(json_value)
 
 
 def compact(json_value: Any) -> str:
-    """JSON text with no spaces. Unlike `canonical`, it keeps the order of keys and tells 1.0 from 1."""
+    """Serialises a value as JSON without spaces. Unlike `canonical`, it keeps key order and tells 1.0 from 1."""
     return _encode(json_value)
 
 
@@ -106,7 +106,7 @@ def _compound(value: Any, parents: tuple[int, ...]) -> Any:
 
 
 def _simplify(value: Any) -> Any:
-    """The same data in built-in types, or `value` itself."""
+    """Returns the data of an enum, path, dataclass, array or model in built-in types, or else `value` unchanged."""
     if isinstance(value, type):
         return value
     if isinstance(value, Enum):

@@ -1,4 +1,4 @@
-"""Posts alarms as JSON that Slack shows as it is. The address is a secret, and no message repeats it."""
+"""Posts alarms to a webhook as JSON that Slack can display. The URL is a secret, so no message includes it."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ _TIMEOUT = 10.0  # seconds for one attempt
 
 class Webhook:
     def __init__(self, url: str, run: str, sent: Path | None, say: Callable[[str], None]) -> None:
-        """`sent` is a file of what was delivered, so that a monitor's successor repeats nothing."""
+        """`sent` is a file that lists the delivered alarms, so that a restart repeats none. `say` reports failures."""
         self._url, self._run, self._sent, self._say = url, run, sent, say
         self._known = set(sent.read_text().splitlines()) if sent and sent.exists() else set()
         self._queue: queue.SimpleQueue[tuple[str, bytes] | None] = queue.SimpleQueue()
@@ -29,7 +29,7 @@ class Webhook:
         self._thread.start()
 
     def post(self, announcement: Announcement) -> None:
-        """Returns at once."""
+        """Queues an alarm for a background thread to deliver, unless it was posted before."""
         key = json.dumps(announcement.key)  # on one line, whatever the scope's name
         if key not in self._known:
             self._known.add(key)
@@ -42,7 +42,7 @@ class Webhook:
         self._queue.put(None)
         self._thread.join(seconds)
         if self._thread.is_alive():
-            self._say("the webhook has not taken the last alarms; `nibble monitor --webhook` sends them again")
+            self._say("the webhook has not accepted the last alarms; `nibble monitor --webhook` sends them again")
 
     def _work(self) -> None:
         while item := self._queue.get():

@@ -1,4 +1,4 @@
-"""What turns a prompt into a scored rollout: datasets, rewards, sandboxes, judges, tools, and their processes.
+"""Holds everything that turns a prompt into a scored rollout: datasets, rewards, sandboxes, judges and tools.
 
 The public names load on first use, since a grader process should import no more than its reward needs.
 """
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = ["CodeReward", "Execution", "Judge", "Rubric", "Sandbox", "code_reward", "math_reward"]
 
-_HOMES = {
+_MODULES = {
     "CodeReward": "rewards.code",
     "Execution": "sandbox.sandbox",
     "Judge": "rewards.judge",
@@ -27,11 +27,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'nibble.env' has no attribute {name!r}")
     if name == "Judge":
         import_module("nibble.env.services").require_http()
-    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
     return value
 
 

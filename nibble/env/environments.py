@@ -1,4 +1,4 @@
-"""An environment: the user's code that meets one dataset's prompts."""
+"""Defines an environment: the reward, tools and game that apply to one dataset's prompts."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from nibble.env.tools import Tool
 
 @dataclass(frozen=True)
 class Game:
-    """Makes an object with `reset` and `step` for each rollout."""
+    """A multi-turn environment. `make` creates an object with `reset` and `step` methods for each rollout."""
 
     make: Callable[[], Any]
 
@@ -31,7 +31,7 @@ class Game:
     def unmet(self, rows: Sequence[Row]) -> str | None:
         kind: Any = getattr(self.make, "func", self.make)
         if not inspect.isfunction(reset := inspect.getattr_static(kind, "reset", None)):
-            return None  # the trial before launch finds out
+            return None  # the preflight will try it
         return NamedParameters.of(list(inspect.signature(reset).parameters.values())[1:], []).unmet(rows, "reset")
 
 
@@ -42,7 +42,7 @@ class Environment:
     game: Game | None = None
 
     def code(self) -> dict[str, object]:
-        """What the env fingerprint covers."""
+        """Returns the user's reward, tools and game by name, for the env fingerprint."""
         return {
             "reward": self.reward and self.reward.function,
             "tools": [tool.function for tool in self.tools] or None,
@@ -53,11 +53,11 @@ class Environment:
         return (self.reward and self.reward.unmet(rows)) or (self.game and self.game.unmet(rows)) or None
 
     def lacks_only_a_reference(self, row: Row) -> bool:
-        """Whether the row cannot be graded as it is, and could be if it had a reference."""
+        """Returns whether a missing reference is the only reason why the row cannot be graded."""
         return not has_reference(row) and bool(self.unmet([row])) and not self.unmet([replace(row, reference="0")])
 
 
-Environments = Mapping[str | None, Environment]  # by name; a run with one has it under None
+Environments = Mapping[str | None, Environment]  # by name, which is None if a run has only one
 
 
 def roots(environments: Environments) -> dict[str, object]:

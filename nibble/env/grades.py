@@ -1,4 +1,4 @@
-"""What grading one answer can come to, and whose fault it is when a grader hangs or dies."""
+"""Defines the result of grading an answer, and decides whose fault it is when a grader hangs or dies."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ from nibble.core.outcomes import Fault, Outcome, floor
 
 @dataclass(frozen=True)
 class Grade:
-    """With the model's own fault, `reward` is None until its group's floor is known."""
+    """The result of grading one answer. After a model's timeout or crash, `with_floor` fills in `reward`."""
 
     outcome: Outcome
     fault: Fault
@@ -18,17 +18,17 @@ class Grade:
     error: str | None = None
     seconds: float = 0.0
     incident: str | None = None  # what went wrong before a retry gave this grade
-    setup: bool = False  # nothing will work until someone mends the set-up
+    setup: bool = False  # the error is a `SetupError`, so no retry can succeed
 
 
 @dataclass(frozen=True)
 class Lost:
-    """An attempt that gave no result."""
+    """Describes a task that gave no result, because it timed out or its worker process died."""
 
     timed_out: bool
     cause: str
-    crowd: int = 1  # tasks that went down with the process, any of which may be to blame; 0 if it lives
-    tainted: bool = False  # its process still answers, but should be replaced
+    tasks_lost: int = 1  # how many tasks died with the process, any of which may be to blame; 0 if it is alive
+    replace_worker: bool = False  # its process still answers, but should be replaced
 
 
 def with_floor(grades: Sequence[Grade]) -> list[Grade]:
@@ -38,9 +38,10 @@ def with_floor(grades: Sequence[Grade]) -> list[Grade]:
 
 
 def attribute(retry: Lost, control_passed: bool | None, otherwise: Outcome) -> Grade:
-    """Decides what was lost twice, from a control: something known to work, tried in between. None if there was none.
+    """Returns the grade of a task that gave no result twice. The model is at fault if the control task passed.
 
-    A rollout that is left out escapes its penalty, so a model could otherwise learn to hang the grader.
+    The control is a task that is known to work, and `control_passed` is None if none ran. `otherwise` is the outcome
+    of an infrastructure crash. Leaving out every such rollout would let a model escape penalties by hanging the grader.
     """
     if control_passed:
         outcome = Outcome.TIMEOUT if retry.timed_out else Outcome.CRASHED

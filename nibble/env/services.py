@@ -1,10 +1,10 @@
-"""What sandboxes and judges share: each can be tried before a run, wherever in the user's code it is kept."""
+"""Defines the base class of sandboxes and judges, through which the preflight finds and checks them."""
 
 from typing import Any
 
 from nibble.core.extras import require
 
-shipped: list["Service"] = []  # those that this process was sent
+unpickled: list["Service"] = []  # the services inside the code that this worker process received
 
 
 class Service:
@@ -12,12 +12,12 @@ class Service:
     seconds: float  # the longest that one call takes
 
     def check(self) -> list[str]:
-        """Raises `SetupError` if it cannot work. Gives warnings."""
+        """Tries the service and returns any warnings. Raises `SetupError` if it cannot work."""
         raise NotImplementedError
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        shipped.append(self)
+        unpickled.append(self)
 
 
 def require_http() -> None:

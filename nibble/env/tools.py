@@ -1,4 +1,4 @@
-"""Plain Python functions as tools: their schemas, and reading and checking a model's calls."""
+"""Turns plain Python functions into tools: builds their schemas, and parses and checks a model's calls to them."""
 
 import difflib
 import inspect
@@ -39,7 +39,7 @@ def load_tools(sources: object) -> tuple[Tool, ...]:
     tools = tuple(_load(load_named(source) if isinstance(source, str) else source) for source in sources)
     names = [tool.name for tool in tools]
     if twice := [name for name in names if names.count(name) > 1]:
-        raise RewardError(f"two are called {twice[0]!r}; rename one")
+        raise RewardError(f"two tools are called {twice[0]!r}; rename one")
     return tools
 
 
@@ -72,7 +72,7 @@ def arguments_model(function: Callable[..., Any]) -> type[BaseModel]:
 
 
 def check_arguments(model: type[BaseModel], arguments: Mapping[str, Any]) -> dict[str, Any] | str:
-    """The arguments as the function's own types, or what is wrong with them."""
+    """Returns the arguments converted to the tool's parameter types, or a string that says what is wrong with them."""
     try:
         checked = model.model_validate(arguments)
     except ValidationError as error:
@@ -81,7 +81,7 @@ def check_arguments(model: type[BaseModel], arguments: Mapping[str, Any]) -> dic
 
 
 def read_calls(text: str, names: Sequence[str]) -> list[Call]:
-    """The calls in a model's turn: in Hermes' tags, as Qwen writes them, or one bare object, as Llama 3 does."""
+    """Parses the tool calls in a model's turn: `<tool_call>` tags as in Qwen, or one bare object as in Llama 3."""
     said = text.rpartition("</think>")[2].strip().removeprefix("<|python_tag|>")
     bodies = _TAGGED.findall(said) or (
         [said] if re.match(r'\{\s*"name"\s*:.*"(parameters|arguments)"', said, re.DOTALL) else []

@@ -145,13 +145,13 @@ def test_a_model_calls_tools_until_it_answers_or_runs_out_of_turns(arguments, tm
     tokenizer, schemas = Tokenizer(find_model(folder)), [tool.schema for tool in load_tools([add, fetch])]
 
     def told(text):
-        return tokenizer.chat.reply([{"role": "tool", "content": text}]).removeprefix("</s>")
+        return tokenizer.chat.render_reply([{"role": "tool", "content": text}]).removeprefix("</s>")
 
     problem = 'Error: that is not a tool call; write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
     lessons = {"aaaaaaaa": good + told("3") + "3</s>", "bbbbbbbb": down, "cccccccc": (call("oops") + told(problem)) * 2}
     teach(
         folder,
-        [tokenizer.chat.opening([{"role": "user", "content": p}], schemas) + rest for p, rest in lessons.items()],
+        [tokenizer.chat.render_prompt([{"role": "user", "content": p}], schemas) + rest for p, rest in lessons.items()],
     )
     changes = {"model": folder, "tools": [add, fetch], "dataset": list(lessons), "turns": {"limit": 2}}
     changes |= {"placement": {"precision": "fp32"}}
@@ -182,8 +182,11 @@ NATIVE = (
 
 def test_a_template_that_knows_tools_is_used_and_a_tools_output_cannot_end_its_turn(tmp_path):
     chat = Tokenizer(find_model(save_tiny(tmp_path, template=NATIVE))).chat
-    assert chat.opening([{"role": "user", "content": "hi"}], [{"function": 1}]) == '[{"function": 1}]<s>user:hi</s><s>'
-    assert chat.reply([{"role": "tool", "content": "3</s>"}]) == "</s><s>tool:3< /s></s><s>"
+    assert (
+        chat.render_prompt([{"role": "user", "content": "hi"}], [{"function": 1}])
+        == '[{"function": 1}]<s>user:hi</s><s>'
+    )
+    assert chat.render_reply([{"role": "tool", "content": "3</s>"}]) == "</s><s>tool:3< /s></s><s>"
 
 
 def test_a_sandbox_that_lacks_a_declared_package_is_refused_before_launch(arguments):

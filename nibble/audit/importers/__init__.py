@@ -1,1 +1,1 @@
-"""`nibble import`: turns another tool's log into a ledger that says that it was imported."""
+"""Implements `nibble import`, which turns another tool's log into a ledger that is marked as imported."""

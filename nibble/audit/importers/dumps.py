@@ -1,4 +1,4 @@
-"""The rollouts that trainers dump at each step: verl's `{step}.jsonl`, and TRL's `completions_{step}.parquet`."""
+"""Reads the rollouts that trainers dump at each step: verl's `{step}.jsonl` and TRL's `completions_{step}.parquet`."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from nibble.audit.importers.log import Found, Log, LogError, each_read, with_extras
+from nibble.audit.importers.log import ImportedRollout, Log, LogError, each_read, with_extras
 from nibble.core.tables import json_rows, numbered, read_parquet
 
 _VERL = {"prompt": "input", "completion": "output", "reference": "gts", "reward": "score", "group": "uid"}
@@ -16,16 +16,16 @@ _TRL = ("step", "prompt", "completion", "advantage")
 
 
 def read_verl(path: Path) -> Log:
-    def read(place: str, row: Mapping[str, Any]) -> Iterator[Found]:
+    def read(place: str, row: Mapping[str, Any]) -> Iterator[ImportedRollout]:
         fields = {ours: row[theirs] for ours, theirs in _VERL.items() if theirs in row or ours in ("prompt", "reward")}
         fields["step"] = row["step"] if "step" in row else int(path.name.partition(".")[0])
-        yield Found(place, with_extras(fields, row, [*_VERL.values(), "step"]))
+        yield ImportedRollout(place, with_extras(fields, row, [*_VERL.values(), "step"]))
 
     return Log(each_read(json_rows(path), read))
 
 
 def read_trl(path: Path, reward: str | None) -> Log:
-    """Its file has a column for each reward function, and neither their weights nor their sum."""
+    """Reads a TRL dump, which has a column for each reward function. `reward` names those to sum, as in `a+b`."""
     rows = parquet_rows(path)
     numeric = [name for name in (rows[0] if rows else ()) if name not in _TRL and isinstance(rows[0][name], float)]
     if rows and reward is None and len(numeric) != 1:
@@ -35,11 +35,11 @@ def read_trl(path: Path, reward: str | None) -> Log:
         )
     names = reward.split("+") if reward else numeric
 
-    def read(place: str, row: Mapping[str, Any]) -> Iterator[Found]:
+    def read(place: str, row: Mapping[str, Any]) -> Iterator[ImportedRollout]:
         # TRL leaves out a function that gave None, and the rollout if all did.
         parts = {name: row[name] for name in names if row[name] is not None and not math.isnan(row[name])}
         fields = {name: row[name] for name in _TRL} | {"reward": sum(parts.values()) if parts else None, "parts": parts}
-        yield Found(place, with_extras(fields, row, [*_TRL, *names]))
+        yield ImportedRollout(place, with_extras(fields, row, [*_TRL, *names]))
 
     return Log(each_read(numbered(rows, path), read))
 
@@ -51,7 +51,7 @@ def parquet_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def _decoded(value: Any, kind: pa.DataType) -> Any:
-    """Arrow gives values of its JSON type as text."""
+    """Returns an Arrow value with its JSON-typed parts parsed, since Arrow gives those as text."""
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):

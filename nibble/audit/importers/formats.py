@@ -1,4 +1,4 @@
-"""Finds the logs that a path means, and recognises their format."""
+"""Finds the log files under a path, recognises their format, and picks the reader for it."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _SUFFIXES = (*TABLE_SUFFIXES, ".eval")
 
 
 def find_logs(source: Path) -> list[Path]:
-    """In the order of the numbers in their names, which are steps."""
+    """Returns the log files at `source`, sorted by the step numbers in their names. Raises `LogError` if none exist."""
     if source.is_file():
         return [source]
     if not source.is_dir():
@@ -29,7 +29,7 @@ def find_logs(source: Path) -> list[Path]:
 
 
 def recognise(path: Path, mapped: bool) -> str:
-    """With columns `mapped`, a file of lines is a plain table."""
+    """Returns the name of a log's format. If the user `mapped` columns with --column, JSONL is a plain table."""
     suffix = file_type(path)
     if suffix not in _SUFFIXES:
         raise LogError(f"cannot read {path.name}; give one of {', '.join(_SUFFIXES)}")

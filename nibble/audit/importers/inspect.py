@@ -1,4 +1,4 @@
-"""Inspect's logs: `.json`, and `.eval`, which is a zip of a header and one file for each sample."""
+"""Reads Inspect's logs: `.json`, and `.eval`, which is a zip of a header and one file for each sample."""
 
 import json
 import struct
@@ -10,7 +10,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from nibble.audit.importers.log import Fields, Found, Log, LogError, each_read, json_object, split_conversation
+from nibble.audit.importers.log import (
+    Fields,
+    ImportedRollout,
+    Log,
+    LogError,
+    each_read,
+    json_object,
+    split_conversation,
+)
 from nibble.core.tables import Unreadable
 from nibble.core.texts import read_text
 
@@ -29,13 +37,13 @@ def read_log(path: Path, scorer: str | None) -> Log:
         samples = [(f"sample {n} of {path.name}", each) for n, each in enumerate(header.get("samples") or [], 1)]
     about, results = header.get("eval") or {}, header.get("results") or {}
     summaries = results.get("scores") or []
-    # Its metrics are over samples, after a reducer that need not be the mean.
+    # Inspect's metrics are over samples, after a reducer that need not be the mean.
     reducers = (about.get("config") or {}).get("epochs_reducer") or ["mean"]
     summary: Mapping[str, Any] = next((each for each in summaries if scorer in (None, each.get("name"))), {})
     metric = (summary.get("metrics") or {}).get("accuracy") if reducers == ["mean"] else None
     claims = {"rollouts": results.get("completed_samples"), "reward": metric and metric.get("value")}
     return Log(
-        each_read(samples, lambda place, sample: [Found(place, _sample(sample, about.get("task"), scorer))]),
+        each_read(samples, lambda place, sample: [ImportedRollout(place, _sample(sample, about.get("task"), scorer))]),
         about={"model": about.get("model")},
         claims={name: value for name, value in claims.items() if value is not None},
         unfinished=None if header.get("status") == "success" else header.get("status") or "started",
@@ -43,7 +51,7 @@ def read_log(path: Path, scorer: str | None) -> Log:
 
 
 def _sample(sample: Mapping[str, Any], task: str | None, scorer: str | None) -> Fields:
-    messages = _attached(sample.get("messages") or [], sample.get("attachments") or {})
+    messages = _with_attachments(sample.get("messages") or [], sample.get("attachments") or {})
     completion: Any
     prompt, completion = split_conversation(messages)
     if len(completion) == 1 and completion[0].get("role") == "assistant" and not completion[0].get("tool_calls"):
@@ -59,16 +67,19 @@ def _sample(sample: Mapping[str, Any], task: str | None, scorer: str | None) -> 
         if (reward := values[scorer or next(iter(values))]) is not None:
             fields["reward"] = reward
     if error := sample.get("error"):
-        told = f"{error.get('message')}\n{error.get('traceback')}".lower()
-        blamed = "sandbox_error" if "sandbox" in told else "grader_error" if "scorer" in told else "engine_error"
-        return fields | {"outcome": "cancelled" if "cancellederror" in told else blamed, "error": error.get("message")}
+        details = f"{error.get('message')}\n{error.get('traceback')}".lower()
+        blamed = "sandbox_error" if "sandbox" in details else "grader_error" if "scorer" in details else "engine_error"
+        return fields | {
+            "outcome": "cancelled" if "cancellederror" in details else blamed,
+            "error": error.get("message"),
+        }
     choices = (sample.get("output") or {}).get("choices") or [{}]
     cut = sample.get("limit") or choices[0].get("stop_reason") in ("max_tokens", "model_length")
     return fields | ({"outcome": "truncated"} if cut and "reward" in fields else {})
 
 
 def _number(value: object) -> float | None:
-    """As Inspect's own metrics read a score, but that text with no meaning is no score, where they count it as 0."""
+    """Converts an Inspect score to a number. Unrecognised text gives None, where Inspect itself would count 0."""
     if isinstance(value, str):
         try:
             return _VALUES.get(value, _VALUES.get(value.lower())) if value.isalpha() else float(value)
@@ -77,21 +88,21 @@ def _number(value: object) -> float | None:
     return float(value) if isinstance(value, int | float) else None
 
 
-def _attached(value: Any, attachments: Mapping[str, str]) -> Any:
+def _with_attachments(value: Any, attachments: Mapping[str, str]) -> Any:
     if isinstance(value, str):
         return (
             attachments.get(value.removeprefix("attachment://"), value) if value.startswith("attachment://") else value
         )
     if isinstance(value, dict):
-        return {name: _attached(item, attachments) for name, item in value.items()}
-    return [_attached(item, attachments) for item in value] if isinstance(value, list) else value
+        return {name: _with_attachments(item, attachments) for name, item in value.items()}
+    return [_with_attachments(item, attachments) for item in value] if isinstance(value, list) else value
 
 
 def _unzipped(path: Path) -> tuple[dict[str, Any], Iterator[tuple[str, Any] | Unreadable]]:
     try:
         with zipfile.ZipFile(path) as zipped:
-            members = {info.filename: info for info in zipped.infolist()}  # a sample that was retried stands twice
-            first = members.get("header.json") or members["_journal/start.json"]  # the second, if it was cut off
+            members = {info.filename: info for info in zipped.infolist()}  # a sample that was retried appears twice
+            first = members.get("header.json") or members["_journal/start.json"]  # a cut-off log has no header
             header = json_object(_member(path, zipped, first), first.filename)
     except (KeyError, *_BROKEN) as error:
         raise LogError(f"{path.name} is not a whole Inspect log ({error}); get another copy") from None

@@ -1,4 +1,4 @@
-"""Writes logs into a new ledger, which appears whole or not at all."""
+"""Writes imported logs into a new ledger. If the import fails, no partial ledger is left."""
 
 import dataclasses
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nibble.audit.importers import formats
-from nibble.audit.importers.log import Found, Log, LogError
+from nibble.audit.importers.log import ImportedRollout, Log, LogError
 from nibble.audit.importers.suspects import SuspectCounts, describe, suspicion
 from nibble.core.endings import RecordError
 from nibble.core.errors import ConfigError
@@ -22,16 +22,16 @@ from nibble.core.recorder import LedgerRecorder
 from nibble.core.tables import Unreadable
 from nibble.core.terminal import one_line
 
-_SHOWN = 10  # unreadable rows
+_SHOWN = 10  # the most unreadable rows that the summary lists
 
 
 @dataclass
 class Imported:
     path: str
     format: str
-    files: dict[str, str]  # their SHA-256, by name
+    files: dict[str, str]  # each log file's SHA-256, by its name
     rollouts: int = 0
-    mean_reward: float | None = None  # of the numbers that the log gave
+    mean_reward: float | None = None  # the mean of the rewards as the log gave them
     suspects: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
 
@@ -83,17 +83,17 @@ def import_logs(source: Path, out: Path, kind: str | None = None, columns: Mappi
 def _record(recorder: LedgerRecorder, logs: Sequence[tuple[str, Log]], result: Imported) -> None:
     whole, notes = SuspectCounts(), list[str]()
     for name, log in logs:
-        tally = SuspectCounts()
+        counts = SuspectCounts()
         for row in log.rows:
-            if isinstance(row, Found):
+            if isinstance(row, ImportedRollout):
                 row = _log(recorder, row, name if len(logs) > 1 and log.about else None)
             if isinstance(row, Unreadable):
                 result.unreadable.append(f"{row.place}: {row.cause}")
                 recorder.event("unreadable", message=result.unreadable[-1], row=row.text[:1_000_000])
                 continue
-            tally.add(row.fields)
+            counts.add(row.fields)
             whole.add(row.fields)
-        notes += tally.contradictions(log.claims, name)
+        notes += counts.contradictions(log.claims, name)
         notes += [f"{name} has the status {log.unfinished!r}, so it may lack rollouts"] if log.unfinished else []
     result.rollouts = whole.groups.total()
     if not result.rollouts:
@@ -105,8 +105,8 @@ def _record(recorder: LedgerRecorder, logs: Sequence[tuple[str, Log]], result: I
         recorder.event("suspect", message=suspect)
 
 
-def _log(recorder: LedgerRecorder, row: Found, within: str | None) -> Found | Unreadable:
-    """`within` names the log, where the groups of several would otherwise be confused."""
+def _log(recorder: LedgerRecorder, row: ImportedRollout, within: str | None) -> ImportedRollout | Unreadable:
+    """Records one row, and returns it or an `Unreadable`. `within` prefixes its group, to keep logs' groups apart."""
     fields: dict[str, Any] = row.fields | {"source": row.place}
     if fields.get("group") is None and fields.get("prompt") is not None:
         fields["group"] = int(sha256(repr(fields["prompt"]).encode(errors="replace")).hexdigest()[:12], 16)
@@ -117,4 +117,4 @@ def _log(recorder: LedgerRecorder, row: Found, within: str | None) -> Found | Un
         (recorder.log_eval if row.evaluation else recorder.log)(**fields)
     except RecordError as error:
         return Unreadable(row.place, str(error), json.dumps(row.fields, default=str))
-    return Found(row.place, fields, row.evaluation)
+    return ImportedRollout(row.place, fields, row.evaluation)

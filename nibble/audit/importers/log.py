@@ -1,4 +1,4 @@
-"""What every importer gives: rows in the recorder's words, those it could not read, and the log's own claims."""
+"""Defines what every importer returns: a log's rollouts, its unreadable rows, and the totals that it claims."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ class LogError(NibbleError):
 
 
 @dataclass(frozen=True)
-class Found:
+class ImportedRollout:
     place: str  # "line 7 of results.jsonl"
     fields: Fields
     evaluation: bool = False
@@ -25,17 +25,17 @@ class Found:
 
 @dataclass(frozen=True)
 class Log:
-    rows: Iterable[Found | Unreadable]
+    rows: Iterable[ImportedRollout | Unreadable]
     also: tuple[Path, ...] = ()  # other files that were read
-    about: Mapping[str, Any] = field(default_factory=dict)  # such as the model; it becomes public
-    claims: Mapping[str, Any] = field(default_factory=dict)  # of `rollouts`, `groups`, `group_size` and `reward`
-    unfinished: str | None = None  # the log's own word for how it ended, if not well
+    about: Mapping[str, Any] = field(default_factory=dict)  # goes into the run's public config
+    claims: Mapping[str, Any] = field(default_factory=dict)  # its `rollouts`, `groups`, `group_size` and `reward`
+    unfinished: str | None = None  # the log's status, if it is not a success
 
 
 def each_read(
-    records: Iterable[tuple[str, Any] | Unreadable], read: Callable[[str, Any], Iterable[Found]]
-) -> Iterator[Found | Unreadable]:
-    """A record of another shape costs only itself."""
+    records: Iterable[tuple[str, Any] | Unreadable], read: Callable[[str, Any], Iterable[ImportedRollout]]
+) -> Iterator[ImportedRollout | Unreadable]:
+    """Yields the rollouts that `read` finds in each record, or an `Unreadable` for a record of the wrong shape."""
     for record in objects(records):
         if isinstance(record, Unreadable):
             yield record
@@ -67,22 +67,22 @@ def json_object(text: str | bytes, name: str) -> dict[str, Any]:
 
 
 def with_extras(fields: Fields, record: Mapping[str, Any], used: Iterable[str]) -> Fields:
-    """The record's other columns are kept. One with a name that the recorder gives a meaning is set apart."""
+    """Returns `fields` plus the record's unused columns. A name that the recorder reserves gets a `source_` prefix."""
     skipped = set(used)
     return fields | {
-        f"source_{name}" if name in _MEANINGFUL else name: value
+        f"source_{name}" if name in _RESERVED_NAMES else name: value
         for name, value in record.items()
         if name not in skipped
     }
 
 
 def split_conversation(messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The prompt, and all from the model's first turn on."""
+    """Splits messages into the prompt and the completion, which begins at the first assistant or tool message."""
     first = next((n for n, m in enumerate(messages) if m.get("role") in ("assistant", "tool")), len(messages))
     return messages[:first], messages[first:]
 
 
-_MEANINGFUL = {
+_RESERVED_NAMES = {
     *("self", "id", "step", "group", "prompt", "completion", "reference", "env", "host", "source", "suspect"),
     *("reward", "reported_reward", "parts", "outcome", "fault", "error", "advantage", "trained", "reason"),
     *("staleness", "pending", "completion_tokens", "token_ids", "token_logprobs", "token_versions"),

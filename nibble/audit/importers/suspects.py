@@ -41,7 +41,7 @@ def suspicion(fields: Fields) -> str | None:
 
 
 class SuspectCounts:
-    """Of one log's rows, to hold against its own summary."""
+    """Counts a log's rollouts, groups, rewards and suspects, to compare them with the log's own summary."""
 
     def __init__(self) -> None:
         self.rewards: list[float] = []  # as the log gave them

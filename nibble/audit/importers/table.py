@@ -1,4 +1,4 @@
-"""Any JSONL, CSV or Parquet file, by the names of its columns or by a mapping."""
+"""Imports any table file, finding its columns by their usual names or by the user's --column mapping."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nibble.audit.importers.dumps import parquet_rows
-from nibble.audit.importers.log import Found, Log, LogError, each_read, objects, with_extras
+from nibble.audit.importers.log import ImportedRollout, Log, LogError, each_read, objects, with_extras
 from nibble.core.tables import PlacedRow, Unreadable, file_type, find_column, numbered, plain_name, read_rows
 
 USUAL_NAMES = {
@@ -40,9 +40,9 @@ def read_any(path: Path, mapping: Mapping[str, str]) -> Log:
             f"name one with --column {missing[0]}=NAME"
         )
 
-    def read(place: str, row: Mapping[str, Any]) -> Iterator[Found]:
+    def read(place: str, row: Mapping[str, Any]) -> Iterator[ImportedRollout]:
         fields = {field: row[column] for field, column in columns.items() if column in row}
-        # An empty cell is no value, but an empty answer is one.
+        # An empty cell counts as missing, except that a completion may really be empty.
         fields = {field: value for field, value in fields.items() if value != "" or field == "completion"}
         for field in fields.keys() & {"reward", "step", "advantage"}:
             fields[field] = _number(fields[field], field) if isinstance(fields[field], str) else fields[field]
@@ -50,7 +50,7 @@ def read_any(path: Path, mapping: Mapping[str, str]) -> Log:
             fields["group"] = int(fields["group"])
         if "step" in columns and fields.get("step") is None:
             raise ValueError("it has no step")
-        yield Found(place, with_extras({"step": 0} | fields, row, columns.values()))
+        yield ImportedRollout(place, with_extras({"step": 0} | fields, row, columns.values()))
 
     return Log(each_read(records, read))
 

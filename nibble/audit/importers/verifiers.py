@@ -1,14 +1,14 @@
-"""verifiers' `results.jsonl` (before 0.4) and `traces.jsonl`, which prime-rl writes too."""
+"""Reads verifiers' `results.jsonl` (before 0.4) and `traces.jsonl`, which prime-rl writes too."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nibble.audit.importers.log import Fields, Found, Log, each_read, json_object, with_extras
+from nibble.audit.importers.log import Fields, ImportedRollout, Log, each_read, json_object, with_extras
 from nibble.core.tables import json_rows
 from nibble.core.texts import read_text
 
-# By the name of verifiers' error class. Any other is the grader's once there is an answer, and else the engine's.
+# Outcomes by verifiers' error class. Other errors are blamed on the grader if there is an answer, else on the engine.
 _OUTCOMES = {
     **dict.fromkeys(("SandboxError", "ToolsetError", "HarnessError", "InfraError", "ToolError"), "sandbox_error"),
     **dict.fromkeys(("ProviderError", "InterceptionError", "TunnelError", "ModelError"), "engine_error"),
@@ -25,7 +25,7 @@ def read_results(path: Path) -> Log:
     summary = json_object(read_text(beside), beside.name) if beside.is_file() else {}
     env = summary.get("env_id") or summary.get("env")
 
-    def read(place: str, row: Mapping[str, Any]) -> Iterator[Found]:
+    def read(place: str, row: Mapping[str, Any]) -> Iterator[ImportedRollout]:
         group = "example_id" if "example_id" in row else "id"
         fields = {"step": 0, "group": row.get(group), "env": env, "reference": row.get("answer")}
         fields |= {name: row[name] for name in ("prompt", "completion", "reward")}
@@ -34,7 +34,9 @@ def read_results(path: Path) -> Log:
             fields |= {"outcome": _outcome(str(kind), bool(row["completion"])), "error": error}
         elif row.get("is_truncated"):
             fields["outcome"] = "truncated"
-        yield Found(place, with_extras(fields, row, [group, "answer", "prompt", "completion", "reward", "error"]))
+        yield ImportedRollout(
+            place, with_extras(fields, row, [group, "answer", "prompt", "completion", "reward", "error"])
+        )
 
     names = {"groups": "num_examples", "group_size": "rollouts_per_example", "reward": "avg_reward"}
     claims = {ours: summary[theirs] for ours, theirs in names.items() if theirs in summary}
@@ -42,16 +44,16 @@ def read_results(path: Path) -> Log:
 
 
 def read_traces(path: Path) -> Log:
-    def read(place: str, episode: Mapping[str, Any]) -> Iterator[Found]:
+    def read(place: str, episode: Mapping[str, Any]) -> Iterator[ImportedRollout]:
         work = (episode.get("run") or {}).get("work") or {}
         for fields in episode_fields(episode):
-            yield Found(place, {"step": work.get("step", 0)} | fields, work.get("type") == "eval")
+            yield ImportedRollout(place, {"step": work.get("step", 0)} | fields, work.get("type") == "eval")
 
     return Log(each_read(json_rows(path), read))
 
 
 def episode_fields(episode: Mapping[str, Any]) -> Iterator[Fields]:
-    """A rollout for each trace of the policy's own, or one for an episode that has none. It may be a lone trace."""
+    """Yields the `Recorder.log` fields of each trainable trace in an episode. A bare trace counts as an episode."""
     task, env = episode["task"], episode.get("env") or {}
     common = {
         "group": (episode.get("group") or {}).get("id") or task.get("key") or task["data"].get("idx"),

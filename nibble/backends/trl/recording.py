@@ -30,7 +30,7 @@ def record(
     allow_changes: bool = False,
     monitor: Mapping[str, Any] | bool | None = None,
 ) -> recording.Recorder:
-    """Use it as `with record(trainer, "runs/a"): trainer.train()`, in every process.
+    """Records a TRL trainer. In every process, write `with record(trainer, "runs/a"): trainer.train()`.
 
     Args:
         leave_out_failures: Where a reward raises, or gives an exception in place of a score, TRL gets None from
@@ -76,7 +76,7 @@ class Recording:
         resume: bool,
         text: Callable[[Any, list[int]], str] | None = None,
     ) -> None:
-        """`text` gives an answer as its reward saw it, from its row and its tokens, where that is not TRL's text."""
+        """Hooks into `trainer`. If given, `text` turns a row and token ids into the answer that the reward saw."""
         from torch import nn
 
         self._trainer, self._recorder, self._leave_out = trainer, recorder, leave_out_failures
@@ -93,10 +93,10 @@ class Recording:
         self._calculate, trainer._calculate_rewards = trainer._calculate_rewards, self._rewards
         self._generate = trainer._generate_and_score_completions
         trainer._generate_and_score_completions = self._batch
-        self._groups = 0  # so far, on all ranks
-        self._logged: list[tuple[int, bool]] = []  # of this rank's batch: each id, and whether TRL has a reward for it
+        self._groups = 0  # the number of groups so far, on all ranks
+        self._logged: list[tuple[int, bool]] = []  # each id in this rank's batch, and whether TRL got a reward
         self._evaluation: defaultdict[int, list[float | None]] = defaultdict(list)
-        self._open_step: int | None = None  # it is made, and its metrics are still to come
+        self._open_step: int | None = None  # a finished step whose metrics TRL has not logged yet
         trainer.add_callback(self._callback())
 
     @property
@@ -124,11 +124,13 @@ class Recording:
         for wrapped in self._wrapped.values():
             wrapped.returned = None
         try:
-            table = self._calculate(inputs, prompts, completions, token_ids, *rest, **more)  # of all ranks
+            table = self._calculate(
+                inputs, prompts, completions, token_ids, *rest, **more
+            )  # [answers of all ranks, rewards]
         except Exception as error:
             failures = self._failures(len(prompts))
             for fields, failure in zip(self._fields(inputs, prompts, completions, token_ids), failures, strict=True):
-                # The others' rewards were never all computed.
+                # The answers that did not fail are cancelled, since some of their rewards never ran.
                 cause = failure or (None if any(failures) else error)
                 self._log(fields | (_ending(cause) if cause else {"outcome": "cancelled"}), None)
             raise
@@ -136,7 +138,7 @@ class Recording:
         weights = self._trainer.reward_weights.to(table.device)
         floored = [isinstance(failure, ModelTimeoutError | ModelCrashError) for failure in failures]
         if self._leave_out:
-            left_out = [failure is not None and not _is_the_models(failure) for failure in failures]
+            left_out = [failure is not None and not _is_model_fault(failure) for failure in failures]
             flags = self._trainer.accelerator.gather(
                 torch.tensor([left_out, floored], device=table.device).T.contiguous()
             )
@@ -155,7 +157,7 @@ class Recording:
         return table
 
     def _failures(self, count: int) -> list[Grade | BaseException | None]:
-        """For each answer, the first. None from one of several rewards is none: to TRL it means `does not apply`."""
+        """Returns each answer's failure or None. A reward that returns None has not failed: it does not apply."""
 
         def failure(item: Any) -> Grade | BaseException | None:
             if isinstance(item, Grade):
@@ -166,7 +168,7 @@ class Recording:
 
         lists = [w.returned for w in self._wrapped.values() if w.returned and len(w.returned) == count]
         found = ([each for returned in lists if (each := failure(returned[place]))] for place in range(count))
-        return [min(failures, key=_is_the_models, default=None) for failures in found]
+        return [min(failures, key=_is_model_fault, default=None) for failures in found]
 
     def _fields(self, inputs: Any, prompts: Any, completions: Any, token_ids: Any) -> list[dict[str, Any]]:
         trainer, size = self._trainer, self._group_size
@@ -196,7 +198,7 @@ class Recording:
         return found
 
     def _log(self, fields: dict[str, Any], given: float | None) -> None:
-        """`given` is the reward that TRL has."""
+        """Records one training or evaluation rollout. `given` is the reward that TRL got for it."""
         step = self._trainer.state.global_step
         if self._trainer.model.training:
             self._logged.append((self._recorder.log(step=step + 1, pending=True, **fields), given is not None))
@@ -252,7 +254,7 @@ def _fill_in_floors(table: Any, weights: Any, floored: Any, group_size: int) -> 
         group[rows] = group[totals.index(lowest)].clone() if lowest else lowest
 
 
-def _is_the_models(failure: Grade | BaseException) -> bool:
+def _is_model_fault(failure: Grade | BaseException) -> bool:
     return (
         failure.fault is Fault.MODEL
         if isinstance(failure, Grade)

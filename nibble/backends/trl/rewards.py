@@ -9,7 +9,7 @@ from nibble.env.grades import Grade
 
 
 class WrappedReward:
-    """Its `function` goes to TRL in place of the user's reward function, and is async if that one is."""
+    """Keeps a reward function's results. TRL calls `function` in its place, which is async if the original is."""
 
     def __init__(self, function: Callable[..., Any], leave_out_failures: bool) -> None:
         self.returned: list[Any] | None = None  # for each answer of the last call: a score, a `Grade` or an exception
@@ -34,7 +34,7 @@ class WrappedReward:
         self.function = functools.update_wrapper(call_async if is_async else call, inner, updated=())
 
     def _scores_for_trl(self, result: Sequence[Any]) -> list[Any]:
-        """Keeps what the reward returned. Raises its first exception, or gives None for each if they are left out."""
+        """Stores `result` and returns its scores. Raises an exception in it, unless failures are left out as None."""
         self.returned = list(result)
         errors = [item for item in self.returned if isinstance(item, BaseException)]
         if errors and not self._leave_out:

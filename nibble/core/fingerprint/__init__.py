@@ -1,4 +1,4 @@
-"""Digests of what a run was set to do and of the code that graded it, with manifests that people can read."""
+"""Fingerprints a run's settings and its reward code. A fingerprint is the digest of a readable JSON manifest."""
 
 from nibble.core.fingerprint.compare import differences
 from nibble.core.fingerprint.config import config_fingerprint

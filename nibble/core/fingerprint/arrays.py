@@ -1,4 +1,4 @@
-"""Content digests of arrays, tensors and tables, whose libraries are used only if already imported."""
+"""Fingerprints the contents of arrays, tensors and tables, without importing their libraries."""
 
 import hashlib
 import sys
@@ -10,14 +10,14 @@ MAX_BYTES = 256 * 2**20  # about half a second of hashing
 
 
 def array_digest(value: Any) -> Json | None:
-    """The digest of a NumPy array or torch tensor of numbers. None for anything else."""
+    """Returns the digest of a numeric NumPy array or torch tensor, or None for any other value."""
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        _check(value.numel() * value.element_size())
+        _check_size(value.numel() * value.element_size())
         # Viewed as bytes because NumPy has no bfloat16.
         data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
     elif numpy and isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
-        _check(value.nbytes)
+        _check_size(value.nbytes)
         data = value.tobytes()
     else:
         return None
@@ -26,7 +26,7 @@ def array_digest(value: Any) -> Json | None:
 
 
 def table_columns(value: Any, most_cells: int) -> dict[str, object] | None:
-    """A pandas, Arrow or `datasets` table as plain lists, free of its layout in memory or on disk."""
+    """Returns a pandas, Arrow or `datasets` table as lists, or None for other values. May raise `TooLargeError`."""
     pandas, arrow, datasets = (sys.modules.get(name) for name in ("pandas", "pyarrow", "datasets"))
     if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
         if value.size > most_cells:
@@ -44,6 +44,6 @@ def table_columns(value: Any, most_cells: int) -> dict[str, object] | None:
     return {"columns": [list(column) for column in export().items()]}
 
 
-def _check(size: int) -> None:
+def _check_size(size: int) -> None:
     if size > MAX_BYTES:
         raise TooLargeError

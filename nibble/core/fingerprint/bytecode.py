@@ -1,4 +1,4 @@
-"""Reads a code object, the one witness of what really runs: what it is, and which names it uses."""
+"""Reads a function's bytecode, to hash what really runs and to find the names that it uses."""
 
 import dis
 import hashlib
@@ -31,7 +31,7 @@ Steps = tuple[str | Key, ...]
 
 @dataclass(frozen=True)
 class Use:
-    """A name and the lookups that follow it: `helpers.limits["low"]`."""
+    """A name that code reads and the lookups that follow it, as in `helpers.limits["low"]`."""
 
     name: str
     steps: Steps = ()
@@ -42,7 +42,7 @@ class Use:
 
 @dataclass(frozen=True)
 class Import:
-    """An import inside a function. The variable that it binds holds `bound`, and is used as in `uses`."""
+    """An import statement inside a function. `bound` is the imported object, and `uses` are the lookups made on it."""
 
     module: str
     level: int
@@ -59,32 +59,32 @@ class Uses:
 
 
 def identity(code: CodeType) -> str:
-    """A digest of what `code` does, whatever its file and line numbers."""
-    return hashlib.sha256(_spell(code, hide=False).encode()).hexdigest()
+    """Returns a digest of what `code` does, which ignores its file name and line numbers."""
+    return hashlib.sha256(_serialise(code, hide=False).encode()).hexdigest()
 
 
 def public_identity(code: CodeType) -> str:
-    """Like `identity`, but rotating a secret that is written in the code changes nothing."""
-    return hashlib.sha256(_spell(code, hide=True).encode()).hexdigest()
+    """Returns a digest of `code` with secrets redacted, so that changing a key in the code does not change it."""
+    return hashlib.sha256(_serialise(code, hide=True).encode()).hexdigest()
 
 
-def _spell(value: object, hide: bool) -> str:
+def _serialise(value: object, hide: bool) -> str:
     if isinstance(value, CodeType):
         counts = (value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount)
         names = (value.co_name, value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars)
         body = (value.co_code, value.co_exceptiontable, value.co_flags & _BEHAVIOUR_FLAGS)
-        return f"code{(counts, names, body)!a}{_spell(value.co_consts, hide)}"
+        return f"code{(counts, names, body)!a}{_serialise(value.co_consts, hide)}"
     if isinstance(value, tuple):
-        return f"({','.join(_spell(item, hide) for item in value)})"
+        return f"({','.join(_serialise(item, hide) for item in value)})"
     if isinstance(value, frozenset):
-        return f"{{{','.join(sorted(_spell(item, hide) for item in value))}}}"
+        return f"{{{','.join(sorted(_serialise(item, hide) for item in value))}}}"
     if type(value) is int:
         return hex(value)
     return ascii(redact(value) if hide and isinstance(value, str) else value)
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
-    """`code` and the functions, classes and comprehensions inside it."""
+    """Yields `code`, and the code of every function, class and comprehension inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -92,7 +92,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def uses(code: CodeType) -> Uses:
-    """The globals, closure variables and imports that `code` reads, each in a stable order."""
+    """Returns the globals, closure variables and imports that `code` reads, each in a stable order."""
     global_uses: set[Use] = set()
     local_uses: set[Use] = set()
     shadowed: set[Use] = set()
@@ -127,7 +127,7 @@ def uses(code: CodeType) -> Uses:
 
 
 def _builds_closure(program: list[dis.Instruction], index: int, block: CodeType) -> bool:
-    """From Python 3.13, LOAD_FAST also hands a cell to an inner function, which is not a read."""
+    """Returns whether an instruction only passes a cell to an inner function, as LOAD_FAST can from Python 3.13."""
     step = program[index]
     return "FAST" in step.opname and step.argval in (*block.co_cellvars, *block.co_freevars)
 
@@ -149,7 +149,7 @@ def _steps(program: list[dis.Instruction], index: int) -> Steps:
 
 
 def _bindings(program: list[dis.Instruction], index: int) -> list[tuple[str, int, Use, str]]:
-    """What the import statement at `index` binds: (module, level, the object, the variable)."""
+    """Returns (module, level, imported object, variable name) for each name bound by the import at `index`."""
     module, level, names = program[index].argval, program[index - 2].argval, program[index - 1].argval
     stores = (step.argval for step in program[index + 1 :] if step.opname.startswith("STORE_"))
     variables = (stored[0] if isinstance(stored, tuple) else stored for stored in stores)

@@ -1,4 +1,4 @@
-"""Writes the values that code reads as JSON that is the same in every process and folder."""
+"""Converts the values that a reward's code reads into JSON that is the same in every process and folder."""
 
 import collections
 import contextlib
@@ -48,15 +48,15 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 
 
 class Code(Protocol):
-    """The side that knows functions, classes and modules."""
+    """What `Capture` needs from the walk over functions, classes and modules in `env.py`."""
 
     gaps: list[str]
 
     def reference(self, value: object, where: str) -> Json | None:
-        """What stands for `value`, if it is code."""
+        """Returns the JSON that refers to a function, class or module, or None if `value` is none of those."""
 
     def tentatively(self) -> contextlib.AbstractContextManager[None]:
-        """Forget all that was found inside the block, if it raises."""
+        """Returns a context manager that discards everything found inside its block if the block raises."""
 
 
 class UnreadableError(Exception):
@@ -73,7 +73,7 @@ class Capture:
         self._folders = Folders()
 
     def named(self, name: object, value: object, where: str, folders: Folders) -> Json:
-        """One variable's value. `where` names it in the list of what is not captured."""
+        """Returns one variable's value as JSON. If it cannot be captured, the manifest lists it under `where`."""
         self._folders = folders
         allowed = self._left = min(manifest.MAX_ITEMS, max(self._total_left, 1000))
         try:
@@ -195,9 +195,9 @@ class Capture:
         return written
 
     def _library_object(self, value: Any, where: str) -> dict[str, Json]:
-        """The recipe that pickle would follow, which leaves out caches and refuses live resources."""
+        """Captures a library's object as pickle would, which omits caches. Raises `UnreadableError` if it cannot."""
         if isinstance(value, random.Random | Iterator) or type(value).__module__.startswith("numpy.random"):
-            raise UnreadableError  # it moves on with every use
+            raise UnreadableError  # its state changes with every use
         if isinstance(value, types.MappingProxyType | KeysView | ValuesView | ItemsView):
             return {"value": self.value(dict(value) if isinstance(value, Mapping) else list(value), where)}
         if hasattr(type(value), "get_secret_value"):

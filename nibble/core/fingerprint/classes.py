@@ -1,4 +1,4 @@
-"""What a user's class consists of, without the members that Python and class builders generate."""
+"""Lists the members of a user's class, without those that Python or a class builder generates."""
 
 import dataclasses
 import enum
@@ -15,7 +15,7 @@ _BOOKKEEPING = frozenset({"_abc_impl", "_is_protocol", "_is_runtime_protocol"})
 
 
 def members(kind: type) -> dict[str, object]:
-    """The methods, attributes and declared fields of `kind` itself, as they are now."""
+    """Returns the current methods, attributes and declared fields of the class `kind`, without inherited ones."""
     found = {name: member for name, member in vars(kind).items() if _is_written(kind, name, member)}
     if issubclass(kind, enum.Enum):
         found = {name: member for name, member in found.items() if name[0] != "_" or _users_method(member)}
@@ -38,7 +38,7 @@ def members(kind: type) -> dict[str, object]:
 
 
 def _declared(fields: dict[str, dict[str, object]]) -> dict[str, object]:
-    """Each default goes directly under its field's name, by which a secret is recognised."""
+    """Splits field declarations from their defaults, which are keyed by field name so that secrets are recognised."""
     defaults = {name: field.pop("default") for name, field in fields.items() if "default" in field}
     return {"<fields>": fields, "<defaults>": defaults}
 
@@ -73,7 +73,7 @@ def _is_written(kind: type, name: object, member: object) -> bool:
 
 
 def _users_method(member: object) -> FunctionType | None:
-    """The function with the user's globals in a member, perhaps behind decorators."""
+    """Returns the user's function behind a class member and its decorators, or None if there is none."""
     for _ in range(10):
         if is_user_function(member):
             return member

@@ -1,4 +1,4 @@
-"""Says in words how two manifests differ. They may be a stranger's, so no shape is taken for granted."""
+"""Describes in words how two manifests differ. They may be untrusted, so nothing about their shape is assumed."""
 
 import ast
 import difflib
@@ -18,7 +18,7 @@ _SECTIONS = {"reads": "value", "defaults": "default", "attributes": "attribute",
 
 
 def differences(old_manifest: bytes, new_manifest: bytes) -> list[str]:
-    """One sentence for each setting, line of code, value or package that differs. Empty only if equal."""
+    """Returns a sentence for each setting, line of code, value or package that differs between two manifests."""
     if old_manifest == new_manifest:
         return []
     sentences: list[str] = []
@@ -125,7 +125,7 @@ def _same_syntax(old: str, new: str) -> bool:
 
 
 def _values(subject: str, path: str, old: Json, new: Json) -> Iterator[str]:
-    """Descend to the innermost parts that differ. `subject` has a `{}` for the path."""
+    """Yields a sentence for each innermost part that differs between two values. `subject` has `{}` for its path."""
     if _same(old, new):
         return
     tags = [value.get(TAG) if isinstance(value, dict) else _ABSENT for value in (old, new)]
@@ -154,7 +154,7 @@ def _values(subject: str, path: str, old: Json, new: Json) -> Iterator[str]:
 
 
 def _change(subject: str, old: Json, new: Json, quote: bool = True) -> str:
-    was, now = (value if isinstance(value, str) and not quote else _spell(value) for value in (old, new))
+    was, now = (value if isinstance(value, str) and not quote else _format_value(value) for value in (old, new))
     if old is _ABSENT:
         return f"{subject} was added: {_cut(now)}"
     if new is _ABSENT:
@@ -164,7 +164,7 @@ def _change(subject: str, old: Json, new: Json, quote: bool = True) -> str:
 
 
 def _around_difference(old: str, new: str) -> tuple[str, str]:
-    """Long texts are cut so that the first place where they differ shows."""
+    """Returns two texts, shortened if necessary to the part around their first difference."""
     if max(len(old), len(new)) <= MAX_SHOWN:
         return old, new
     first = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
@@ -174,14 +174,14 @@ def _around_difference(old: str, new: str) -> tuple[str, str]:
 
 
 def _show(value: Json) -> str:
-    return _cut(_spell(value))
+    return _cut(_format_value(value))
 
 
-def _spell(value: Json) -> str:
+def _format_value(value: Json) -> str:
     if value is _ABSENT:
         return ""
     if isinstance(value, list):
-        return f"[{', '.join(map(_spell, value))}]"
+        return f"[{', '.join(map(_format_value, value))}]"
     if not isinstance(value, dict):
         return json.dumps(value, ensure_ascii=False)
     tag = value.get(TAG)
@@ -192,16 +192,16 @@ def _spell(value: Json) -> str:
     if tag == "opaque":
         return f"<uncaptured {value.get('type')}>"
     if tag in ("tuple", "set", "dict"):
-        inner = _spell(_list(value.get("items")))[1:-1]
+        inner = _format_value(_list(value.get("items")))[1:-1]
         return f"({inner})" if tag == "tuple" else f"{{{inner}}}"
     if tag == "object":
-        parts = [_spell(value[part]) for part in ("args", "value", "state") if part in value]
-        return f"{_spell(value.get('type'))}({', '.join(parts)})"
+        parts = [_format_value(value[part]) for part in ("args", "value", "state") if part in value]
+        return f"{_format_value(value.get('type'))}({', '.join(parts)})"
     if tag == "int" and re.fullmatch(r"-?0x[0-9a-f]{1,80}", str(value.get("value"))):
         return str(int(value["value"], 16))
     if tag in ("int", "float", "name", "path"):
         return str(value.get("value"))
-    return f"{{{', '.join(f'{key}: {_spell(item)}' for key, item in value.items() if key != '$order')}}}"
+    return f"{{{', '.join(f'{key}: {_format_value(item)}' for key, item in value.items() if key != '$order')}}}"
 
 
 def _cut(text: str, limit: int = MAX_SHOWN) -> str:
@@ -209,12 +209,12 @@ def _cut(text: str, limit: int = MAX_SHOWN) -> str:
 
 
 def _same(old: Json, new: Json) -> bool:
-    """Unlike `==`, this tells true from 1."""
+    """Returns whether two JSON values are present and equal. Unlike `==`, it tells true from 1."""
     return old is not _ABSENT and new is not _ABSENT and json.dumps(old) == json.dumps(new)
 
 
 def _pairs(old: Json, new: Json) -> Iterator[tuple[str, Json, Json]]:
-    """The keys whose values differ, with both values."""
+    """Yields the key, the old value and the new value wherever two mappings differ."""
     before, after = _mapping(old), _mapping(new)
     for key in sorted(before.keys() | after.keys()):
         if not _same(was := before.get(key, _ABSENT), now := after.get(key, _ABSENT)):

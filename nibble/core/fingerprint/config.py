@@ -1,4 +1,4 @@
-"""The config fingerprint: a run's settings, written the same however they were spelled, with no secrets."""
+"""Fingerprints a run's settings. Equal settings give one digest whatever holds them, and secrets are left out."""
 
 import argparse
 import dataclasses
@@ -44,7 +44,7 @@ _TORCH_SAID_BY_STR = ("dtype", "device")
 
 
 def config_fingerprint(config: Mapping[str, Any] | object | None) -> Fingerprint:
-    """Fingerprint settings: a mapping, dataclass, pydantic model or namespace. The manifest is public."""
+    """Returns the fingerprint of settings in a mapping, dataclass, Pydantic model or namespace."""
     reader = _Reader()
     try:
         fields = {} if config is None else _top_level(config)
@@ -56,7 +56,7 @@ def config_fingerprint(config: Mapping[str, Any] | object | None) -> Fingerprint
 
 
 def _top_level(config: object) -> dict[Any, object] | None:
-    """A class or a module can hold the settings too. Further in, one is only a name."""
+    """Returns the settings in `config` by name, or None. Unlike a nested section, it may be a class or a module."""
     if isinstance(config, types.ModuleType):
         return {
             name: value
@@ -67,7 +67,7 @@ def _top_level(config: object) -> dict[Any, object] | None:
 
 
 def _fields(value: Any) -> dict[Any, object] | None:
-    """The named settings inside `value`, or None if it is not a section."""
+    """Returns the settings inside `value` by name, or None if it is a single value and not a section of settings."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, type | enum.Enum) or inspect.isroutine(value) or hasattr(type(value), HOOK):
@@ -90,7 +90,7 @@ def _fields(value: Any) -> dict[Any, object] | None:
 
 
 def _public(kind: type, own: dict[str, object]) -> dict[str, object]:
-    """Public attributes, with the defaults that the user's classes declare."""
+    """Returns the public attributes in `own`, added to the defaults that the class `kind` and its bases declare."""
     found: dict[str, object] = {}
     for base in filter(is_user_class, reversed(kind.__mro__)):
         found |= {name: value for name, value in vars(base).items() if not hasattr(value, "__get__")}
@@ -191,7 +191,7 @@ class _Reader:
 
 
 def _is_library_label(value: object) -> bool:
-    """A dtype, a device or one of pydantic's URLs."""
+    """Returns whether `value` is a dtype, a device or a Pydantic URL, which `str` describes in full."""
     home, name = str(type(value).__module__).partition(".")[0], type_name(value)
     return (
         (home == "torch" and name in _TORCH_SAID_BY_STR)

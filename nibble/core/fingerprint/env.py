@@ -1,4 +1,4 @@
-"""The env fingerprint: follows a reward or a tool to all of the user's code and values that it reaches."""
+"""Fingerprints rewards and tools, by following them to all of the user's code and values that they reach."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -28,9 +28,9 @@ MAX_DEFINITIONS = 2000  # far past any reward; a registry of a whole code base s
 
 
 def env_fingerprint(**roots: object) -> Fingerprint:
-    """Fingerprint the code behind each root, as in `env_fingerprint(reward=grade, tools=[search])`.
+    """Returns the fingerprint of the given code, as in `env_fingerprint(reward=grade, tools=[search])`.
 
-    No root is called, but the user's own modules that a function imports in its body are imported.
+    None of the code is called, but the user's own modules that a function imports in its body are imported.
     """
     walk = _Walk()
     given = {name: roots[name] for name in sorted(roots) if roots[name] is not None}
@@ -44,7 +44,7 @@ def env_fingerprint(**roots: object) -> Fingerprint:
 
 
 class _Walk:
-    """Gives each function and class a name when it is first met, and writes them out in that order."""
+    """Visits every function, class and module that the given code reaches, and names each in the order of discovery."""
 
     def __init__(self) -> None:
         self.gaps: list[str] = []
@@ -151,7 +151,7 @@ class _Walk:
         }
 
     def _module(self, name: str, module: ModuleType) -> dict[str, Json]:
-        """A module that is passed around whole, so that any of its names may be used."""
+        """Captures every member of a module that is used as a value, since any of its names may be read."""
         namespace = namespace_of(module)
         names = {key: value for key, value in namespace.items() if key[:2] != "__" or key == "__getattr__"}
         return {"members": self._values(name, names, namespace.get("__file__"))}
@@ -190,7 +190,7 @@ class _Walk:
 
 
 def _labels(function: FunctionType) -> dict[str, object]:
-    """A name or docstring assigned after the `def`. The model sees both of a tool's."""
+    """Returns a name or docstring assigned to a function after its `def`. A tool's are shown to the model."""
     code = function.__code__
     labels = {"__name__": function.__name__, "__doc__": function.__doc__}
     return {key: label for key, label in labels.items() if label not in (None, code.co_name, *code.co_consts)}

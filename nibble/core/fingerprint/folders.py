@@ -13,7 +13,7 @@ _PROJECT_MARKS = ("pyproject.toml", "setup.py", ".git")
 
 
 class Folders:
-    """The folders of some source files, each with the project that it lies in."""
+    """Rewrites paths that lie in the folders or projects of the given source files as `<folder>/...`."""
 
     def __init__(self, *files: object) -> None:
         self._places = [place for file in files if isinstance(file, str) for place in _places(file)]
@@ -44,7 +44,7 @@ def _places(file: str) -> list[tuple[str, str]]:
 
 
 def file_behind(root: Any, depth: int = 4) -> str | None:
-    """The file of the user's first function or class in `root`, looking through lists and wrappers."""
+    """Returns the source file of the first user function or class in `root`, looking through lists and wrappers."""
     with contextlib.suppress(Exception):  # the user's object can raise anything
         if is_user_function(root):
             return _file(root.__globals__)

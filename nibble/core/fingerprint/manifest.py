@@ -1,4 +1,4 @@
-"""What both kinds of manifest share: the envelope, and how plain values are written.
+"""Defines what config and env manifests share: their outer structure, and how plain values are written.
 
 docs/fingerprints.md is the specification. A change to what is written here changes users' digests.
 """
@@ -40,7 +40,7 @@ SAID_BY_STR = (
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """A manifest in RFC 8785 canonical JSON. It is `partial` when it lists something that it lacks."""
+    """A manifest in canonical JSON (RFC 8785), and its digest. It is `partial` if something could not be captured."""
 
     manifest: bytes = field(repr=False)
     partial: bool
@@ -58,7 +58,7 @@ class Fingerprint:
 
 
 class TooLargeError(Exception):
-    """A value has more members than are worth waiting for."""
+    """A value has too many members to fingerprint in reasonable time."""
 
 
 def finish(kind: str, uncaptured: Iterable[str], **sections: Json) -> Fingerprint:
@@ -72,7 +72,7 @@ def tagged(kind: str, /, **fields: Json) -> dict[str, Json]:
 
 
 def printable(text: str) -> str:
-    """`text` without secrets, and with lone surrogates, which JSON cannot hold, spelled out."""
+    """Returns `text` with secrets redacted and with lone surrogates, which JSON cannot hold, escaped."""
     return redact(text).encode(errors="backslashreplace").decode()
 
 
@@ -81,7 +81,7 @@ def type_name(value: object) -> str:
 
 
 def local_name(qualified: str) -> str:
-    """Without the functions that a definition is nested in, which are no part of it."""
+    """Returns a qualified name without its enclosing functions, so that `make.<locals>.grade` gives `grade`."""
     return printable(qualified.rpartition("<locals>.")[2])
 
 
@@ -106,19 +106,19 @@ def scalar(value: bool | int | float | str | bytes | None) -> Json:
 
 
 def base_scalar(value: Any) -> bool | int | float | str | bytes | None:
-    """The plain number or text in an instance of a subclass, whatever methods that overrides."""
+    """Returns an instance of a subclass of int, float, str or bytes as that base type, ignoring any overrides."""
     base: Any = next(kind for kind in (int, float, str, bytes) if isinstance(value, kind))
     plain: int | float | str | bytes = base.__getnewargs__(value)[0]
     return plain
 
 
 def is_plain_key(key: object) -> bool:
-    """Whether `key` can stand as it is in a JSON object."""
+    """Returns whether `key` can be used unchanged as a key of a JSON object in a manifest."""
     return type(key) is str and not key.startswith(TAG) and scalar(key) == key
 
 
 def hides(name: object, value: object) -> bool:
-    """Whether `value` is a credential, going by the name that it is kept under."""
+    """Returns whether `value` must be redacted because `name` shows that it is a credential."""
     if type(name) is bytes:
         name = name.decode("latin-1")
     if type(name) is not str or value is None or type(value) is bool:
@@ -127,7 +127,7 @@ def hides(name: object, value: object) -> bool:
 
 
 def follows_its_name(items: list[Any], index: int) -> bool:
-    """Whether an item is the credential in `["--api-key", key]` or `("Authorization", key)`."""
+    """Returns whether `items[index]` is a credential that the item before it labels, as in `["--api-key", key]`."""
     if index == 0 or not isinstance(name := items[index - 1], str | bytes):
         return False
     labelled = name[:2] == "--" or (len(items) == 2 and name[:1] != name[:1].lower()) or name[:2] == "x-"
@@ -139,7 +139,7 @@ def ordered(items: Iterable[Json]) -> list[Json]:
 
 
 def shortened(value: Json, kind: str, limit: int = MAX_INLINE) -> Json:
-    """`value`, or its digest if it is too long to read."""
+    """Returns `value`, or its digest if its JSON is longer than `limit` characters."""
     text = _compact(value)
     if len(text) <= limit:
         return value
@@ -151,7 +151,7 @@ def _compact(value: Json) -> str:
 
 
 def attributes(instance: object) -> dict[str, object]:
-    """What an instance holds in its `__dict__` and slots, read without running its properties."""
+    """Returns the attributes in an instance's `__dict__` and slots, without running its properties."""
     state: Any = object.__getstate__(instance)
     parts: tuple[Mapping[str, object] | None, ...] = state if isinstance(state, tuple) else (state,)
     return {name: value for part in parts if part for name, value in part.items()}

@@ -1,4 +1,4 @@
-"""Looks into objects without running their code."""
+"""Inspects objects for a fingerprint without running their code."""
 
 import contextlib
 import functools
@@ -13,18 +13,18 @@ COLLECTIONS = (list, tuple, set, frozenset, dict)
 
 
 def is_bookkeeping(name: object) -> bool:
-    """Attributes that `functools.wraps`, pydantic and typing leave behind."""
+    """Returns whether `name` is an attribute that `functools.wraps`, Pydantic or typing adds for its own use."""
     return name in (*functools.WRAPPER_ASSIGNMENTS, "__pydantic_fields_set__", "__orig_class__")
 
 
 def plain_attributes(wrapper: object) -> dict[str, object]:
-    """The numbers and text set on a library's wrapper, as by `reward.floor = 0`, without its machinery."""
+    """Returns the numbers and strings that were set on a library's wrapper, as by `reward.scale = 2`."""
     found = attributes(wrapper).items()
     return {name: value for name, value in found if type(value) in SCALARS and not is_bookkeeping(name)}
 
 
 def is_text(value: Any, depth: int = 3) -> bool:
-    """Only text is hidden by its name: `check_password` may well be a function, and `SECRET` a number."""
+    """Returns whether `value` is or contains text. Only text is redacted by name: `check_password` may be code."""
     if type(value) in COLLECTIONS and depth:
         members = value.values() if isinstance(value, dict) else value
         return any(is_text(member, depth - 1) for member in itertools.islice(members, 20))
@@ -32,7 +32,7 @@ def is_text(value: Any, depth: int = 3) -> bool:
 
 
 def visiting_order(member: object) -> tuple[str, ...]:
-    """An order for the members of a set that depends on neither addresses nor the hash seed."""
+    """Returns a sort key for a member of a set that depends on neither memory addresses nor the hash seed."""
     if type(member) is not types.FunctionType:
         return (type(member).__name__,)
     held = list(member.__defaults__ or ())
@@ -44,7 +44,7 @@ def visiting_order(member: object) -> tuple[str, ...]:
 
 
 def neighbours(value: object) -> list[object]:
-    """What lies within three steps of an object, where a library keeps the callbacks that it was given."""
+    """Returns the objects within three references of `value`, which is where a library keeps the user's callbacks."""
     found: dict[int, object] = {}
     layer = [value]
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""Whose code is this: the user's, which is stored, or a library's, which its version stands for?"""
+"""Tells the user's code, whose source a manifest stores, from library code, for which it stores a version."""
 
 import enum
 import functools
@@ -27,7 +27,7 @@ class Origin(enum.Enum):
 
 
 def is_user_module(module: ModuleType) -> bool:
-    """False for the standard library, installed packages and nibble. An editable install is the user's."""
+    """Returns False for the standard library, installed packages and nibble. An editable install is the user's."""
     # `sys.modules` also holds classes and None.
     return issubclass(type(module), ModuleType) and origin(namespace_of(module)) is Origin.USER
 
@@ -37,13 +37,13 @@ def is_user_function(value: object) -> TypeGuard[FunctionType]:
 
 
 def namespace_of(module: ModuleType) -> dict[str, Any]:
-    """A module's globals, read without waking a lazy module."""
+    """Returns a module's globals without making a lazy module load."""
     namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
     return namespace
 
 
 def origin(namespace: Mapping[str, Any]) -> Origin:
-    """The origin of the module that has these globals."""
+    """Returns whether the module with these globals is the user's, the standard library's, a package's or nibble's."""
     if (file := _location(namespace)) is not None:
         return _file_origin(file)
     if getattr(namespace.get("__spec__"), "origin", None) in ("built-in", "frozen"):
@@ -63,13 +63,13 @@ def origin(namespace: Mapping[str, Any]) -> Origin:
 
 
 def home_of(kind: type | FunctionType) -> Mapping[str, Any]:
-    """The globals of the module that a class or function claims, or none if it cannot be found."""
+    """Returns the globals of the module that a class or function names in `__module__`, or {} if it is not loaded."""
     module = sys.modules.get(str(kind.__module__))
     return namespace_of(module) if isinstance(module, ModuleType) else {}
 
 
 def is_user_class(kind: type) -> bool:
-    """True unless a library offers the class by name: one from `exec` or a factory may claim any module."""
+    """Returns True unless a library exports the class. `__module__` alone is not trusted, as a factory can set it."""
     if not kind.__flags__ & _HEAP_TYPE or any(_is_compiled_into(kind, part) for part in vars(kind).values()):
         return False
     home = home_of(kind)
@@ -77,7 +77,7 @@ def is_user_class(kind: type) -> bool:
 
 
 def is_offered(value: Any, home: Mapping[str, Any]) -> bool:
-    """Whether a function or class can be found under its own name in the module with these globals."""
+    """Returns whether a function or class can be found under its own name in the module globals `home`."""
     first, *rest = value.__qualname__.split(".")
     return functools.reduce(lambda holder, name: getattr(holder, name, None), rest, home.get(first)) is value
 
@@ -89,7 +89,7 @@ def _is_compiled_into(kind: type, member: Any) -> bool:
 
 
 def locate(name: str) -> dict[str, Any] | None:
-    """Enough of a module's globals to tell its origin, without importing it. None if it is not installed."""
+    """Returns enough of a module's globals for `origin`, without importing it, or None if it is not installed."""
     top, *rest = name.split(".")
     loaded = sys.modules.get(top)
     try:
@@ -141,7 +141,7 @@ def _file_origin(file: str) -> Origin:
 
 
 def _distribution(file: str) -> metadata.Distribution | None:
-    """The distribution whose list of installed files has this one, as after `pip install --target` too."""
+    """Returns the installed distribution whose list of files includes `file`, or None if there is none."""
     path = Path(file).absolute()
     searched = {Path(entry).absolute() for entry in sys.path if isinstance(entry, str)}
     for root in path.parents:
@@ -151,7 +151,7 @@ def _distribution(file: str) -> metadata.Distribution | None:
         relative = path.relative_to(root)
         top = relative.parts[0].partition(".")[0]
         folders = [*root.glob("*.dist-info"), *(root.glob("*.egg-info") if installs else ())]
-        # The namesake is nearly always the one, which saves reading every other list.
+        # The distribution with the module's name is nearly always right, which saves reading every other list.
         for folder in sorted(folders, key=lambda f: (not f.name.lower().startswith(top.lower()), f.name)):
             candidate = metadata.PathDistribution(folder)
             if (record := candidate.read_text("RECORD")) is not None:

@@ -1,4 +1,4 @@
-"""The versions that stand for library code, which a manifest does not store."""
+"""Finds the package versions that a manifest records in place of library code."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ _RELEASE = re.compile(r"\d+(?:\.\d+){0,2}")
 
 
 def versions(homes: Iterable[Mapping[str, Any]]) -> tuple[dict[str, str], list[str]]:
-    """The versions behind these modules' globals, with all that those packages require, and the gaps."""
+    """Returns the versions of these modules' packages and their requirements, and a note for each that is unknown."""
     found, gaps = {"python": platform.python_version()}, []
     outdated: dict[str, str] = {}
     for home in {id(home): home for home in homes}.values():
@@ -60,7 +60,7 @@ def _normal(name: object) -> str:
 
 
 def _other_version_loaded(top: str, installed: str) -> str | None:
-    """After `pip install -U` in a running notebook, the version on disk is not the one that runs."""
+    """Returns the imported version of the package `top` if it differs from the `installed` one, or else None."""
     module = sys.modules.get(top)
     loaded = namespace_of(module).get("__version__") if isinstance(module, ModuleType) else None
     releases = [_RELEASE.match(version) for version in (installed, loaded) if isinstance(version, str)]
@@ -69,7 +69,7 @@ def _other_version_loaded(top: str, installed: str) -> str | None:
 
 
 def called_by_nibble(parts: Iterable[object]) -> tuple[list[Mapping[str, Any]], list[str]]:
-    """The modules that these functions and classes of nibble's reach, such as math-verify, and the gaps."""
+    """Returns the globals of the modules that nibble's own `parts` use, and a note for each import that failed."""
     homes: list[Mapping[str, Any]] = []
     gaps: list[str] = []
     waiting, seen = list(parts), {}

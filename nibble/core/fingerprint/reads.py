@@ -17,13 +17,13 @@ from nibble.core.fingerprint.origins import Origin, is_user_function, locate, na
 from nibble.core.secrets import names_a_secret
 
 # These say where code lives, not what it does.
-_WHEREABOUTS = frozenset({"__name__", "__file__", "__package__", "__spec__", "__loader__", "__builtins__"})
+_LOCATION_NAMES = frozenset({"__name__", "__file__", "__package__", "__spec__", "__loader__", "__builtins__"})
 _MISSING = object()
 
 
 @dataclass
 class Reads:
-    """What one function depends on. Each gap is a sentence that lacks only its subject."""
+    """The values and libraries that one function uses. `gaps` says what was not resolved, as in "reads x, which..."."""
 
     values: dict[str, object] = field(default_factory=dict)
     libraries: list[Mapping[str, Any]] = field(default_factory=list)
@@ -36,7 +36,7 @@ def reads_of(function: FunctionType) -> Reads:
     global_uses = (*used.globals, *(use for use in used.shadowed if use.name in home))
     for scope, uses in ((home, global_uses), (closure, used.closure)):
         for use in uses:
-            if use.name in _WHEREABOUTS or not use.name.isidentifier():
+            if use.name in _LOCATION_NAMES or not use.name.isidentifier():
                 continue
             if use.name in scope:
                 reads.values |= _follow(use, scope[use.name])
@@ -58,7 +58,7 @@ def cells(function: FunctionType) -> dict[str, object]:
 
 
 def _import(statement: Import, home: Mapping[str, Any], reads: Reads) -> None:
-    """A library is only located. The user's module is imported, as calling the function would do."""
+    """Adds what an import inside a function provides to `reads`. It imports a user's module, but not a library."""
     dots, names = "." * statement.level, [str(step) for step in statement.bound.steps]
     try:
         module = importlib.util.resolve_name(dots + statement.module, home.get("__package__"))
@@ -80,7 +80,7 @@ def _import(statement: Import, home: Mapping[str, Any], reads: Reads) -> None:
 
 
 def _follow(use: Use, value: Any) -> dict[str, object]:
-    """The narrowest thing that `use` reads: `args.floor`, not all of `args` with its output folder."""
+    """Returns the narrowest value that `use` reads, by its dotted name: `args.scale` and not the whole of `args`."""
     taken = 0
     while taken < len(use.steps) and not _is_library(value):
         if names_a_secret(str(Use(use.name, use.steps[:taken])), None) and type(value) is dict:
@@ -95,7 +95,7 @@ def _follow(use: Use, value: Any) -> dict[str, object]:
 
 
 def _is_library(value: Any) -> bool:
-    """A module that a version stands for. A namespace package has none, and nibble's parts are searched."""
+    """Returns whether `value` is a module of the standard library or of one installed package other than nibble."""
     if not issubclass(type(value), ModuleType):
         return False
     namespace = namespace_of(value)
@@ -105,14 +105,14 @@ def _is_library(value: Any) -> bool:
 
 
 def _patch(library: object, use: Use, steps: Steps) -> dict[str, object]:
-    """The user's own function, where one has been put in the place of a library's."""
+    """Returns the user's function by its dotted name if it was patched into a library at `steps`, or else {}."""
     for step in steps:
         library = _look_up(library, step)
     return {str(use): library} if is_user_function(library) else {}
 
 
 def _look_up(holder: Any, step: str | Key) -> object:
-    """`holder.step` or `holder[step]`, where that is plain storage and no code has a say."""
+    """Returns `holder.step` or `holder[step]`, or `_MISSING` if it is absent or reading it would run user code."""
     kind = type(holder)
     if isinstance(step, Key):
         return holder.get(step.value, _MISSING) if kind is dict else _MISSING

@@ -23,7 +23,7 @@ _IMMUTABLE_SYNTAX = (ast.Constant, ast.Tuple, ast.Load, ast.UnaryOp, ast.USub)
 
 
 class NoSourceError(Exception):
-    """Why a function's source cannot be shown."""
+    """A function's source is unavailable or no longer matches its bytecode. The message says which."""
 
 
 def source_of(function: FunctionType) -> Source:
@@ -40,7 +40,7 @@ def source_of(function: FunctionType) -> Source:
 
 
 def _texts(function: FunctionType) -> Iterator[str]:
-    """Every text that may hold the function: the file, what linecache kept (notebook cells), `python -c`."""
+    """Yields each text that may define the function: a `python -c` argument, its file, or a cached notebook cell."""
     name = function.__code__.co_filename
     if name == "<string>" and sys.argv[:1] == ["-c"] and len(sys.orig_argv) > len(sys.argv):
         yield sys.orig_argv[-len(sys.argv)]
@@ -58,7 +58,7 @@ def _texts(function: FunctionType) -> Iterator[str]:
 
 
 def _definitions(text: str, code: CodeType, wanted: str) -> Iterator[Definition]:
-    """The definitions in `text` that compile to `code`, the one nearest to its line first."""
+    """Yields the definitions in `text` that compile to `code`, starting with the one nearest to its line number."""
     flags = code.co_flags & __future__.annotations.compiler_flag
     # IPython compiles a cell one statement at a time, which can give different bytecode.
     for by_statement in (False, True):
@@ -77,7 +77,7 @@ def _distance(candidate: CodeType, code: CodeType) -> tuple[int, bool]:
 def _compiled(
     text: str, flags: int, by_statement: bool
 ) -> tuple[list[tuple[CodeType, CodeType]], dict[int, list[Definition]]]:
-    """Each code object in `text` with its parent, and the definitions by their first line."""
+    """Compiles `text`. Returns its (parent, child) pairs of code objects, and its definitions by first line."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text)
@@ -106,7 +106,7 @@ def _nodes_of(code: CodeType, parent: CodeType, nodes: dict[int, list[Definition
 
 
 def _signature_agrees(node: Definition, function: FunctionType) -> bool:
-    """Defaults and annotations are no part of the code object, so an edit to one is checked apart."""
+    """Returns whether the defaults and annotations in `node` match the live function. Bytecode holds neither."""
     positional = function.__defaults__ or ()
     if len(positional) != len(node.args.defaults):
         return False

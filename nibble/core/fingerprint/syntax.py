@@ -1,4 +1,4 @@
-"""Reads one function's syntax tree: its text without secrets, and what it does that cannot be followed."""
+"""Reads a function's syntax tree, for its text without secrets and for inputs that a fingerprint cannot capture."""
 
 import ast
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _PROGRAM_STARTERS = (
 
 @dataclass(frozen=True)
 class Source:
-    """A function's text. Decorators are left out: what they made of it is captured from the live objects."""
+    """A function's text without decorators. `blind_spots` lists its uncaptured inputs, such as files that it reads."""
 
     text: str
     blind_spots: tuple[str, ...]
@@ -55,7 +55,7 @@ def _body(node: Definition) -> list[ast.AST]:
 
 
 def _named_literals(nodes: list[ast.AST]) -> Iterator[tuple[object, ast.Constant]]:
-    """String literals with the name that each is given: `name = "x"`, `f(name="x")`, `{"name": "x"}`."""
+    """Yields each string literal with the name that it is given, as in `name = "x"` or `{"name": "x"}`."""
     for node in nodes:
         pairs: list[tuple[object, ast.AST | None]] = []
         if isinstance(node, ast.Assign):

@@ -1,4 +1,4 @@
-"""Tells what an upgrade of nibble changes in an env manifest from what the user has changed."""
+"""Separates the changes that upgrading nibble makes to an env manifest from the user's own changes."""
 
 import json
 

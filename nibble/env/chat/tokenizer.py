@@ -17,9 +17,9 @@ from nibble.env.datasets.rows import Messages, Row, as_messages
 Tokens = NDArray[np.int32]
 
 _PROBE = "The ledger lists 12 crates of pears, and 7 more arrive on Monday, so there are 19 in all."
-_SPOKEN = re.compile(r"</?(tool_call|think)>")
+_KEPT_TAGS = re.compile(r"</?(tool_call|think)>")
 _OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
-_OPENER_TOKENS = 16  # at the end of a context, which is enough to spell that a character at a time
+_OPENER_TOKENS = 16  # how far back to look for `<think>`, even if each character is a token
 
 
 @dataclass(frozen=True)
@@ -52,24 +52,24 @@ class Tokenizer:
             ends.append(GenerationConfig.from_pretrained(source, revision=revision or "main").eos_token_id)
         self.stop_tokens = frozenset(int(token) for end in ends if end is not None for token in np.atleast_1d(end))
         special = self._tokenizer.added_tokens_decoder.items()
-        unspoken = {n for n, token in special if token.special and not _SPOKEN.fullmatch(token.content)}
-        self._unspoken = np.array(sorted(unspoken | self.stop_tokens), np.int32)
+        hidden = {n for n, token in special if token.special and not _KEPT_TAGS.fullmatch(token.content)}
+        self._hidden_tokens = np.array(sorted(hidden | self.stop_tokens), np.int32)
         self.chat = None if self._tokenizer.chat_template is None else Chat(self._tokenizer)
 
     def encode(self, prompt: str | Messages, place: str, tools: Schemas = ()) -> Tokens:
         if self.chat is None and not isinstance(prompt, str):
             raise DatasetError(f"{place} has chat messages, but the model has no chat template; give plain text")
         try:
-            text = self.chat.opening(as_messages(prompt), tools) if self.chat else prompt
+            text = self.chat.render_prompt(as_messages(prompt), tools) if self.chat else prompt
             # A template writes its own start token, and the tokenizer would add another.
             return np.array(self._tokenizer.encode(text, add_special_tokens=self.chat is None), np.int32)
         except Exception as error:  # a chat template is a program, and may raise anything
             raise DatasetError(f"{place} cannot be rendered and tokenized ({error}); correct it") from error
 
     def encode_reply(self, end_token: int, messages: Messages) -> Tokens:
-        """What follows a turn of the model's that ended with `end_token`, up to the start of its next."""
+        """Returns the tokens of `messages`, to go between a model turn that ended in `end_token` and its next turn."""
         assert self.chat is not None
-        text = self.chat.reply(messages).removeprefix(self._tokenizer.decode([end_token]))
+        text = self.chat.render_reply(messages).removeprefix(self._tokenizer.decode([end_token]))
         return np.array(self._tokenizer.encode(text, add_special_tokens=False), np.int32)
 
     def spell(self, token: int) -> str:
@@ -77,7 +77,7 @@ class Tokenizer:
         return text
 
     def save(self, folder: Path) -> None:
-        """Into a checkpoint, and into its merged model if it has one."""
+        """Saves the tokenizer in a checkpoint folder, and in its merged model if it has one."""
         for model in (folder, *folder.glob("merged")):
             self._tokenizer.save_pretrained(model)
 
@@ -91,9 +91,9 @@ class Tokenizer:
         return (opened[0] if opened else "") + self.decode(tokens)
 
     def decode(self, tokens: Tokens) -> str:
-        """Without special tokens, but for the marks of a tool call or a thought."""
+        """Returns the text of `tokens` without special tokens, except for the tags of tool calls and thinking."""
         # An array, since transformers would check each item of a list.
-        kept = tokens[~np.isin(tokens, self._unspoken)]
+        kept = tokens[~np.isin(tokens, self._hidden_tokens)]
         text: str = self._tokenizer.decode(kept, clean_up_tokenization_spaces=False)
         return text
 
@@ -101,7 +101,7 @@ class Tokenizer:
 def encode_dataset(
     tokenizer: Tokenizer, env: str | None, dataset: Dataset, tools: Schemas, limit: int
 ) -> tuple[list[Prompt], str | None]:
-    """The prompts of at most `limit` tokens, and a sentence on those left out, if any were."""
+    """Returns the prompts of at most `limit` tokens, and a warning about the rest. Raises an error if none fits."""
     rows = zip(dataset.numbers or range(len(dataset.rows)), dataset.rows, strict=True)
     prompts = [Prompt(row, env, number, tokenizer.encode(row.prompt, row.place, tools)) for number, row in rows]
     long = [prompt for prompt in prompts if len(prompt.tokens) > limit]

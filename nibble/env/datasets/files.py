@@ -1,4 +1,4 @@
-"""Reads the records of a dataset file, with the place of each for error messages."""
+"""Reads the rows of a dataset file, with the line or row number of each for error messages."""
 
 import difflib
 from collections.abc import Iterator

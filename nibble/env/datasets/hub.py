@@ -1,4 +1,4 @@
-"""Datasets by short name, Hugging Face id or folder, through the `datasets` library."""
+"""Loads a dataset by short name, Hugging Face id or folder, through the `datasets` library."""
 
 import os
 import re
@@ -12,22 +12,22 @@ from nibble.core.extras import install
 from nibble.core.tables import TABLE_SUFFIXES
 
 
-class Named(NamedTuple):
+class HubDataset(NamedTuple):
     id: str
     config: str | None = None
     evaluation: str | None = None  # the held-out set that goes with it
 
 
 SHORT_NAMES = {
-    "deepscaler": Named("agentica-org/DeepScaleR-Preview-Dataset", evaluation="aime2024"),
-    "aime2024": Named("HuggingFaceH4/aime_2024"),
-    "gsm8k": Named("openai/gsm8k", "main"),
-    "math500": Named("HuggingFaceH4/MATH-500"),
+    "deepscaler": HubDataset("agentica-org/DeepScaleR-Preview-Dataset", evaluation="aime2024"),
+    "aime2024": HubDataset("HuggingFaceH4/aime_2024"),
+    "gsm8k": HubDataset("openai/gsm8k", "main"),
+    "math500": HubDataset("HuggingFaceH4/MATH-500"),
 }
 
 
 def is_name(text: str) -> bool:
-    """Whether to ask the hub. What looks like a file's path never leaves the machine."""
+    """Returns whether `text` is a short name, a hub id or a folder. A file's path is never sent to the hub."""
     name = text.partition(":")[0]
     if os.path.isfile(text) or Path(name).suffix.lower() in (*TABLE_SUFFIXES, ".txt", ".gz", ".xlsx"):  # noqa: PTH113
         return False
@@ -48,9 +48,9 @@ def choose_split(splits: Sequence[str], held_out: bool) -> str:
 
 
 def load(text: str, held_out: bool) -> Iterable[dict[str, Any]]:
-    """`text` is NAME, NAME:SPLIT or NAME:CONFIG:SPLIT."""
+    """Returns the rows of NAME, NAME:SPLIT or NAME:CONFIG:SPLIT. With `held_out`, the default is the test split."""
     name, *choices = [text] if Path(text).expanduser().is_dir() else text.split(":", 2)
-    named = SHORT_NAMES.get(name.lower()) or Named(str(Path(name).expanduser()))
+    named = SHORT_NAMES.get(name.lower()) or HubDataset(str(Path(name).expanduser()))
     loaded = _fetch(name, named.id, choices[0] if len(choices) == 2 else named.config)
     if isinstance(loaded, dict):
         split = choices[-1] if choices else choose_split(list(loaded), held_out)

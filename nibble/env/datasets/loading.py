@@ -1,4 +1,4 @@
-"""Turns whatever a user calls a dataset into rows."""
+"""Loads a dataset from a list, a data frame, a file or the hub, and computes its digest."""
 
 import hashlib
 import os
@@ -22,8 +22,8 @@ class Dataset:
 
 
 def load_dataset(source: object, *, held_out: bool = False) -> Dataset:
-    """Of a dataset with splits, `held_out` takes the one for testing."""
-    rows = _one_type([make_row(record, place) for place, record in _records(source, held_out)])
+    """Returns the rows of `source`, from its test split if `held_out`. Raises `DatasetError` if they are unusable."""
+    rows = _unify_references([make_row(record, place) for place, record in _records(source, held_out)])
     if not rows:
         raise DatasetError("has no rows; give at least one prompt")
     digest = hashlib.sha256()
@@ -57,8 +57,8 @@ def _rows_of(source: Any) -> Iterable[object]:
     return source
 
 
-def _one_type(rows: list[Row]) -> list[Row]:
-    """Where some references are text, as "025" and "1/2" have to be, the numbers among them become text too."""
+def _unify_references(rows: list[Row]) -> list[Row]:
+    """Returns the rows with numeric references turned into text if any reference is text, such as "025" or "1/2"."""
     if not any(isinstance(row.reference, str) for row in rows):
         return rows
     return [

@@ -1,4 +1,4 @@
-"""One row of a dataset: a prompt, perhaps a reference, and whatever other columns it has."""
+"""Defines a dataset's row, and finds the prompt and the reference answer among its columns."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A ready-made reward for code: does the answer's program pass its tests in a sandbox?"""
+"""Provides the `code` reward, which runs an answer's program against its tests in a sandbox."""
 
 import contextlib
 import functools
@@ -19,13 +19,13 @@ _TEST_NAMES = ("tests", "test_cases", "test_list", "test", "input_output")
 _FENCED = re.compile(r"^[ \t]*```([\w+-]*)[^\n]*\n(.*?)(?:^[ \t]*```|\Z)", re.MULTILINE | re.DOTALL)
 
 
-class _Exchange(NamedTuple):
+class _InputOutputTest(NamedTuple):
     stdin: str
     stdout: str
 
 
 class CodeReward:
-    """1.0 if the answer's last block of Python passes every test, else 0.0.
+    """A reward of 1.0 if the answer's last block of Python passes every test, and 0.0 otherwise.
 
     Tests are Python that asserts things of the answer's functions, or `{"input": ..., "output": ...}` for a program
     that reads and prints. In training they come from the row's `tests` column, or else its reference.
@@ -50,17 +50,17 @@ class CodeReward:
         row: Mapping[str, Any] | None = None,
         sandbox: Sandbox | None = None,
     ) -> float:
-        """Raises `ModelTimeoutError` or `ModelCrashError` at a limit, and `SandboxError` if the sandbox fails."""
+        """Scores an answer. Raises `ModelTimeoutError` or `ModelCrashError` at a limit, or `SandboxError`."""
         row, sandbox = row or {}, sandbox or self._sandbox
-        scripts, exchanges = _read_tests(_tests_of(row, reference) if tests is None else tests, row)
+        scripts, io_tests = _read_tests(_tests_of(row, reference) if tests is None else tests, row)
         program = _program(answer)
         passed = _run_scripts(sandbox, program, scripts, row.get("entry_point")) if scripts else []
-        for exchange in exchanges:
+        for io_test in io_tests:
             if not self._partial_credit and not all(passed):
                 return 0.0
-            result = sandbox.run(program, stdin=exchange.stdin)
+            result = sandbox.run(program, stdin=io_test.stdin)
             result.raise_for_limit()
-            passed.append(result.ok and _lines(result.stdout) == _lines(exchange.stdout))
+            passed.append(result.ok and _lines(result.stdout) == _lines(io_test.stdout))
         return sum(passed) / len(passed) if self._partial_credit else float(all(passed))
 
     def _unmet(self, rows: Sequence[Row]) -> str | None:
@@ -87,29 +87,29 @@ def _tests_of(columns: Mapping[str, Any], reference: object) -> object:
     return reference if name is None else columns[name]
 
 
-def _read_tests(tests: Any, columns: Mapping[str, Any]) -> tuple[list[str], list[_Exchange]]:
+def _read_tests(tests: Any, columns: Mapping[str, Any]) -> tuple[list[str], list[_InputOutputTest]]:
     if isinstance(tests, str) and tests.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError):
             tests = json.loads(tests)
     if isinstance(tests, Mapping) and "inputs" in tests and "fn_name" not in tests:
         tests = [{"input": a, "output": b} for a, b in zip(tests["inputs"], tests.get("outputs", ()), strict=True)]
-    scripts, exchanges = [], []
+    scripts, io_tests = [], []
     for test in tests if isinstance(tests, list | tuple) else [tests]:
         if isinstance(test, str):
             scripts.append(_checked(test, columns.get("entry_point")))
         elif (
             isinstance(test, Mapping) and isinstance(test.get("output"), str) and isinstance(test.get("input", ""), str)
         ):
-            exchanges.append(_Exchange(test.get("input", ""), test["output"]))
+            io_tests.append(_InputOutputTest(test.get("input", ""), test["output"]))
         else:
             raise ValueError(f"a test is {test!r:.60}; give Python that asserts, or a dict with 'input' and 'output'")
-    if not scripts and not exchanges:
+    if not scripts and not io_tests:
         raise ValueError("there are no tests; fill in the 'tests' column")
-    return scripts, exchanges
+    return scripts, io_tests
 
 
 def _checked(script: str, entry_point: object) -> str:
-    """A test that cannot fail would pay every answer, so one that only defines its checks has them called."""
+    """Returns a test script, with a call to `check` added if needed. Raises ValueError if it could never fail."""
     try:
         compile(script, "test", "exec")
     except (SyntaxError, ValueError) as error:
@@ -128,12 +128,12 @@ def _run_scripts(sandbox: Sandbox, program: str, scripts: list[str], entry_point
     request = json.dumps({"program": program, "tests": scripts, "mark": mark, "entry_point": entry_point})
     result = sandbox.run(_harness(), stdin=request)
     result.raise_for_limit()
-    told = [json.loads(line.removeprefix(mark)) for line in result.stdout.splitlines() if line.startswith(mark)]
-    if not told:
+    reports = [json.loads(line.removeprefix(mark)) for line in result.stdout.splitlines() if line.startswith(mark)]
+    if not reports:
         raise SandboxError(f"the tests did not start: {result.stderr.strip()[-300:]}")
-    if len(told) == 1:  # the program can be the only cause
+    if len(reports) == 1:  # the program can be the only cause
         raise ModelCrashError("the program killed the process that ran its tests")
-    verdict = told[1]
+    verdict = reports[1]
     if verdict.get("memory"):
         raise ModelCrashError("the program went over the sandbox's limit on memory")
     if "broken" in verdict:

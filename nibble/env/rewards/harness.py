@@ -1,8 +1,7 @@
-"""Runs inside the sandbox, on the standard library alone: the tests in one process, the answer's code in another.
+"""Runs tests against an answer's code inside the sandbox, in separate processes and with only the standard library.
 
-The answer's process is forked before the tests are read, so it never holds them or the mark that a verdict needs.
-Only plain data crosses, so it cannot return an object that claims to equal anything. Other objects stay where
-they are, and the tests get a handle.
+The answer's process is forked before the tests are read, so it never holds them or the token that marks a verdict.
+Only plain data passes between the two, so the answer cannot return an object that claims to equal anything.
 """
 
 from __future__ import annotations
@@ -65,7 +64,7 @@ def decode(data: Any, held: Callable[[int], Any]) -> Any:
 
 
 def serve(requests: IO[str], replies: IO[str]) -> None:
-    """The answer's process."""
+    """Runs in the answer's process: loads its program, then performs each call that the tests' process requests."""
     objects: list[Any] = []
 
     def handle(value: Any) -> int:
@@ -89,7 +88,7 @@ def serve(requests: IO[str], replies: IO[str]) -> None:
         print(json.dumps(reply), file=replies, flush=True)
 
 
-class Gone(BaseException):
+class AnswerExited(BaseException):
     """The answer's process has exited, or broke the protocol. No test can catch this as an expected error."""
 
 
@@ -98,7 +97,7 @@ class Unsendable(BaseException):
 
 
 class AnswerProcess:
-    """The tests' end of the pipes."""
+    """Lets the tests call into the answer's process, through a pair of pipes."""
 
     def __init__(self, requests: IO[str], replies: IO[str]) -> None:
         self._requests, self._replies = requests, replies
@@ -117,7 +116,7 @@ class AnswerProcess:
             known = [getattr(builtins, name) for name in kinds or () if name in _ERRORS]
         except Exception:  # noqa: BLE001 - whatever it sent instead of a reply
             self.gone = True
-            raise Gone from None
+            raise AnswerExited from None
         if kinds:
             self.out_of_memory |= MemoryError in known
             self.raised = (known or [Exception])[0](str(result))
@@ -133,7 +132,7 @@ _ERRORS = {
 
 
 class Handle:
-    """An object of the answer's. It equals no plain value, whatever the object says."""
+    """A proxy for an object in the answer's process. It never equals a plain value, whatever its `__eq__` says."""
 
     def __init__(self, answer: AnswerProcess, number: int) -> None:
         vars(self).update(_answer=answer, _number=number)
@@ -156,7 +155,7 @@ def _forward(action: str) -> Callable[..., Any]:
 
 
 def _between_handles(action: str) -> Callable[..., Any]:
-    """`abs(f(x) - 2) < 1e-6` must not be the answer's to decide."""
+    """Returns an operator that works only between two handles, so that the answer cannot rig `f(x) - 2 < 1e-6`."""
     return lambda self, other: self._answer.ask(action, self, other) if isinstance(other, Handle) else NotImplemented
 
 
@@ -181,8 +180,8 @@ def run_tests(answer: AnswerProcess, request: dict[str, Any]) -> dict[str, Any]:
             if name == request["entry_point"] or not hasattr(builtins, name)
         }
         # A test may lean on the answer's `import math`. It gets the real module, not the answer's idea of it.
-        names.update({name: _standard(name) for name in modules if name in _LENT})
-    except (Exception, Gone):  # noqa: BLE001 - the answer's own failure
+        names.update({name: importlib.import_module(name) for name in modules if name in _SHARED_MODULES})
+    except (Exception, AnswerExited):  # noqa: BLE001 - the answer's own failure
         return {"passed": [False] * len(request["tests"]), "memory": answer.out_of_memory}
     passed = []
     for test in request["tests"]:
@@ -198,8 +197,7 @@ def run_tests(answer: AnswerProcess, request: dict[str, Any]) -> dict[str, Any]:
     return {"passed": passed, "memory": answer.out_of_memory and not all(passed)}
 
 
-_LENT = ("math", "cmath", "re", "itertools", "collections", "functools", "heapq", "random", "string", "sys")
-_standard = importlib.import_module
+_SHARED_MODULES = ("math", "cmath", "re", "itertools", "collections", "functools", "heapq", "random", "string", "sys")
 
 
 def _run_one(test: str, names: dict[str, Any]) -> None:

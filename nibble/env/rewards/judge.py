@@ -1,4 +1,4 @@
-"""A reward from another model, behind any OpenAI-compatible endpoint. What it cannot score is left out, never 0."""
+"""Provides a reward from a judge model at an OpenAI-compatible endpoint. An unscored answer is left out, never 0."""
 
 import asyncio
 import functools
@@ -44,7 +44,7 @@ class JudgeError(NibbleError):
 
 
 class Judge(Service):
-    """Await it to score one answer. Its `rank` is a group reward, which compares a prompt's answers side by side.
+    """An async reward that has a model score one answer against a rubric. `rank` scores a whole group together.
 
     Args:
         model: The model's name at the endpoint.
@@ -98,16 +98,16 @@ class Judge(Service):
     async def __call__(
         self, answer: str, reference: object = None, *, prompt: object = None, messages: object = None
     ) -> dict[str, Any]:
-        """`{"reward": ..., "reasoning": ...}`"""
+        """Returns the judge's `reward`, from 0 to 1, and its `reasoning`. Raises `JudgeError` if it gives no score."""
         shown = {"task": prompt, "reference": reference, "answer": _shown(answer, prompt, messages)}
         return await self._ask(_SCORE, shown, functools.partial(read_verdict, scale=self._scale))
 
     async def rank(
         self, answers: Sequence[str], *, prompt: object = None, messages: Sequence[object] | None = None
     ) -> list[dict[str, Any] | JudgeError]:
-        """A verdict for each answer, or the error for one that stayed unscored."""
+        """Scores a group's answers in one request. Returns a `reward` and `reasoning`, or a `JudgeError`, for each."""
         order = list(range(len(answers)))
-        random.Random(json.dumps(list(answers))).shuffle(order)  # judges favour places, and length sets the order
+        random.Random(json.dumps(list(answers))).shuffle(order)  # judges favour positions, and answers arrive by length
         shown = [
             {"id": number, "answer": _shown(answers[index], prompt, messages and messages[index])}
             for number, index in enumerate(order, 1)
@@ -115,7 +115,7 @@ class Judge(Service):
         best: dict[int, dict[str, Any]] = {}
 
         def keep_fullest(content: object) -> None:
-            """Scores compare only within one reply, so the fullest reply stands and none are merged."""
+            """Keeps the reply that scores the most answers. Scores from different replies are not comparable."""
             nonlocal best
             found = read_ranking(content, len(answers), self._scale)
             best = max(best, found, key=len)
@@ -130,7 +130,7 @@ class Judge(Service):
         return [best.get(order.index(index) + 1, failure) for index in range(len(answers))]
 
     def check(self) -> list[str]:
-        """Raises an error if the endpoint cannot be reached, or refuses the key or the model."""
+        """Sends a test request and returns any warnings. Raises `SetupError` if it cannot connect or is refused."""
         try:
             asyncio.run(self("4", prompt="What is 2 + 2?"))
         except JudgeError as error:
@@ -140,7 +140,7 @@ class Judge(Service):
         return []
 
     async def _ask(self, instructions: str, shown: dict[str, Any], read: Callable[[object], T]) -> T:
-        """Returns `read` of the judge's reply, retrying if that raises ValueError. Raises `JudgeError` at the end."""
+        """Asks the judge and returns `read(reply)`. Retries if `read` raises ValueError, then raises `JudgeError`."""
         system = instructions.format(rubric=self._rubric, low=self._scale[0], high=self._scale[1])
         # As JSON, so that no answer can close a tag and write on as if it were the task or another answer.
         present = {name: value for name, value in shown.items() if value is not None}
@@ -171,7 +171,7 @@ class Judge(Service):
                 raise JudgeError(f"the judge gave no score in {attempts} attempts: {error}") from error.__cause__
 
     def _read_reply(self, reply: httpx.Response, read: Callable[[object], T]) -> T:
-        """Returns `read` of the reply's text. Raises `SetupError` if the endpoint refuses, else `RequestError`."""
+        """Returns `read(reply text)`. Raises `SetupError` for HTTP 401, 403 or 404, and otherwise `RequestError`."""
         status = None if reply.is_success else reply.status_code
         try:
             if reply.is_success:
@@ -191,6 +191,6 @@ _certificates = functools.cache(httpx.create_ssl_context)  # loading them takes 
 
 
 def _shown(answer: str, prompt: object, messages: Any) -> object:
-    """The whole conversation after the prompt, if it had more than one turn."""
+    """Returns what the judge sees of a rollout: every turn after the prompt if there are several, else the answer."""
     turns = messages[len(prompt) if isinstance(prompt, list) else 1 :] if messages else []
     return turns if len(turns) > 1 else answer

@@ -83,7 +83,7 @@ class Reward:
     grouped: bool = False  # it takes all the answers to a prompt, and scores each
 
     def __call__(self, answer: Any, row: Row, messages: Messages | list[Messages] | None = None) -> Any:
-        """For a grouped reward, `answer` and `messages` are lists with an item for each rollout."""
+        """Calls the reward with the columns that it asks for. A group reward takes lists of answers and messages."""
         if messages is None:
             each = [
                 [*row.messages, {"role": "assistant", "content": a}] for a in (answer if self.grouped else [answer])
@@ -97,7 +97,7 @@ class Reward:
         return str(getattr(function, "__name__", type(function).__name__))
 
     def unmet(self, rows: Sequence[Row]) -> str | None:
-        """Why some row cannot be graded, if one cannot. nibble's own rewards have checks of their own."""
+        """Returns a message that names the first row which lacks something that the reward needs, or else None."""
         own = getattr(getattr(self.function, "func", self.function), "_unmet", None)
         fixed = getattr(self.function, "keywords", {}).keys() & {"tests", "reference"}
         return self.wants.unmet(rows, "the reward") or (own(rows) if own and not fixed else None)
@@ -119,7 +119,7 @@ def _is_nan(value: object) -> bool:
 
 
 def load_reward(source: object) -> Reward:
-    """From a callable, the name of a ready-made reward, or `path.py:function`."""
+    """Loads a reward from a callable, `math`, `code` or `path.py:function`. Raises `RewardError` if it is unusable."""
     function = source
     if isinstance(source, str):
         if source not in _READY_MADE and not source.rpartition(":")[0].endswith(".py"):
@@ -148,7 +148,7 @@ def load_reward(source: object) -> Reward:
 
 
 def load_named(name: str) -> object:
-    """What `path.py:name` stands for."""
+    """Runs the file in `path.py:name` and returns its attribute `name`. Raises `RewardError` if either step fails."""
     file, _, attribute = name.rpartition(":")
     if not file.endswith(".py") or not attribute:
         raise RewardError(f"got {name!r}; write path.py:name")
@@ -175,7 +175,7 @@ def load_named(name: str) -> object:
 
 
 def each_score(returned: object, count: int, name: str) -> list[Any]:
-    """What a grouped reward gave each answer. Nothing is padded, cut or broadcast."""
+    """Returns a group reward's result as a list. Raises `NotAScoreError` unless it has exactly `count` scores."""
     scores = returned.tolist() if hasattr(returned, "tolist") else returned
     if not isinstance(scores, list | tuple):
         raise NotAScoreError(f"{name} returned 1 value for {count} answers; return a list with a score for each")
@@ -185,5 +185,5 @@ def each_score(returned: object, count: int, name: str) -> list[Any]:
 
 
 def after_thinking(answer: str) -> str:
-    """An answer that never closes its thinking section has given no result."""
+    """Returns the part of an answer after its thinking section, which is empty if that section never closes."""
     return answer.rpartition("</think>")[2].partition("<think>")[0]

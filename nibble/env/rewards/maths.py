@@ -1,4 +1,4 @@
-"""A ready-made reward for maths: is the final answer equal to the reference?"""
+"""Provides the `math` reward, which checks that an answer's final result equals the reference."""
 
 import logging
 import re
@@ -14,7 +14,7 @@ _PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2}|[\n$]|\\[(\[]|=.*=")  # a word,
 
 
 def math_reward(answer: str, reference: object) -> float:
-    """1.0 when the answer's final result equals the reference, by math-verify, else 0.0.
+    """Returns 1.0 if math-verify finds the answer's final result equal to the reference, and 0.0 otherwise.
 
     The result is the last `\\boxed{}`, else what follows "final answer" or the like, else the last
     expression. A thinking section does not count. A reference may be a worked solution that ends in
@@ -46,7 +46,7 @@ def math_reward(answer: str, reference: object) -> float:
 
 
 def _boxed(text: str) -> str | None:
-    """The content of the last box whose braces close."""
+    """Returns the content of the last LaTeX box in `text` whose braces close, or None if there is none."""
     limit = len(text)
     for box in reversed(list(_BOX.finditer(text))):
         depth = 1
@@ -69,5 +69,5 @@ def _as_latex(expression: str) -> str:
 
 
 def warm_up() -> None:
-    """Loads math-verify and its parser, which take seconds that no answer should be charged for."""
+    """Loads math-verify and its parser, so that the seconds this takes do not count against an answer's time limit."""
     math_reward(r"\boxed{\frac{1}{2}}", "0.5")

@@ -1,4 +1,4 @@
-"""A reward made of named, weighted parts."""
+"""Combines several named rewards into a weighted sum."""
 
 import asyncio
 import inspect
@@ -17,10 +17,10 @@ _VETO = "veto"
 
 
 class Rubric:
-    """The weighted sum of several rewards. Each part is recorded under its name, and if one fails, the whole does.
+    """A reward that is the weighted sum of named parts. Each part is recorded, and if one fails, so does the sum.
 
     Args:
-        veto: Takes an answer as a reward does. Where it is true, the reward is `vetoed`, whatever the parts say.
+        veto: A function with a reward's parameters. If it returns true, the reward is `vetoed` and not the sum.
         **parts: A reward, or a pair of a reward and its weight.
     """
 
@@ -50,7 +50,7 @@ class Rubric:
         return {"parts": functions, "weights": self._weights, "vetoed": self._vetoed}
 
     def __call__(self, answer: Any, /, reference: object = None, **given: Any) -> Any:
-        """To be awaited if a part is async. With a group reward among the parts, `answer` is the list of answers."""
+        """Scores an answer, or a list of them if a part is a group reward. Await the result if a part is async."""
         given |= {} if reference is None else {"reference": reference}
         answers = answer if self._grouped else [answer]
         returned: dict[tuple[str, int | None], Any] = {}
@@ -65,27 +65,27 @@ class Rubric:
                         if self._grouped and "messages" in given
                         else given
                     )
-                    returned[name, index] = self._try(reward, text, own)
+                    returned[name, index] = self._score_part(reward, text, own)
         except BaseException:
             for waiting in filter(inspect.iscoroutine, returned.values()):
                 waiting.close()
             raise
         if any(map(inspect.isawaitable, returned.values())):
-            return self._later(returned, len(answers))
+            return self._await_and_combine(returned, len(answers))
         return self._combine(returned, len(answers))
 
     def _unmet(self, rows: Sequence[Row]) -> str | None:
         return next(filter(None, (reward.unmet(rows) for reward in self._rewards.values())), None)
 
-    def _try(self, reward: Reward, answer: str, given: Mapping[str, Any]) -> Any:
+    def _score_part(self, reward: Reward, answer: str, given: Mapping[str, Any]) -> Any:
         try:
             return reward.function(answer, **reward.wants.choose(given))
         except Exception as error:
-            if self._grouped:  # it costs this answer alone
+            if self._grouped:  # only this answer fails, and not its group
                 return error
             raise
 
-    async def _later(self, returned: dict[tuple[str, int | None], Any], count: int) -> Any:
+    async def _await_and_combine(self, returned: dict[tuple[str, int | None], Any], count: int) -> Any:
         waiting: dict[Any, Awaitable[Any]] = {key: v for key, v in returned.items() if inspect.isawaitable(v)}
         results = await asyncio.gather(*waiting.values(), return_exceptions=True)
         return self._combine(returned | dict(zip(waiting, results, strict=True)), count)

@@ -7,12 +7,12 @@ from typing import Any
 
 
 def read_verdict(content: object, scale: tuple[float, float]) -> dict[str, Any]:
-    """Raises ValueError with the reason."""
+    """Returns the `reward`, scaled from 0 to 1, and `reasoning` in a judge's reply. Raises ValueError without one."""
     return _scaled(_last_json(content, "score"), scale)
 
 
 def read_ranking(content: object, count: int, scale: tuple[float, float]) -> dict[int, dict[str, Any]]:
-    """The usable verdicts, by ids from 1. An id that stands twice has none."""
+    """Returns the valid verdicts in a judge's ranking, by answer id from 1. An id that appears twice is left out."""
     reply = _last_json(content, "scores")
     entries = reply.get("scores") if isinstance(reply, dict) else reply
     entries = [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
@@ -26,7 +26,7 @@ def read_ranking(content: object, count: int, scale: tuple[float, float]) -> dic
 
 
 def _last_json(content: object, key: str) -> Any:
-    """The reply itself if it is JSON. Else its last object with `key`: an earlier one may quote the answer."""
+    """Parses a judge's reply as JSON, or else its last object with `key`, since an earlier one may quote the answer."""
     text = content.rpartition("</think>")[2].strip() if isinstance(content, str) else ""
     if not text:
         raise ValueError("its reply is empty")

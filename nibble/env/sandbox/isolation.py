@@ -27,7 +27,7 @@ _ISOLATED = (
 _ENV = {"LANG": "C.UTF-8", "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _OTHER_WAYS = "give Sandbox(url=...) a remote one, or ask for Sandbox(isolation='none')"
 
-# The first thing that runs inside. It says that the sandbox is up before any of the program's code can.
+# The first thing that runs inside. It says that the sandbox has started before any of the program's code can.
 _BOOT = """
 def boot():
     import marshal, os, resource, sys
@@ -89,7 +89,7 @@ def run_here(python: Interpreter, program: Program, limits: Limits, isolated: bo
     rlimits = {"RLIMIT_CORE": 0, "RLIMIT_DATA": limits.memory_bytes, "RLIMIT_FSIZE": limits.memory_bytes}
     # Should the watcher itself be killed, an endless loop still ends.
     rlimits["RLIMIT_CPU"] = int(limits.seconds * (os.cpu_count() or 1)) + 2
-    # Outside a sandbox it would count all the user's processes. The kernel exempts root, whom the watcher holds.
+    # Outside a sandbox this limit would count all the user's processes. Root is exempt, so `watch` checks it too.
     if isolated:
         rlimits["RLIMIT_NPROC"] = limits.processes + 2
     try:
@@ -98,8 +98,8 @@ def run_here(python: Interpreter, program: Program, limits: Limits, isolated: bo
             payload = stack.enter_context(tempfile.TemporaryFile())
             marshal.dump(({**program.files, "main.py": program.code}, rlimits), payload, 4)
             payload.seek(0)
-            up, tell_up = map(stack.enter_context, map(io.FileIO, os.pipe(), "rw"))
-            passed = (payload.fileno(), tell_up.fileno())
+            started, signal_started = map(stack.enter_context, map(io.FileIO, os.pipe(), "rw"))
+            passed = (payload.fileno(), signal_started.fileno())
             process = subprocess.Popen(
                 [*(_bubblewrap(python, limits) if isolated else ()), python.path, "-Bsc", _BOOT, *map(str, passed)],
                 stdin=subprocess.PIPE,
@@ -111,9 +111,9 @@ def run_here(python: Interpreter, program: Program, limits: Limits, isolated: bo
                 process_group=0,
             )
             stack.enter_context(process)
-            stack.callback(_end, process)
-            tell_up.close()
-            return watch(process, up, program.stdin, limits, helpers=2 * isolated)
+            stack.callback(_kill, process)
+            signal_started.close()
+            return watch(process, started, program.stdin, limits, helpers=2 * isolated)
     except OSError as error:
         cause = str(error)
         hint = f". Where user namespaces are off, as in many containers, {_OTHER_WAYS}"
@@ -148,13 +148,13 @@ def _mounts(python: Interpreter) -> tuple[str, ...]:
 
 
 def _links(path: str) -> Iterator[str]:
-    """The interpreter, and each link on the way to its real file."""
+    """Yields `path`, and then each target in its chain of symbolic links."""
     yield path
     if Path(path).is_symlink():
         yield from _links(os.path.normpath(Path(path).parent / Path(path).readlink()))
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    """Under bubblewrap, the end of its first process is the end of all."""
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    """Kills the program's process group. Under bubblewrap, that ends every process in the sandbox."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)

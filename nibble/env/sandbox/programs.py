@@ -1,4 +1,4 @@
-"""What goes into a sandbox, and what comes out."""
+"""Defines the program and limits that a sandbox takes, and the result that it returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,12 +25,12 @@ class Program:
 
 @dataclass(frozen=True)
 class Execution:
-    """What a program did in a healthy sandbox."""
+    """The output and exit status of a program, from a sandbox that itself worked."""
 
     stdout: str
     stderr: str
     exit_code: int | None  # None if the sandbox ended it
-    limit: Limit | None  # the one that it ran into
+    limit: Limit | None  # the limit that the program hit, if any
     seconds: float
 
     @property
@@ -38,7 +38,7 @@ class Execution:
         return self.exit_code == 0 and self.limit is None
 
     def raise_for_limit(self) -> None:
-        """In a reward, gives a program that ran into a limit its group's floor, as the model's own fault."""
+        """Raises `ModelTimeoutError` or `ModelCrashError` if the program hit a limit, so that the model is blamed."""
         if self.limit == "time":
             raise ModelTimeoutError("the program ran out of time in a healthy sandbox")
         if self.limit:

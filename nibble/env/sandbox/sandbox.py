@@ -29,18 +29,18 @@ for name in sys.stdin.read().split():
 
 
 class Sandbox(Service):
-    """A fresh, isolated Python process for each program: no network, none of your files or environment.
+    """Runs each program in a fresh Python process that has no network and none of your files or environment.
 
     Args:
         timeout: Seconds that a program may run.
-        memory_mb: Its memory, over all its processes. Its working folder holds as much again.
-        processes: Its processes and threads.
-        output_kb: What it may print.
+        memory_mb: The memory of all a program's processes together. Its working folder has the same limit.
+        processes: The most processes and threads that a program may have.
+        output_kb: The most that a program may print.
         packages: Modules that programs may count on. A sandbox that cannot import one refuses to run.
         python: The interpreter, whose installed packages programs see. Default: this one.
         url: A service with SandboxFusion's API, in place of this machine.
         image: What identifies that service's environment, such as an image digest, for the fingerprint.
-        isolation: "none" runs programs with your own rights. It goes on the record.
+        isolation: "none" runs programs with your own rights. The fingerprint records that.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class Sandbox(Service):
         return result
 
     def check(self) -> list[str]:
-        """Raises an error that says how to mend it, unless the sandbox works and has its packages."""
+        """Runs a test program and returns any warnings. Raises `SetupError` if it fails or a package is missing."""
         program = Program(_IMPORTS.encode(), " ".join(self._packages).encode())
         try:
             result = self._execute(program, self._limits._replace(seconds=_CHECK_SECONDS if self._packages else 10))

@@ -8,18 +8,23 @@ import time
 from typing import IO
 
 from nibble.env.sandbox.programs import Execution, Limit, Limits, finished
-from nibble.env.sandbox.usage import family, resident_bytes
+from nibble.env.sandbox.usage import resident_bytes, thread_counts
 
 _START_SECONDS = 30.0  # the program's own time starts when it does
-_LOOK_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 
 
-def watch(process: "subprocess.Popen[bytes]", up: IO[bytes], stdin: bytes, limits: Limits, helpers: int) -> Execution:
-    """A byte on `up` says that the program has started. `helpers` of the processes are the sandbox's own."""
+def watch(
+    process: "subprocess.Popen[bytes]", ready_pipe: IO[bytes], stdin: bytes, limits: Limits, helpers: int
+) -> Execution:
+    """Runs a started process to its end or a limit. Raises ChildProcessError if the program never starts.
+
+    A byte on `ready_pipe` says that it has started. `helpers` is how many processes belong to the sandbox itself.
+    """
     assert process.stdin and process.stdout and process.stderr  # noqa: PT018
-    read = {stream.fileno(): bytearray() for stream in (process.stdout, process.stderr, up)}
+    read = {stream.fileno(): bytearray() for stream in (process.stdout, process.stderr, ready_pipe)}
     stdout, stderr, started = read.values()
-    began = looked = time.monotonic()
+    began = polled = time.monotonic()
     limit: Limit | None = None
     with selectors.DefaultSelector() as selector:
         for descriptor in read:
@@ -28,7 +33,7 @@ def watch(process: "subprocess.Popen[bytes]", up: IO[bytes], stdin: bytes, limit
         selector.register(process.stdin.fileno(), selectors.EVENT_WRITE)
         unwritten, exited = memoryview(stdin), False
         while limit is None:
-            ready = selector.select(0 if exited else _LOOK_SECONDS) if selector.get_map() else []
+            ready = selector.select(0 if exited else _POLL_SECONDS) if selector.get_map() else []
             for key, _ in ready:
                 if key.fd not in read:
                     unwritten = _feed(key.fd, unwritten)
@@ -43,17 +48,17 @@ def watch(process: "subprocess.Popen[bytes]", up: IO[bytes], stdin: bytes, limit
             if exited and not ready:
                 break
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0 if selector.get_map() else _LOOK_SECONDS)
+                process.wait(0 if selector.get_map() else _POLL_SECONDS)
                 exited = True
             now = time.monotonic()
             if len(stdout) + len(stderr) > limits.output_bytes and started:
                 limit = "output"
             elif not exited and now - began > (limits.seconds if started else _START_SECONDS):
                 limit = "time"
-            elif started and now - max(looked, began) > _LOOK_SECONDS:
-                looked, limit = now, _over(process.pid, limits, helpers)
+            elif started and now - max(polled, began) > _POLL_SECONDS:
+                polled, limit = now, _exceeded_limit(process.pid, limits, helpers)
     if not started:
-        raise ChildProcessError(stderr.decode(errors="replace").strip()[-300:] or "it gave no sign of life")
+        raise ChildProcessError(stderr.decode(errors="replace").strip()[-300:] or "it printed no error")
     out, err = bytes(stdout[: limits.output_bytes]), bytes(stderr[: limits.output_bytes])
     return finished(out, err, None if limit else process.returncode, limit, time.monotonic() - began)
 
@@ -65,8 +70,8 @@ def _feed(descriptor: int, data: memoryview) -> memoryview:
         return data[:0]
 
 
-def _over(pid: int, limits: Limits, helpers: int) -> Limit | None:
-    threads = family(pid, most=limits.processes + helpers)
+def _exceeded_limit(pid: int, limits: Limits, helpers: int) -> Limit | None:
+    threads = thread_counts(pid, most=limits.processes + helpers)
     if sum(threads.values()) > limits.processes + helpers:
         return "processes"
     return "memory" if sum(map(resident_bytes, threads)) > limits.memory_bytes else None

@@ -1,4 +1,4 @@
-"""How many processes a process has started, and how much memory they hold. Cheap enough to ask many times a second."""
+"""Measures the threads and memory of a process tree, cheaply enough to poll many times a second."""
 
 import contextlib
 import os
@@ -7,10 +7,10 @@ from pathlib import Path
 _HAS_CHILDREN = Path(f"/proc/self/task/{os.getpid()}/children").exists()
 
 
-def family(pid: int, most: int) -> dict[int, int]:
-    """The threads of a process and of each descendant. It stops counting past `most`."""
+def thread_counts(pid: int, most: int) -> dict[int, int]:
+    """Returns the thread count of a process and of each descendant, by pid. It may stop after `most` processes."""
     if not _HAS_CHILDREN:
-        return _family_by_search(pid)
+        return _thread_counts_by_psutil(pid)
     threads: dict[int, int] = {}
     waiting = [pid]
     while waiting and len(threads) <= most:
@@ -22,7 +22,7 @@ def family(pid: int, most: int) -> dict[int, int]:
     return threads
 
 
-def _family_by_search(pid: int) -> dict[int, int]:
+def _thread_counts_by_psutil(pid: int) -> dict[int, int]:
     import psutil
 
     threads = {}
@@ -34,7 +34,7 @@ def _family_by_search(pid: int) -> dict[int, int]:
 
 
 def resident_bytes(pid: int) -> int:
-    """Less what it shares with files, such as libraries. 0 for a process that has ended."""
+    """Returns a process's resident memory, on Linux without shared files such as libraries, or 0 if it has ended."""
     if _HAS_CHILDREN:
         try:
             _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())

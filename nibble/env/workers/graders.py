@@ -19,7 +19,7 @@ from nibble.env.workers.tasks import GameClose, GameReset, GameStep, GradingTask
 T = TypeVar("T")
 P = ParamSpec("P")
 
-_THINNING = 4  # tasks that were lost together run again in batches this many times smaller
+_SPLIT_FACTOR = 4  # tasks that were lost together run again in batches this many times smaller
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ def _from_any_loop(
     """Makes a coroutine method run on the graders' own event loop. Cancelling its caller does not interrupt it."""
 
     @wraps(method)
-    async def hop(self: "Graders", /, *args: P.args, **kwargs: P.kwargs) -> T:
+    async def on_own_loop(self: "Graders", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.shield(asyncio.wrap_future(self._start(method(self, *args, **kwargs))))
 
-    return hop
+    return on_own_loop
 
 
 class Graders:
-    """It has an event loop on a thread of its own, so that a busy caller cannot make a task seem to time out."""
+    """Runs the user's rewards, tools and games, on its own event loop so that a busy caller causes no timeouts."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Graders:
         log: Path,
         pools: Callable[[], Sequence[Workers]] | None = None,
     ) -> None:
-        """`pools` makes the two worker pools, where they are to be somewhere other than this machine."""
+        """Creates a worker pool for grading and one for turns. If given, `pools` creates them on other machines."""
         self.limits = limits
         self.known_good: dict[Hashable, Task] = {}  # a task that worked, by environment or by environment and tool
         self._loop = asyncio.new_event_loop()
@@ -123,7 +123,7 @@ class Graders:
 
     @_from_any_loop
     async def grade(self, task: GradingTask, *, grouped: bool = False) -> list[Grade]:
-        """Returns a grade for each answer. A lost task is tried again, after a control that shows whose fault it is."""
+        """Returns a grade for each answer. After a hang or crash, it grades a known-good answer and then retries."""
         attempt = partial(_attempt, self.grading, self.limits.grading_seconds)
         reply, seconds, incident = await attempt(task)
         if isinstance(reply, Lost):
@@ -184,9 +184,9 @@ class Graders:
         return self._start(close())
 
 
-async def _run(pool: Workers, task: Task, seconds: float, crowd: int | None = None, pin: Hashable = None) -> Reply:
+async def _run(pool: Workers, task: Task, seconds: float, max_tasks: int | None = None, pin: Hashable = None) -> Reply:
     try:
-        return await pool.run(task, seconds, crowd=crowd, pin=pin)
+        return await pool.run(task, seconds, max_tasks=max_tasks, pin=pin)
     except RewardError as error:
         return Grade(Outcome.SANDBOX_ERROR, Fault.INFRASTRUCTURE, error=str(error), setup=True), 0.0
 
@@ -194,18 +194,21 @@ async def _run(pool: Workers, task: Task, seconds: float, crowd: int | None = No
 async def _attempt(
     pool: Workers, seconds: float, task: Task, after: Lost | None = None
 ) -> tuple[Any, float, str | None]:
-    """Runs a task until it has a reply or is lost through no other task's doing.
+    """Runs a task, and runs it again with fewer neighbours whenever its worker dies while holding several tasks.
 
-    Returns the reply, its seconds, and why the task ran again if it did.
+    Returns the reply, its seconds, and the cause of any rerun. `after` is the earlier failure, if this is a retry.
     """
     # A task that has killed a worker runs alone.
-    crowd = None if after is None else 1 if after.crowd else pool.concurrency
+    max_tasks = None if after is None else 1 if after.tasks_lost else pool.concurrency
     incident = None
     while True:
-        reply, taken = await _run(pool, task, seconds, crowd)
-        if not isinstance(reply, Lost) or reply.crowd <= 1:
+        reply, taken = await _run(pool, task, seconds, max_tasks)
+        if not isinstance(reply, Lost) or reply.tasks_lost <= 1:
             return reply, taken, incident
-        crowd, incident = max(1, reply.crowd // _THINNING), f"{reply.cause}, with other work in hand"
+        max_tasks, incident = (
+            max(1, reply.tasks_lost // _SPLIT_FACTOR),
+            f"{reply.cause}, while it was running other tasks too",
+        )
 
 
 def _scored(reply: object) -> bool:

@@ -1,4 +1,4 @@
-"""Carries the user's code to the worker processes, so that they run the code that was fingerprinted."""
+"""Pickles the user's code for the worker processes, so that they run the same code that was fingerprinted."""
 
 import contextlib
 import pickle
@@ -41,7 +41,7 @@ def by_value(function: object) -> bytes:
 
 
 def pack(environments: Environments) -> PickledEnvironments:
-    """By value where that works: an import in the grader would pick up later edits to the user's files."""
+    """Pickles environments, by value if possible, since an import would see later edits. May raise `RewardError`."""
     with contextlib.suppress(Exception), _user_modules_by_value():  # pickling runs the user's code
         return PickledEnvironments(cloudpickle.dumps(environments), None)
     try:

@@ -1,6 +1,6 @@
-"""Worker processes that can be killed, so that nothing in the user's code can hang or crash a run.
+"""Runs tasks in worker processes that can be killed, so that the user's code cannot hang or crash a run.
 
-All of it runs on one event loop. A worker takes one task, and another whenever those that it has are only waiting.
+The pool runs on one event loop. A worker gets another task only while all of its current tasks are awaiting.
 """
 
 import asyncio
@@ -26,20 +26,20 @@ from nibble.env.workers.worker import WAITING
 
 _LOAD_SECONDS = 300.0  # the user's code may import or load something large; a time limit measures the task alone
 _GRACE_SECONDS = 1.0  # for a worker to end an awaited task by itself
-_STALL = struct.pack("ll", 5, 0)  # how long a frozen worker can hold up a message, and with it the loop
-_LOOK_SECONDS, _IDLE_SECONDS = 0.05, 1.0  # between looks at the workers, with and without work in hand
+_SOCKET_TIMEOUT = struct.pack("ll", 5, 0)  # how long a frozen worker can hold up a message, and with it the loop
+_POLL_SECONDS, _IDLE_SECONDS = 0.05, 1.0  # between checks on the workers, when busy and when idle
 _ENV = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
-Reply = tuple[Any, float]  # what the task's `finish` gave, or `Lost`; and the seconds that it took
+Reply = tuple[Any, float]  # what the task's `finish` returned, or `Lost`; and the seconds that it took
 
 
 class Workers(Protocol):
-    """A `Pool`, or the pools of a cluster as one."""
+    """The interface shared by a local `Pool` and by pools on other machines."""
 
     concurrency: int
     warm_up: float
 
-    async def run(self, task: Task, seconds: float, *, crowd: int | None = None, pin: Hashable = None) -> Reply: ...
+    async def run(self, task: Task, seconds: float, *, max_tasks: int | None = None, pin: Hashable = None) -> Reply: ...
     def unpin(self, pin: Hashable) -> None: ...
     def fill(self) -> None: ...
     def close(self) -> None: ...
@@ -49,7 +49,7 @@ class Workers(Protocol):
 class _Job:
     task: Task
     seconds: float
-    crowd: int  # the most tasks that its worker may have, itself included
+    max_tasks: int  # the most tasks that its worker may have, itself included
     pin: Hashable
     result: "asyncio.Future[Reply]"
     deadline: float = 0.0
@@ -62,42 +62,45 @@ class _Worker:
     started: float = field(default_factory=time.monotonic)
     loaded: bool = False
     used: bool = False
-    tainted: bool = False
+    retiring: bool = False
     jobs: dict[int, _Job] = field(default_factory=dict)
     pins: set[Hashable] = field(default_factory=set)
 
     def takes(self, job: _Job) -> bool:
-        crowd = min([job.crowd, *(other.crowd for other in self.jobs.values())])
-        return self.loaded and len(self.jobs) < crowd and all(other.waiting for other in self.jobs.values())
+        max_tasks = min([job.max_tasks, *(other.max_tasks for other in self.jobs.values())])
+        return self.loaded and len(self.jobs) < max_tasks and all(other.waiting for other in self.jobs.values())
 
 
 class Pool:
     def __init__(
-        self, parcel: PickledEnvironments, *, workers: int, gigabytes: float, concurrency: int, log: Path
+        self, code: PickledEnvironments, *, workers: int, gigabytes: float, concurrency: int, log: Path
     ) -> None:
-        """On the loop's own thread, whose end is also the workers' end."""
+        """Creates an empty pool. Call it on the event loop's thread, since the workers die when that thread ends."""
         self.concurrency = concurrency
         self.warm_up = 0.0  # seconds more for a new worker's first task, which may have imports to make
-        self._parcel, self._size, self._bytes, self._log = parcel, workers, gigabytes * 1e9, log
+        self._code, self._size, self._bytes, self._log = code, workers, gigabytes * 1e9, log
         self._loop = asyncio.get_running_loop()
         self._workers: list[_Worker] = []
         self._queue: deque[_Job] = deque()
         self._pinned: dict[Hashable, _Worker] = {}
         self._numbers = itertools.count()
-        self._lifeline = os.pipe()
-        self._look = self._loop.call_later(0, self._watch)
+        self._parent_pipe = os.pipe()
+        self._next_poll = self._loop.call_later(0, self._watch)
 
-    async def run(self, task: Task, seconds: float, *, crowd: int | None = None, pin: Hashable = None) -> Reply:
-        """Tasks with one `pin` go to one worker, until `unpin`. Raises `RewardError` if the code cannot be loaded."""
-        job = _Job(task, seconds, crowd or self.concurrency, pin, self._loop.create_future())
-        if crowd or pin in self._pinned:  # it has had its wait
+    async def run(self, task: Task, seconds: float, *, max_tasks: int | None = None, pin: Hashable = None) -> Reply:
+        """Returns a task's reply, or `Lost`, and its seconds. Raises `RewardError` if the user's code cannot load.
+
+        Tasks with the same `pin` go to one worker until `unpin`. `max_tasks` limits the tasks in that worker.
+        """
+        job = _Job(task, seconds, max_tasks or self.concurrency, pin, self._loop.create_future())
+        if max_tasks or pin in self._pinned:  # a retry or a game's next move has queued once already
             self._queue.appendleft(job)
         else:
             self._queue.append(job)
         self._dispatch()
-        if self._look.when() > self._loop.time() + _LOOK_SECONDS:
-            self._look.cancel()
-            self._look = self._loop.call_later(_LOOK_SECONDS, self._watch)
+        if self._next_poll.when() > self._loop.time() + _POLL_SECONDS:
+            self._next_poll.cancel()
+            self._next_poll = self._loop.call_later(_POLL_SECONDS, self._watch)
         return await job.result
 
     def unpin(self, pin: Hashable) -> None:
@@ -105,47 +108,51 @@ class Pool:
             worker.pins.discard(pin)
 
     def fill(self) -> None:
-        """Starts every worker now, and not when there is first work for it."""
+        """Starts every worker now. Otherwise a worker starts only when there is a task for it."""
         while self._usable() < self._size:
             self._start()
 
     def close(self) -> None:
-        self._look.cancel()
+        self._next_poll.cancel()
         self._queue.clear()
         for worker in list(self._workers):
             self._remove(worker)
-        for descriptor in self._lifeline:
+        for descriptor in self._parent_pipe:
             os.close(descriptor)
 
     def _usable(self) -> int:
-        return sum(not worker.tainted for worker in self._workers)
+        return sum(not worker.retiring for worker in self._workers)
 
     def _start(self) -> None:
-        child = ChildProcess("nibble.env.workers.worker:main", log=self._log, env=_ENV, fds=self._lifeline[:1])
+        child = ChildProcess("nibble.env.workers.worker:main", log=self._log, env=_ENV, fds=self._parent_pipe[:1])
         self._workers.append(worker := _Worker(child))
-        self._loop.add_reader(child.connection.fileno(), self._hear, worker)
-        self._loop.run_in_executor(None, child.send, (self._parcel, self._lifeline[0]))
+        self._loop.add_reader(child.connection.fileno(), self._receive, worker)
+        self._loop.run_in_executor(None, child.send, (self._code, self._parent_pipe[0]))
 
     def _dispatch(self) -> None:
-        passed: list[_Job] = []
+        deferred: list[_Job] = []
         while self._queue:
             job = self._queue[0]
-            home = self._pinned.get(job.pin)
-            if home is not None and home not in self._workers:
+            pinned_worker = self._pinned.get(job.pin)
+            if pinned_worker is not None and pinned_worker not in self._workers:
                 self._queue.popleft().result.set_result((Lost(False, "its process was lost earlier"), 0.0))
                 continue
             if sum(len(worker.jobs) for worker in self._workers) >= self.concurrency:
                 break
-            able = [w for w in ([home] if home else self._workers) if w.takes(job) and (home or not w.tainted)]
-            if able:
-                self._send(min(able, key=lambda w: (len(w.jobs) + len(w.pins), not w.used)), self._queue.popleft())
-            elif home:
-                passed.append(self._queue.popleft())
+            available = [
+                w
+                for w in ([pinned_worker] if pinned_worker else self._workers)
+                if w.takes(job) and (pinned_worker or not w.retiring)
+            ]
+            if available:
+                self._send(min(available, key=lambda w: (len(w.jobs) + len(w.pins), not w.used)), self._queue.popleft())
+            elif pinned_worker:
+                deferred.append(self._queue.popleft())
             else:
                 if self._usable() < self._size and sum(not w.loaded for w in self._workers) < len(self._queue):
                     self._grow()
                 break
-        self._queue.extendleft(reversed(passed))
+        self._queue.extendleft(reversed(deferred))
 
     def _grow(self) -> None:
         try:
@@ -161,7 +168,7 @@ class Pool:
             worker.pins.add(job.pin)
         worker.child.send((number, job.task, seconds))
 
-    def _hear(self, worker: _Worker) -> None:
+    def _receive(self, worker: _Worker) -> None:
         try:
             message = worker.child.connection.recv()
         except (EOFError, OSError):
@@ -171,10 +178,10 @@ class Pool:
             self._replied(worker, *message)
         elif message is None:
             worker.loaded = True
-            with socket.socket(fileno=os.dup(worker.child.connection.fileno())) as wire:
+            with socket.socket(fileno=os.dup(worker.child.connection.fileno())) as connection:
                 for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-                    wire.setsockopt(socket.SOL_SOCKET, option, _STALL)
-                wire.setblocking(True)
+                    connection.setsockopt(socket.SOL_SOCKET, option, _SOCKET_TIMEOUT)
+                connection.setblocking(True)
         else:
             self._remove(worker)
             self._cannot_load(message)
@@ -185,11 +192,11 @@ class Pool:
             worker.jobs[number].waiting = True
             worker.jobs[number].deadline += _GRACE_SECONDS
             return
-        worker.tainted |= isinstance(reply, Lost) and reply.tainted
+        worker.retiring |= isinstance(reply, Lost) and reply.replace_worker
         worker.jobs.pop(number).result.set_result((reply, seconds))
 
     def _cannot_load(self, cause: str) -> None:
-        """With no worker to wait for, the work in hand fails. Later work starts another."""
+        """Fails the queued tasks with `RewardError`, unless some worker has loaded the user's code and can run them."""
         while self._queue and not any(worker.loaded for worker in self._workers):
             self._queue.popleft().result.set_exception(RewardError(f"cannot be loaded in a grader process: {cause}"))
 
@@ -205,15 +212,15 @@ class Pool:
                 self._lose(worker, Lost(True, f"loading took over {_LOAD_SECONDS:g} s"))
             elif resident_bytes(worker.child.pid) > self._bytes:
                 self._lose(worker, Lost(False, f"it took more than grading.gigabytes ({self._bytes / 1e9:g})"))
-            elif worker.tainted and not worker.jobs and not worker.pins:
+            elif worker.retiring and not worker.jobs and not worker.pins:
                 self._remove(worker)
         self._dispatch()
-        busy = self._queue or any(worker.jobs or worker.tainted for worker in self._workers)
-        self._look = self._loop.call_later(_LOOK_SECONDS if busy else _IDLE_SECONDS, self._watch)
+        busy = self._queue or any(worker.jobs or worker.retiring for worker in self._workers)
+        self._next_poll = self._loop.call_later(_POLL_SECONDS if busy else _IDLE_SECONDS, self._watch)
 
     def _lose(self, worker: _Worker, lost: Lost | None) -> None:
         how = self._remove(worker)
-        lost = replace(lost or Lost(False, f"its process {how}"), crowd=len(worker.jobs))
+        lost = replace(lost or Lost(False, f"its process {how}"), tasks_lost=len(worker.jobs))
         for job in worker.jobs.values():
             job.result.set_result((lost, 0.0))
         if not worker.loaded:

@@ -1,4 +1,4 @@
-"""Tries an environment before any weights load: what cannot work is refused, and what looks wrong is warned of."""
+"""Tries an environment before any weights load, to find problems that stop the run and others that merit a warning."""
 
 import asyncio
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from nibble.env.workers.tasks import CheckServices, GameReset, GradingTask, Serv
 
 _JUNK = "xq zzv blorp"
 _ROWS = 3
-_NOTICEABLE = 0.1  # seconds
+_SLOW_SECONDS = 0.1
 _SERVICE_SECONDS = 300.0
 _FIRST_SECONDS = (15.0, 60.0)  # the least and the most for a first answer, which may have imports to make
 
@@ -26,7 +26,7 @@ class Findings:
 
 
 async def check_services(graders: Graders) -> Findings:
-    """Also shows that the code loads in a worker at all."""
+    """Loads the user's code in a worker and checks each sandbox and judge in it. Returns the problems and warnings."""
     try:
         reply, _ = await graders.grading.run(CheckServices(), _SERVICE_SECONDS)
     except RewardError as error:
@@ -47,8 +47,8 @@ async def try_game(graders: Graders, env: str | None, row: Row) -> Findings:
     await asyncio.wrap_future(graders.end_game(-1))
     if not isinstance(reply, Grade):
         return Findings()
-    told = f"reset fails on {row.place}: {last_line(reply.error or '')}"
-    return Findings([told]) if reply.setup else Findings([], [told])
+    message = f"reset fails on {row.place}: {last_line(reply.error or '')}"
+    return Findings([message]) if reply.setup else Findings([], [message])
 
 
 async def try_reward(graders: Graders, env: str | None, rows: Sequence[Row], grouped: bool) -> Findings:
@@ -73,27 +73,27 @@ async def try_reward(graders: Graders, env: str | None, rows: Sequence[Row], gro
             times.append((taken, task))
             tried[-1] |= zip(names, reply, strict=True)
     slowest, task = max(times, key=lambda pair: pair[0])
-    if slowest > _NOTICEABLE:  # what it saves the second time went on imports and the like
+    if slowest > _SLOW_SECONDS:  # the time that a second run saves is the cost of warming up
         saved = slowest - (await graders.grading.run(task, seconds))[1]
         graders.grading.warm_up = max(graders.grading.warm_up, 2 * saved)
-    return Findings([], _doubts(tried))
+    return Findings([], _reward_warnings(tried))
 
 
-def _doubts(tried: Sequence[dict[str, Grade]]) -> list[str]:
+def _reward_warnings(tried: Sequence[dict[str, Grade]]) -> list[str]:
     every = [grade for grades in tried for grade in grades.values()]
     if all(grade.error for grade in every):
         return [f"the reward failed on every answer that it was tried on: {last_line(every[0].error or '')}"]
-    doubts = []
+    warnings = []
     if all(grades["empty"].error for grades in tried):
-        doubts.append(
+        warnings.append(
             f"the reward fails on an empty answer ({last_line(tried[0]['empty'].error or '')}); such rollouts are "
             "left out and so escape their penalty, so return a low score for them"
         )
     pairs = [(g["junk"].reward, g["reference"].reward) for g in tried if "reference" in g]
     if pairs and all(junk is not None and right is not None and junk >= right for junk, right in pairs):
         junk, right = pairs[0]
-        doubts.append(
+        warnings.append(
             f"the reward pays junk as much as the reference ({junk:g} against {right:g}); check it, unless it wants "
             "the reference in a format of its own"
         )
-    return doubts
+    return warnings

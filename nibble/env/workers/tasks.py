@@ -1,6 +1,6 @@
-"""What a worker process can be asked to do with the user's code. `start` and `finish` run there.
+"""Defines the tasks that a worker process runs: grading, tool calls, game moves and service checks.
 
-`start` calls the code, and gives its result or something to await. `finish` turns that into a reply of plain
+`start` calls the user's code, and returns its result or an awaitable. `finish` turns that into a reply of plain
 values, since the user's own classes may not load in the process that receives it.
 """
 
@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from nibble.core.errors import ModelCrashError, ModelTimeoutError, SandboxError, SetupError, public_names
+from nibble.core.logs import log
 from nibble.core.outcomes import Fault, Outcome
 from nibble.core.scores import NotAScoreError, read_score
 from nibble.core.values import from_json, to_json
@@ -33,37 +34,37 @@ _arguments_model = functools.cache(arguments_model)
 
 @dataclass
 class WorkerState:
-    """What a worker process keeps."""
+    """The user's environments and the games in progress, which a worker process keeps between tasks."""
 
     environments: Environments
     games: dict[int, Any] = field(default_factory=dict)  # by episode
 
 
 class Task(Protocol):
-    def start(self, held: WorkerState) -> Any: ...
+    def start(self, state: WorkerState) -> Any: ...
 
-    def finish(self, held: WorkerState, result: Any) -> object:
-        """`result` is the exception, if there was one."""
+    def finish(self, state: WorkerState, result: Any) -> object:
+        """Returns the task's reply, made from the result of `start` or from the exception that it raised."""
 
 
 @dataclass(frozen=True)
 class GradingTask:
-    """One answer, or all of a group's for a grouped reward. The reply is a `Grade` for each."""
+    """Grades one answer, or a whole group's answers for a group reward. The reply is a list of `Grade`s."""
 
     env: str | None
     row: Row
     answers: tuple[str, ...]
     messages: tuple[Messages, ...] | None = None
 
-    def start(self, held: WorkerState) -> Any:
-        reward = held.environments[self.env].reward
+    def start(self, state: WorkerState) -> Any:
+        reward = state.environments[self.env].reward
         assert reward is not None
         if reward.grouped:
             return reward(list(self.answers), self.row, list(self.messages) if self.messages else None)
         return reward(self.answers[0], self.row, self.messages[0] if self.messages else None)
 
-    def finish(self, held: WorkerState, result: Any) -> list[Grade]:
-        reward = held.environments[self.env].reward
+    def finish(self, state: WorkerState, result: Any) -> list[Grade]:
+        reward = state.environments[self.env].reward
         assert reward is not None
         if reward.grouped and not isinstance(result, BaseException):
             try:
@@ -82,20 +83,20 @@ class ToolReply:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """The reply is a `ToolReply`, or a `Grade` that ends the rollout."""
+    """Calls one tool. The reply is a `ToolReply`, or a `Grade` if a failure ends the rollout."""
 
     env: str | None
     name: str
     arguments: Mapping[str, Any]
 
-    def start(self, held: WorkerState) -> Any:
-        function = next(tool.function for tool in held.environments[self.env].tools if tool.name == self.name)
+    def start(self, state: WorkerState) -> Any:
+        function = next(tool.function for tool in state.environments[self.env].tools if tool.name == self.name)
         checked = check_arguments(_arguments_model(function), self.arguments)
         if isinstance(checked, str):
             return ToolReply(f"Error: wrong arguments for {self.name}: {checked}", malformed=True)
         return Threaded(functools.partial(function, **checked))
 
-    def finish(self, held: WorkerState, result: Any) -> ToolReply | Grade:
+    def finish(self, state: WorkerState, result: Any) -> ToolReply | Grade:
         if isinstance(result, _BAD_INPUT) and not isinstance(result, OSError | SandboxError):
             return ToolReply(f"Error: {type(result).__name__}: {result}", refused=True)
         if isinstance(result, BaseException):
@@ -114,23 +115,23 @@ class Observation:
 
 @dataclass(frozen=True)
 class GameReset:
-    """The reply is an `Observation`, or a `Grade` that ends the rollout."""
+    """Starts a rollout's game. The reply is an `Observation`, or a `Grade` if a failure ends the rollout."""
 
     env: str | None
     episode: int
     row: Row
 
-    def start(self, held: WorkerState) -> Any:
+    def start(self, state: WorkerState) -> Any:
         def reset() -> Any:
-            game = held.environments[self.env].game
+            game = state.environments[self.env].game
             assert game is not None
-            instance = held.games[self.episode] = game.make()
+            instance = state.games[self.episode] = game.make()
             wants = NamedParameters.of(list(inspect.signature(instance.reset).parameters.values()), [])
             return instance.reset(**wants.fill(self.row, self.row.messages))
 
         return Threaded(reset)
 
-    def finish(self, held: WorkerState, result: Any) -> Observation | Grade:
+    def finish(self, state: WorkerState, result: Any) -> Observation | Grade:
         if isinstance(result, BaseException):
             return _failure(result, Outcome.SANDBOX_ERROR)
         return Observation(None if result is None else _messages(result, "what reset returned"))
@@ -141,10 +142,10 @@ class GameStep:
     episode: int
     answer: str
 
-    def start(self, held: WorkerState) -> Any:
-        return Threaded(functools.partial(held.games[self.episode].step, self.answer))
+    def start(self, state: WorkerState) -> Any:
+        return Threaded(functools.partial(state.games[self.episode].step, self.answer))
 
-    def finish(self, held: WorkerState, result: Any) -> Observation | Grade:
+    def finish(self, state: WorkerState, result: Any) -> Observation | Grade:
         if isinstance(result, BaseException):
             return _failure(result, Outcome.SANDBOX_ERROR)
         if not isinstance(result, tuple | list) or len(result) != 3:
@@ -159,46 +160,46 @@ class GameStep:
 class GameClose:
     episode: int
 
-    def start(self, held: WorkerState) -> Any:
-        close = getattr(held.games.pop(self.episode, None), "close", None)
+    def start(self, state: WorkerState) -> Any:
+        close = getattr(state.games.pop(self.episode, None), "close", None)
         return close and Threaded(close)
 
-    def finish(self, held: WorkerState, result: Any) -> None:
+    def finish(self, state: WorkerState, result: Any) -> None:
         if isinstance(result, BaseException):
-            traceback.print_exception(result)  # into the log; the rollout has its ending already
+            log.warning("closing a game failed, after its rollout had ended", exc_info=result)
 
 
 @dataclass(frozen=True)
 class ServiceCheck:
     warnings: list[str]
     concurrency: int | None
-    seconds: float  # the longest that one of them may take for an answer
+    seconds: float  # the longest that any service may take for an answer
 
 
 @dataclass(frozen=True)
 class CheckServices:
     """Tries every sandbox and judge in the code. The reply is a `ServiceCheck`, or a `Grade` with the error."""
 
-    def start(self, held: WorkerState) -> Any:
-        return [warning for service in services.shipped for warning in service.check()]
+    def start(self, state: WorkerState) -> Any:
+        return [warning for service in services.unpickled for warning in service.check()]
 
-    def finish(self, held: WorkerState, result: Any) -> ServiceCheck | Grade:
+    def finish(self, state: WorkerState, result: Any) -> ServiceCheck | Grade:
         if isinstance(result, BaseException):
             return _failure(result, Outcome.SANDBOX_ERROR)
-        bounds = [service.concurrency for service in services.shipped if service.concurrency]
-        seconds = max((service.seconds for service in services.shipped), default=0.0)
+        bounds = [service.concurrency for service in services.unpickled if service.concurrency]
+        seconds = max((service.seconds for service in services.unpickled), default=0.0)
         return ServiceCheck(list(dict.fromkeys(result)), min(bounds, default=None), seconds)
 
 
-def reply_to(task: Task, held: WorkerState, result: Any) -> object:
+def reply_to(task: Task, state: WorkerState, result: Any) -> object:
     try:
-        return task.finish(held, result)
+        return task.finish(state, result)
     except Exception as error:  # noqa: BLE001 - reading a result runs the user's code too
-        return task.finish(held, error) if result is not error else None
+        return task.finish(state, error) if result is not error else None
 
 
 class Threaded:
-    """A call in a thread of its own, so that a slow one stalls nothing else. Unlike a task, it cannot be cancelled."""
+    """An awaitable that runs a call in its own thread, so that it blocks no other task. It cannot be cancelled."""
 
     def __init__(self, call: Callable[[], Any]) -> None:
         self.future: Future[Any] = Future()

@@ -1,6 +1,6 @@
-"""The inside of a worker process. A plain reward runs on the main thread, outside any event loop, one answer at a time.
+"""Runs inside a worker process. A plain reward runs on the main thread, outside any event loop, one at a time.
 
-What has to be awaited runs on one loop between those calls, so that async rewards overlap and keep their clients.
+Async work runs on one loop between those calls, so that async rewards overlap and keep their clients.
 """
 
 import asyncio
@@ -17,30 +17,30 @@ from nibble.core.processes import die_with_parent, name_this_process
 from nibble.env.grades import Lost
 from nibble.env.workers.tasks import Task, Threaded, WorkerState, reply_to
 
-WAITING = "waiting"  # in place of a reply: the task has let go of the main thread
+WAITING = "waiting"  # sent ahead of a reply, to say that the task is awaiting and the main thread is free
 
 
 def main(connection: Connection) -> None:
-    """Answers the parcel with None, or with why it cannot be loaded. Then it takes (number, task, seconds)."""
+    """Loads the user's code and sends None, or an error message. Then serves (number, task, seconds) requests."""
     die_with_parent()
     name_this_process("nibble-grader")
-    parcel, lifeline = connection.recv()
-    # When the run's end of the lifeline closes, however that happens, this ends all that the user's code started.
-    guard = subprocess.Popen(["/bin/sh", "-c", "read line; kill -KILL 0"], stdin=lifeline)  # noqa: F841
+    code, parent_pipe = connection.recv()
+    # When the run ends, however it ends, the pipe closes and this kills every process that the user's code started.
+    reaper = subprocess.Popen(["/bin/sh", "-c", "read line; kill -KILL 0"], stdin=parent_pipe)  # noqa: F841
     try:
-        held = WorkerState(parcel.unpack())
+        state = WorkerState(code.unpack())
         if maths := sys.modules.get("nibble.env.rewards.maths"):
             maths.warm_up()
     except BaseException as error:  # noqa: BLE001 - unpickling runs the user's code
         connection.send(str(error) if isinstance(error, NibbleError) else f"{type(error).__name__}: {error}")
         return
     connection.send(None)
-    _Server(connection, held).serve()
+    _Server(connection, state).serve()
 
 
 class _Server:
-    def __init__(self, connection: Connection, held: WorkerState) -> None:
-        self._connection, self._held = connection, held
+    def __init__(self, connection: Connection, state: WorkerState) -> None:
+        self._connection, self._state = connection, state
         self._loop = asyncio.new_event_loop()
         self._waiting: set[asyncio.Task[None]] = set()
         asyncio.set_event_loop(self._loop)
@@ -54,7 +54,7 @@ class _Server:
             number, task, seconds = self._connection.recv()
             began = time.perf_counter()
             try:
-                result = task.start(self._held)
+                result = task.start(self._state)
             except BaseException as error:  # noqa: BLE001 - sys.exit in a reward is a failure like any other
                 result = error
             if not inspect.isawaitable(result):
@@ -66,18 +66,18 @@ class _Server:
             waiting.add_done_callback(self._waiting.discard)
 
     async def _await(self, number: int, task: Task, awaitable: Awaitable[Any], seconds: float, began: float) -> None:
-        # Not at once: code that blocks before its first real wait must not have more work queued behind it.
-        told = self._loop.call_soon(self._connection.send, (number, WAITING, 0.0))
+        # The notice is deferred, so that no task queues behind code that blocks before its first await.
+        notice = self._loop.call_soon(self._connection.send, (number, WAITING, 0.0))
         try:
-            async with asyncio.timeout(seconds) as clock:
+            async with asyncio.timeout(seconds) as timeout:
                 result = await awaitable
         except BaseException as error:  # noqa: BLE001 - the user's code
             result = error
-        told.cancel()
-        if clock.expired():
+        notice.cancel()
+        if timeout.expired():
             stuck = isinstance(awaitable, Threaded) and not awaitable.future.done()
             self._connection.send(
-                (number, Lost(True, f"it ran past its {seconds:.3g} s", crowd=0, tainted=stuck), seconds)
+                (number, Lost(True, f"it ran past its {seconds:.3g} s", tasks_lost=0, replace_worker=stuck), seconds)
             )
         else:
             self._reply(number, task, result, began)
@@ -85,6 +85,8 @@ class _Server:
     def _reply(self, number: int, task: Task, result: Any, began: float) -> None:
         out_of_memory = isinstance(result, MemoryError)
         reply = (
-            Lost(False, "it ran out of memory", tainted=True) if out_of_memory else reply_to(task, self._held, result)
+            Lost(False, "it ran out of memory", replace_worker=True)
+            if out_of_memory
+            else reply_to(task, self._state, result)
         )
         self._connection.send((number, reply, time.perf_counter() - began))
