@@ -143,7 +143,10 @@ class StoredRun:
         return reader
 
     def _verified(self, purpose: str) -> Reader:
-        """Checks every file, text included, and returns the reader. `purpose` completes the error message."""
+        """Checks every file, text included, and returns the reader.
+
+        Raises LedgerError if the run is damaged, saying that it is therefore not `purpose`, such as "queried".
+        """
         return self._inspected(purpose, deep=True)[0]
 
     def _inspected(self, purpose: str, *, deep: bool) -> tuple[Reader, bool]:

@@ -56,7 +56,10 @@ def verify(
 
 
 def require_intact(found: Inspection, name: str, purpose: str) -> Reader:
-    """Returns the inspection's reader. If there was damage, raises LedgerError: "`name` is not `purpose`"."""
+    """Returns the inspection's reader, or raises LedgerError if the inspection found damage.
+
+    The error says that the run `name` is therefore not `purpose`, such as "queried".
+    """
     if found.problems or found.reader is None:
         more = f" (and {len(found.problems) - 1:,} more)" if found.problems[1:] else ""
         raise LedgerError(

@@ -1,6 +1,7 @@
-"""Ed25519 keys, signed notes and checkpoints, as in c2sp.org/signed-note and c2sp.org/tlog-checkpoint.
+"""Parses and signs Ed25519 keys, notes and checkpoints, as in c2sp.org/signed-note and c2sp.org/tlog-checkpoint.
 
-Whatever is malformed raises ValueError. A ledger's notes carry exactly one signature.
+A checkpoint here is the signed size and root of a ledger, not saved weights. Whatever is malformed raises ValueError. A
+ledger's notes carry exactly one signature.
 """
 
 import base64

@@ -22,12 +22,11 @@ Stamp = tuple[int, int, int, int]
 
 @dataclass(frozen=True)
 class StoredBatch:
-    """A batch of records in a ledger, with the entry and the session that it belongs to."""
+    """A batch of records in a ledger, with its entry's index and the number of ranks that were writing then."""
 
     batch: LedgerBatch
     index: int  # of the ledger entry that lists the batch
     world_size: int
-    session: int  # counted from 0; a resume begins the next
 
 
 class Reader:
@@ -41,7 +40,7 @@ class Reader:
         self.disclosure: Disclosure | None = None
         self.disclosure_files: dict[str, bytes] = {}  # the bytes that `disclosure` was checked from
         self.withheld: frozenset[str] = frozenset()
-        self._world_size, self._session = 1, -1
+        self._world_size = 1
         self._checked: set[int] = set()  # the indexes of the entries whose facts have passed the row checks
 
     def advance(self) -> list[Entry]:
@@ -56,9 +55,9 @@ class Reader:
         added = self.history.entries[known:]
         for entry in added:
             if isinstance(entry, SessionStart):
-                self._world_size, self._session = entry.world_size, self._session + 1
+                self._world_size = entry.world_size
             else:
-                self.batches.append(StoredBatch(entry.batch, entry.index, self._world_size, self._session))
+                self.batches.append(StoredBatch(entry.batch, entry.index, self._world_size))
         return added
 
     def _read_disclosure(self) -> None:

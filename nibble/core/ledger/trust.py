@@ -190,8 +190,8 @@ def _find_changed_entry(entries: Sequence[Entry], leaves: Sequence[bytes], head:
     # If the change is in an entry's own `previous`, only the last broken link has the true hash.
     repaired = [claimed[index] if index in broken[-1:] else leaves[index] for index in range(last)]
     last_is_signed = any(
-        merkle.proves_inclusion(last, head.size, leaves[last], tree.path_of_next_leaf, head.root)
-        for tree in map(merkle.Tree().extended, (claimed, repaired, leaves[:last]))
+        merkle.Tree().extended([*earlier, leaves[last]]).root == head.root
+        for earlier in (claimed, repaired, leaves[:last])
     )
     suspect = broken[-1] if broken and (last_is_signed or broken[-1] < last - 1) else last
     return DamageError(entry_file(suspect), "was changed: it does not match the root in the signed checkpoint")
@@ -208,8 +208,7 @@ def check_extends(history: History, earlier: bytes, name: str) -> None:
     size = history.tree.size
     if old.size > size:
         raise DamageError(CHECKPOINT, f"was rolled back: it covers {size} entries and {name} {old.size}")
-    proof = merkle.consistency_proof(history.leaves, old.size) if old.size else []
-    if not merkle.proves_consistency(old.size, size, proof, old.root, history.tree.root):
+    if not old.size or not history.starts_with(old.size, old.root):
         raise DamageError(CHECKPOINT, f"does not extend {name}: the key's holder has rewritten history")
 
 
