@@ -37,7 +37,7 @@ class VllmEngine:
 
     async def begin(self) -> None:
         """Marks the server's weights as unknown, after clearing what an earlier run may have left on it."""
-        if not self._server.own:
+        if not self._server.managed:
             await self._server.command("/abort_requests", {})
             await self._server.command("/resume")
         await self._server.command("/update_weight_version", {"new_version": str(self.version)})
@@ -56,7 +56,7 @@ class VllmEngine:
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             # A server that the user started may be one that a seed kills; see `serve_arguments`.
-            "seed": int(np.random.default_rng(request.seeds[index]).integers(2**63)) if self._server.own else None,
+            "seed": int(np.random.default_rng(request.seeds[index]).integers(2**63)) if self._server.managed else None,
             "logprobs": 0,
             "ignore_eos": True,  # the tokenizer's whole list of stop tokens stands in for it
             "stop_token_ids": [] if sampling.ignore_eos else sorted(stops),
