@@ -79,7 +79,7 @@ class _Canaries:
         with self._mutex:
             if fields["completion"] is None or not self._canary_set.wants(env, reward):
                 return
-            kept = {name: _copied(value) for name, value in fields.items()}
+            kept = {name: copy.copy(v) if isinstance(v, list | dict) else v for name, v in fields.items()}
             row = Row(kept.get("prompt") or "", kept.get("reference"), kept, f"rollout {number}")
             if not (unmet := self._reward.unmet([row])):
                 self._canary_set.add(number, env, reward, (kept["completion"], row))
@@ -101,10 +101,6 @@ class _Canaries:
         except Exception as error:  # noqa: BLE001 - a canary's failure is recorded, and never ends the loop
             return {"outcome": "grader_error", "error": error}
         return {"reward": returned}
-
-
-def _copied(value: Any) -> Any:
-    return copy.copy(value) if isinstance(value, list | dict) else value
 
 
 def record(

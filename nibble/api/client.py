@@ -49,9 +49,8 @@ class Client:
             return dict(json.load(reply))
 
     def _open(self, route: str, body: object) -> Any:
-        headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {self._token}"} if self._token else {}
-        )
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {self._token}"} if self._token else {}
         data = None if body is None else json.dumps(body, default=float).encode()
         try:
             return urllib.request.urlopen(urllib.request.Request(self._base + route, data, headers))

@@ -59,17 +59,15 @@ def _read_file(path: Path) -> dict[str, Any]:
     envs, evaluation = arguments.get("envs"), arguments.get("eval")
     for section in (arguments, evaluation, *(envs.values() if isinstance(envs, dict) else ())):
         if isinstance(section, dict):
-            section |= {
-                key: _resolve_paths(path, section[key], key in _CODE) for key in (*_DATA, *_CODE) if key in section
-            }
+            section |= {key: _resolve(path, section[key], key in _CODE) for key in (*_DATA, *_CODE) if key in section}
     return arguments
 
 
-def _resolve_paths(file: Path, value: Any, is_code: bool) -> Any:
+def _resolve(file: Path, value: Any, is_code: bool) -> Any:
     if isinstance(value, list) and is_code:
-        return [_resolve_paths(file, item, is_code) for item in value]
+        return [_resolve(file, item, is_code) for item in value]
     if isinstance(value, dict) and not is_code:
-        return {name: _resolve_paths(file, item, is_code) for name, item in value.items()}
+        return {name: _resolve(file, item, is_code) for name, item in value.items()}
     if not isinstance(value, str):
         return value
     path, colon, name = value.rpartition(":") if is_code else (value, "", "")
@@ -91,7 +89,7 @@ def _load_yaml(text: str) -> Any:
             seen = set()
             for key, _ in node.value:
                 if str(key.value) in seen:
-                    raise ValueError(f"{key.value!r} appears twice, the second time on line {key.start_mark.line + 1}")
+                    raise ValueError(f"{key.value!r} stands twice, again on line {key.start_mark.line + 1}")
                 seen.add(str(key.value))
             return super().construct_mapping(node, deep)
 

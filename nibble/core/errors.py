@@ -1,4 +1,4 @@
-"""The errors that users catch. Each message names the cause and the fix."""
+"""Defines the errors that users catch. Each message names the cause and the fix."""
 
 import re
 from collections.abc import Iterable
@@ -46,11 +46,11 @@ class ModelCrashError(Exception):
 
 
 class ModelError(NibbleError):
-    """A model that cannot be used. The message names the cause and the fix."""
+    """The model cannot be loaded or trained. The message names the cause and the fix."""
 
 
 class DatasetError(NibbleError):
-    """A dataset, or another file of rows, that cannot be used. The message names the row, the cause and the fix."""
+    """A dataset or another input file cannot be used. The message names the row, the cause and the fix."""
 
 
 # A traceback shows the name that a program should catch.

@@ -47,9 +47,7 @@ class OpenLedger:
     lock: disk.Lock
     lowest_id: int
     salt: bytes  # for `error_class`; it is the same on every rank, and is never published
-    upgrade: str | None = (
-        None  # the message of the `upgrade` event, if another release of nibble wrote the last session
-    )
+    upgrade: str | None = None  # a message to record, if another release of nibble wrote the last session
 
 
 def check_free(out: Path) -> str | None:
@@ -82,9 +80,7 @@ def open_run(request: OpenRequest) -> OpenLedger:
             )
         disk.create_once(out / disk.WORK / "salt", secrets.token_bytes(16))
         salt = (out / disk.WORK / "salt").read_bytes()
-        destination, lowest_id, upgrade = (
-            _open_as_leader(request) if request.rank == 0 else (*_open_as_member(request), None)
-        )
+        destination, lowest_id, upgrade = (_open_as_member if request.rank else _open_as_leader)(request)
     except BaseException as error:
         if lock:
             lock.release()
@@ -137,7 +133,7 @@ def _open_as_leader(request: OpenRequest) -> tuple[Leader, int, str | None]:
     return Leader(out, committer, request.hello, request.join_timeout), committer.history.next_id, upgrade
 
 
-def _open_as_member(request: OpenRequest) -> tuple[Member, int]:
+def _open_as_member(request: OpenRequest) -> tuple[Member, int, None]:
     reader = Reader(request.out / LEDGER)
     if os.path.lexists(reader.folder):
         reader.advance()
@@ -145,7 +141,7 @@ def _open_as_member(request: OpenRequest) -> tuple[Member, int]:
         is_live = not reader.history.seal and disk.is_held(disk.rank_lock(request.out, 0))
         if not is_live and not request.resume:
             raise ConfigError(f"out: {check_free(request.out)}")
-    return Member(request.out, request.hello, request.join_timeout), reader.history.next_id
+    return Member(request.out, request.hello, request.join_timeout), reader.history.next_id, None
 
 
 def _check_resumable(request: OpenRequest, reader: Reader) -> None:

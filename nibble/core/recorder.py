@@ -27,6 +27,7 @@ from nibble.core.scores import NotAScoreError, read_score
 _NUMBERS = {"completion_tokens": int, "advantage": float, "trained": bool, "staleness": int, "pending": bool}
 _LABELS = ("env", "host", "reason")
 _TOKENS = ("token_ids", "token_logprobs", "token_versions")
+_OPTIONAL = {*_NUMBERS, *_LABELS, *_TOKENS, "reference", "reported_reward"}  # None in one of these means "not given"
 _HASHERS = 8  # files of a checkpoint that are read at once
 
 
@@ -256,18 +257,16 @@ def _set_known(record: Record, fields: Mapping[str, Any]) -> dict[str, Any]:
     """Sets the fields that have a column of their own in `record`, and returns the remaining fields."""
     extras: dict[str, Any] = {}
     for name, value in fields.items():
+        if value is None and name in _OPTIONAL:
+            continue
         if name in _NUMBERS:
-            if value is not None:
-                records.set_number(record, name, value, _NUMBERS[name], extras)
+            records.set_number(record, name, value, _NUMBERS[name], extras)
         elif name in _LABELS:
-            if value is not None:
-                records.set_label(record, name, value)
+            records.set_label(record, name, value)
         elif name == "reference":
-            if value is not None:
-                records.set_text(record, name, value)
+            records.set_text(record, name, value)
         elif name in _TOKENS:
-            if value is not None:
-                records.set_tokens(record, name, value, extras)
-        elif value is not None or name != "reported_reward":
+            records.set_tokens(record, name, value, extras)
+        else:
             extras[name] = value
     return extras

@@ -51,11 +51,9 @@ def set_text(record: Record, name: str, value: object) -> None:
 
 def set_label(record: Record, name: str, value: object) -> None:
     """Sets a column of `record` that holds a short public string, such as the name of an environment."""
-    if type(value) is not str or not _is_plain(value):
-        encoded = to_json(value)
-        value = encoded if type(encoded) is str else compact(encoded)
-    record[name] = value
-    record["size"] += len(value)
+    encoded = to_json(value)
+    record[name] = encoded if type(encoded) is str else compact(encoded)
+    record["size"] += len(record[name])
 
 
 def set_group(record: Record, group: object) -> None:

@@ -106,7 +106,7 @@ def _csv_rows(path: Path, key_columns: Sequence[str], no_header: str) -> Iterato
     lines = io.StringIO(read_text(path)).readlines()
     start = _header_index(lines, key_columns)
     if start is None:
-        raise DatasetError(f"{path.name} starts {''.join(lines[:5]).strip()!r:.80} and has no header with {no_header}")
+        raise DatasetError(f"{path.name} (which starts {''.join(lines[:5])!r:.80}) has no header with {no_header}")
     csv.field_size_limit(2**31 - 1)
     # DuckDB's own reader would not say which line a row came from.
     reader = csv.reader(lines[start:], skipinitialspace=True, strict=True, **_sniff(lines[start:]))

@@ -69,10 +69,8 @@ def _sample(sample: Mapping[str, Any], task: str | None, scorer: str | None) -> 
     if error := sample.get("error"):
         details = f"{error.get('message')}\n{error.get('traceback')}".lower()
         blamed = "sandbox_error" if "sandbox" in details else "grader_error" if "scorer" in details else "engine_error"
-        return fields | {
-            "outcome": "cancelled" if "cancellederror" in details else blamed,
-            "error": error.get("message"),
-        }
+        outcome = "cancelled" if "cancellederror" in details else blamed
+        return fields | {"outcome": outcome, "error": error.get("message")}
     choices = (sample.get("output") or {}).get("choices") or [{}]
     cut = sample.get("limit") or choices[0].get("stop_reason") in ("max_tokens", "model_length")
     return fields | ({"outcome": "truncated"} if cut and "reward" in fields else {})
@@ -89,10 +87,8 @@ def _number(value: object) -> float | None:
 
 
 def _with_attachments(value: Any, attachments: Mapping[str, str]) -> Any:
-    if isinstance(value, str):
-        return (
-            attachments.get(value.removeprefix("attachment://"), value) if value.startswith("attachment://") else value
-        )
+    if isinstance(value, str) and value.startswith("attachment://"):
+        return attachments.get(value.removeprefix("attachment://"), value)
     if isinstance(value, dict):
         return {name: _with_attachments(item, attachments) for name, item in value.items()}
     return [_with_attachments(item, attachments) for item in value] if isinstance(value, list) else value

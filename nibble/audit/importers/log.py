@@ -13,7 +13,7 @@ Fields = dict[str, Any]  # for `Recorder.log`
 
 
 class LogError(NibbleError):
-    """A log that cannot be imported. The message names the cause and the fix."""
+    """A log cannot be imported. The message names the cause and the fix."""
 
 
 @dataclass(frozen=True)

@@ -16,23 +16,20 @@ _BROKEN = re.compile(
     r"|Rate limit exceeded|50[234] (?:Bad Gateway|Service Unavailable|Gateway Time-?out)",
     re.IGNORECASE,
 )
+_TOOL_RESPONSE = re.compile(r"<tool_response>(.*?)</tool_response>", re.DOTALL)
 _BROKEN_TYPES = ("timeout", "permission", "unknown")  # of Inspect's tool errors
 
 
 def suspicion(fields: Fields) -> str | None:
     completion = fields.get("completion")
     turns = [turn for turn in completion if isinstance(turn, Mapping)] if isinstance(completion, list) else []
-    said = [turn for turn in turns if turn.get("role") != "assistant"]
+    tool_turns = [turn for turn in turns if turn.get("role") != "assistant"]
     # verl gives a whole conversation as text.
-    texts = (
-        re.findall(r"<tool_response>(.*?)</tool_response>", completion, re.DOTALL)
-        if isinstance(completion, str)
-        else []
-    )
-    for text in [*texts, *(f"{turn.get('content')} {turn.get('error') or ''}" for turn in said)]:
+    texts = _TOOL_RESPONSE.findall(completion) if isinstance(completion, str) else []
+    for text in [*texts, *(f"{turn.get('content')} {turn.get('error') or ''}" for turn in tool_turns)]:
         if found := _BROKEN.search(text):
             return f"a tool's output has an infrastructure error ({found[0]})"
-    for turn in said:
+    for turn in tool_turns:
         if isinstance(turn.get("error"), Mapping) and turn["error"].get("type") in _BROKEN_TYPES:
             return f"a tool call ended in an error of the type {turn['error']['type']!r}"
     spoke = any(turn.get("content") or turn.get("tool_calls") for turn in turns if turn.get("role") == "assistant")

@@ -255,11 +255,7 @@ def _fill_in_floors(table: Any, weights: Any, floored: Any, group_size: int) -> 
 
 
 def _is_model_fault(failure: Grade | BaseException) -> bool:
-    return (
-        failure.fault is Fault.MODEL
-        if isinstance(failure, Grade)
-        else isinstance(failure, ModelTimeoutError | ModelCrashError)
-    )
+    return _ending(failure)["fault"] is Fault.MODEL
 
 
 def _ending(failure: Grade | BaseException) -> dict[str, Any]:

@@ -144,8 +144,8 @@ def _values(subject: str, path: str, old: Json, new: Json) -> Iterator[str]:
     elif tags == ["set", "set"]:
         had, has = ({json.dumps(item): item for item in _list(side.get("items"))} for side in (old, new))
         named = subject.replace("{}", _cut(path), 1)
-        yield from (f"{named} gained {_show(has[key])}" for key in has if key not in had)
-        yield from (f"{named} lost {_show(had[key])}" for key in had if key not in has)
+        yield from (f"{named} gained {_cut(_format_value(has[key]))}" for key in has if key not in had)
+        yield from (f"{named} lost {_cut(_format_value(had[key]))}" for key in had if key not in has)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, (before, after) in enumerate(zip(old, new, strict=True)):
             yield from _values(subject, f"{path}[{index}]", before, after)
@@ -171,10 +171,6 @@ def _around_difference(old: str, new: str) -> tuple[str, str]:
     start = max(0, first - MAX_SHOWN // 3)
     lead = "..." if start else ""
     return _cut(lead + old[start:]), _cut(lead + new[start:])
-
-
-def _show(value: Json) -> str:
-    return _cut(_format_value(value))
 
 
 def _format_value(value: Json) -> str:

@@ -34,9 +34,8 @@ class Chat:
             messages = list(map(_as_plain_text, messages))
         if not tools or self._knows_tools:
             return self._render(messages, tools=list(tools) or None)
-        instructions = _INSTRUCTIONS.format(
-            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        )
+        schemas = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        instructions = _INSTRUCTIONS.format(tools=schemas)
         first, *rest = messages
         if first["role"] != "system" and self._knows_system:
             return self._render([{"role": "system", "content": instructions}, *messages])
@@ -44,10 +43,7 @@ class Chat:
 
     def render_reply(self, messages: Messages) -> str:
         """Renders tool or user messages as the text between the end of the model's turn and the start of its next."""
-        escaped = [
-            message | {"content": self._escape_special_tokens(str(message.get("content") or ""))}
-            for message in messages
-        ]
+        escaped = [message | {"content": self._escape(str(message.get("content") or ""))} for message in messages]
         if any(message["role"] == "tool" for message in escaped) and not self._knows_tools:
             results = "\n".join(f"<tool_response>{message['content']}</tool_response>" for message in escaped)
             escaped = [{"role": "user", "content": results}]
@@ -57,7 +53,7 @@ class Chat:
             raise ValueError("the chat template leaves out the model's earlier turns")
         return after
 
-    def _escape_special_tokens(self, text: str) -> str:
+    def _escape(self, text: str) -> str:
         """Breaks up special tokens in `text`, so that a tool's output cannot end its turn and forge the next one."""
         text = text.encode(errors="replace").decode()
         return self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)

@@ -21,7 +21,7 @@ _Kind = inspect.Parameter
 
 
 class RewardError(NibbleError):
-    """A reward that cannot be used. The message names the cause and the fix."""
+    """A reward, tool or game cannot be loaded or called. The message names the cause and the fix."""
 
 
 @dataclass(frozen=True)
@@ -105,17 +105,14 @@ class Reward:
 
 def has_reference(row: Row) -> bool:
     value = row.reference
-    return value.strip() != "" if isinstance(value, str) else value is not None and not _is_nan(value)
+    is_nan = isinstance(value, float) and value != value
+    return value.strip() != "" if isinstance(value, str) else value is not None and not is_nan
 
 
 def _offers(row: Row, name: str) -> bool:
     if name == "reference":
         return has_reference(row)
     return name in _ALWAYS_THERE or name in row.columns or find_column(row.columns, [plain_name(name)]) is not None
-
-
-def _is_nan(value: object) -> bool:
-    return isinstance(value, float) and value != value
 
 
 def load_reward(source: object) -> Reward:

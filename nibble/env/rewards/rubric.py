@@ -60,12 +60,8 @@ class Rubric:
                     returned[name, None] = reward.function(answers, **reward.wants.choose(given))
                     continue
                 for index, text in enumerate(answers):
-                    own = (
-                        given | {"messages": given["messages"][index]}
-                        if self._grouped and "messages" in given
-                        else given
-                    )
-                    returned[name, index] = self._score_part(reward, text, own)
+                    own = {"messages": given["messages"][index]} if self._grouped and "messages" in given else {}
+                    returned[name, index] = self._score_part(reward, text, given | own)
         except BaseException:
             for waiting in filter(inspect.iscoroutine, returned.values()):
                 waiting.close()

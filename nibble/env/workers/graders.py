@@ -205,10 +205,8 @@ async def _attempt(
         reply, taken = await _run(pool, task, seconds, max_tasks)
         if not isinstance(reply, Lost) or reply.tasks_lost <= 1:
             return reply, taken, incident
-        max_tasks, incident = (
-            max(1, reply.tasks_lost // _SPLIT_FACTOR),
-            f"{reply.cause}, while it was running other tasks too",
-        )
+        max_tasks = max(1, reply.tasks_lost // _SPLIT_FACTOR)
+        incident = f"{reply.cause}, while it was running other tasks too"
 
 
 def _scored(reply: object) -> bool:

@@ -150,15 +150,12 @@ class Pool:
                 deferred.append(self._queue.popleft())
             else:
                 if self._usable() < self._size and sum(not w.loaded for w in self._workers) < len(self._queue):
-                    self._grow()
+                    try:
+                        self._start()
+                    except OSError as error:
+                        self._cannot_load(f"no process could be started ({error.strerror})")
                 break
         self._queue.extendleft(reversed(deferred))
-
-    def _grow(self) -> None:
-        try:
-            self._start()
-        except OSError as error:
-            self._cannot_load(f"no process could be started ({error.strerror})")
 
     def _send(self, worker: _Worker, job: _Job) -> None:
         number, seconds = next(self._numbers), job.seconds + (0 if worker.used else self.warm_up)

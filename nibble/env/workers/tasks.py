@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from nibble.core.endings import ending_of
 from nibble.core.errors import ModelCrashError, ModelTimeoutError, SandboxError, SetupError, public_names
 from nibble.core.logs import log
 from nibble.core.outcomes import Fault, Outcome
@@ -234,8 +235,7 @@ def _grade(result: Any) -> Grade:
 
 def _failure(error: BaseException, otherwise: Outcome) -> Grade:
     if isinstance(error, ModelTimeoutError | ModelCrashError):
-        outcome = Outcome.TIMEOUT if isinstance(error, ModelTimeoutError) else Outcome.CRASHED
-        return Grade(outcome, Fault.MODEL, error=str(error) or type(error).__name__)
+        return Grade(*ending_of(error, None, has_completion=True), error=str(error) or type(error).__name__)
     outcome = Outcome.SANDBOX_ERROR if isinstance(error, SandboxError) else otherwise
     text = str(error) if isinstance(error, NotAScoreError | SetupError) else _traceback(error)
     return Grade(outcome, Fault.INFRASTRUCTURE, error=text, setup=isinstance(error, SetupError))

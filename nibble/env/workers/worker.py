@@ -76,17 +76,12 @@ class _Server:
         notice.cancel()
         if timeout.expired():
             stuck = isinstance(awaitable, Threaded) and not awaitable.future.done()
-            self._connection.send(
-                (number, Lost(True, f"it ran past its {seconds:.3g} s", tasks_lost=0, replace_worker=stuck), seconds)
-            )
+            lost = Lost(True, f"it ran past its {seconds:.3g} s", tasks_lost=0, replace_worker=stuck)
+            self._connection.send((number, lost, seconds))
         else:
             self._reply(number, task, result, began)
 
     def _reply(self, number: int, task: Task, result: Any, began: float) -> None:
-        out_of_memory = isinstance(result, MemoryError)
-        reply = (
-            Lost(False, "it ran out of memory", replace_worker=True)
-            if out_of_memory
-            else reply_to(task, self._state, result)
-        )
+        out_of_memory = Lost(False, "it ran out of memory", replace_worker=True)
+        reply = out_of_memory if isinstance(result, MemoryError) else reply_to(task, self._state, result)
         self._connection.send((number, reply, time.perf_counter() - began))
