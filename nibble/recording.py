@@ -79,7 +79,7 @@ class _Canaries:
         with self._mutex:
             if fields["completion"] is None or not self._canary_set.wants(env, reward):
                 return
-            kept = {name: copy.copy(v) if isinstance(v, list | dict) else v for name, v in fields.items()}
+            kept: dict[str, Any] = {n: copy.copy(v) if isinstance(v, list | dict) else v for n, v in fields.items()}
             row = Row(kept.get("prompt") or "", kept.get("reference"), kept, f"rollout {number}")
             if not (unmet := self._reward.unmet([row])):
                 self._canary_set.add(number, env, reward, (kept["completion"], row))

@@ -142,7 +142,7 @@ def test_a_model_calls_tools_until_it_answers_or_runs_out_of_turns(arguments, tm
 
     good, down = call('{"name": "add", "arguments": {"a": 1, "b": 2}}'), call('{"name": "fetch"}')
     folder = save_tiny(tmp_path / "agent", template=FORGETFUL, spell=[good, down, call("oops")])
-    tokenizer, schemas = Tokenizer(find_model(folder)), [tool.schema for tool in load_tools([add, fetch])]
+    tokenizer, schemas = Tokenizer(str(folder)), [tool.schema for tool in load_tools([add, fetch])]
 
     def told(text):
         return tokenizer.chat.render_reply([{"role": "tool", "content": text}]).removeprefix("</s>")
@@ -181,7 +181,7 @@ NATIVE = (
 
 
 def test_a_template_that_knows_tools_is_used_and_a_tools_output_cannot_end_its_turn(tmp_path):
-    chat = Tokenizer(find_model(save_tiny(tmp_path, template=NATIVE))).chat
+    chat = Tokenizer(str(save_tiny(tmp_path, template=NATIVE))).chat
     assert (
         chat.render_prompt([{"role": "user", "content": "hi"}], [{"function": 1}])
         == '[{"function": 1}]<s>user:hi</s><s>'
