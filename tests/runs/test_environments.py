@@ -10,7 +10,6 @@ import torch
 import transformers
 
 import nibble
-from nibble.config.models import find_model
 from nibble.env import Sandbox
 from nibble.env.chat.tokenizer import Tokenizer, encode_dataset
 from nibble.env.datasets.loading import load_dataset
@@ -166,7 +165,7 @@ def test_a_model_calls_tools_until_it_answers_or_runs_out_of_turns(arguments, tm
 
 
 def test_the_prompt_limit_counts_the_template_and_the_tools(tiny):
-    tokenizer, schemas = Tokenizer(find_model(tiny)), [tool.schema for tool in load_tools([add])]
+    tokenizer, schemas = Tokenizer(str(tiny)), [tool.schema for tool in load_tools([add])]
     added = len(tokenizer.encode("x", "", schemas)) - 1
     dataset = load_dataset(["x" * length for length in (20, 34, 35, 60)])
     kept, note = encode_dataset(tokenizer, None, dataset, schemas, added + 34)
