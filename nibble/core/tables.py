@@ -123,6 +123,8 @@ def _csv_rows(path: Path, key_columns: Sequence[str], no_header: str) -> Iterato
                 raise DatasetError(f"{place} has more cells than the header's {width}; {fix}")
             if any(cells) and len(cells) == 1 < width:
                 raise DatasetError(f"{place} has 1 cell, and the header has {width}; remove the line if it is a note")
+            if cells and plain_name(cells[0]) in ("total", "total:", "grand_total"):
+                raise DatasetError(f"{place} is a total, and not a row; remove it")
             if any(cells) and cells != header:
                 pairs = itertools.zip_longest(header, cells, fillvalue="")
                 yield place, {column: cell for column, cell in pairs if column}

@@ -75,6 +75,9 @@ class AlarmReader:
     def clean_step(self) -> int:
         return self._sessions[-1].clean_step()
 
+    def suspect_steps(self) -> tuple[int, ...]:
+        return tuple(self._sessions[-1].suspect_steps())
+
     def _open(self, entry: SessionStart, time: float) -> None:
         if entry.monitor.detector != DETECTOR:
             raise LedgerError(

@@ -131,8 +131,7 @@ class GraderWatch:
 
 def _at_any_rate(counts: Floats) -> Floats:
     """Returns the log probability of each canary's counts of moves and stays, with Jeffreys' prior on its rate."""
-    from scipy.special import gammaln  # slow to import, and most runs never move a canary
-
+    gammaln = np.vectorize(math.lgamma, otypes=[float])
     result: Floats = gammaln(counts + 0.5).sum(0) - gammaln(counts.sum(0) + 1) - math.log(math.pi)
     return result
 

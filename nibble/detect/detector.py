@@ -112,6 +112,10 @@ class Detector:
     def _likeliest(self) -> int:
         return max(range(len(self._rates)), key=lambda place: self._onsets[place][0])
 
+    def _open_onsets(self) -> list[tuple[float, int]]:
+        """Returns each past step that `since` could still become, with the log odds that the fault began there."""
+        return [(odds, step) for odds, step in self._onsets if step is not None and odds > math.log(self._hazard)]
+
     def _observe(self, tally: Tally, label: int) -> list[float]:
         """Updates the odds with the step numbered `label`. Returns its log likelihood ratio for each broken rate."""
         if not tally.size:  # or the hazard alone would raise an alarm on an idle host

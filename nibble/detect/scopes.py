@@ -20,7 +20,6 @@ RUN = "run"
 ErrorText = Callable[[int, int], str | None]  # from a rollout's batch number and id to its error, or None if withheld
 
 _REMEMBERED = 500  # how many windows back the start of a fault is looked for
-_SUSPECT = logit(0.05)  # above these log odds of a fault, a checkpoint from before the fault is worth keeping
 _RELAPSE = 4  # to recover, a scope must look healthy against failure rates down to its worst divided by this
 
 
@@ -78,10 +77,11 @@ class Scopes:
         """The probability that the failure rate of the whole run has risen."""
         return self._detectors[RUN].posterior
 
-    def suspect_step(self) -> int | None:
-        """Returns the earliest step that a future alarm looks likely to call bad, or None if no scope looks suspect."""
-        suspects = (d for s, d in self._detectors.items() if d._log_odds > _SUSPECT and s not in self._active)
-        return min((self._since(detector)[0].step for detector in suspects), default=None)
+    def suspect_steps(self) -> list[int]:
+        """Returns the steps that a future alarm could name as the first bad one, the likeliest first."""
+        onsets = [pair for s, d in self._detectors.items() if s not in self._active for pair in d._open_onsets()]
+        steps = {past.number: past.step for past in self._past}
+        return list(dict.fromkeys(steps.get(onset, self._past[0].step) for _, onset in sorted(onsets, reverse=True)))
 
     def observe(self, window: Window, entry: int) -> None:
         """Gives a closed window, read from the ledger entry `entry`, to the detectors, and raises or ends alarms."""

@@ -125,9 +125,11 @@ class SessionMonitor:
         return [*self._scopes.alarms, *(alarm for grader in self._graders.values() for alarm in grader.alarms)]
 
     def clean_step(self) -> int:
-        """Returns the last step that no future alarm is likely to call bad, so that older checkpoints may go."""
-        suspect = self._scopes.suspect_step()
-        return self._judged - _CANARY_DELAY * bool(self._graders) if suspect is None else suspect - 1
+        """Returns the last step that has been judged. A future alarm begins after it, or at one of `suspect_steps`."""
+        return self._judged - _CANARY_DELAY * bool(self._graders)
+
+    def suspect_steps(self) -> list[int]:
+        return self._scopes.suspect_steps()
 
     def _read_rollouts(self, batch: int, rows: Iterable[_Row], answers: dict[int, list[Any]]) -> None:
         cancelled, place_of = Outcome.CANCELLED.value, functools.cache(Place)  # this loop sees every rollout

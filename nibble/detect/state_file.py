@@ -15,9 +15,10 @@ FOLDER = "monitor"  # in the run's folder, and not signed
 @dataclass(frozen=True)
 class MonitorState:
     entries: int = 0  # how many ledger entries the monitor has read
-    clean_step: int = -1  # the last step that no future alarm is likely to call bad
+    clean_step: int = -1  # the last step that the monitor has judged
     alarms: tuple[Alarm, ...] = ()
     warnings: tuple[Alarm, ...] = ()
+    suspect_steps: tuple[int, ...] = ()  # judged steps at which a future alarm could still begin, the likeliest first
 
 
 class StateFile:
@@ -32,7 +33,8 @@ class StateFile:
             if data != self._cached[0]:
                 state = json.loads(data)
                 alarms, warnings = (tuple(Alarm(**row) for row in state[name]) for name in ("alarms", "warnings"))
-                self._cached = data, MonitorState(state["entries"], state["clean_step"], alarms, warnings)
+                suspects = tuple(state.get("suspect_steps", ()))  # the first release wrote none
+                self._cached = data, MonitorState(state["entries"], state["clean_step"], alarms, warnings, suspects)
         return self._cached[1]
 
     def write(self, state: MonitorState) -> None:

@@ -73,7 +73,8 @@ def delete_old(job: Job, *, live: bool) -> None:
     """Deletes the checkpoints that are no longer needed. Every trainer, and the server, does so through this.
 
     It keeps the newest `schedule.keep_checkpoints`, and any that an alarm names. While the run is `live`, it also
-    keeps those that the monitor has not yet cleared, since the next alarm may name one. A checkpoint that came by
+    keeps those that the next alarm could name: from steps not yet judged, and from before a suspect step.
+    A checkpoint that came by
     time does not count toward the number to keep, and goes once there is a newer one.
     """
     out, monitor = job.out, StateFile(job.out).read()
@@ -84,6 +85,8 @@ def delete_old(job: Job, *, live: bool) -> None:
     if live and job.monitored:
         clean = max((step for step in folders if step <= monitor.clean_step), default=0)
         kept |= set([path for step, path in folders.items() if step >= clean][:_SPARE])
+        before = (max((step for step in folders if step < bad), default=0) for bad in monitor.suspect_steps)
+        kept |= {folders[step] for step in list(dict.fromkeys(before))[:_SPARE] if step in folders}
     unfinished = (out / "checkpoints").glob(".step-*")  # from a learner that was killed while it saved
     for path in {*folders.values(), *unfinished} - kept:
         shutil.rmtree(path)

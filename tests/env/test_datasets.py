@@ -5,6 +5,7 @@ import json
 import pandas as pd
 import pytest
 
+from nibble import NibbleError
 from nibble.core.errors import DatasetError
 from nibble.env.datasets.loading import load_dataset
 from nibble.env.rewards.loading import RewardError, load_reward
@@ -153,13 +154,19 @@ def test_a_table_that_cannot_be_read_names_the_line_and_the_cause(text, message,
         ("prompt\nAdd 1, 2\nAdd 3, 4\n", [("Add 1, 2", None), ("Add 3, 4", None)]),
         ("prompt|answer\na, b, c|1\nd, e, f|2\n", [("a, b, c", "1"), ("d, e, f", "2")]),
         ("prompt;answer;Cost, USD\n'a';1;0,5\n#b;2;1,5\n", [("'a'", "1"), ("#b", "2")]),
-        ("Report, May, 2024\nprompt;answer\nTotal;1\n", [("Total", "1")]),
+        ("Report, May, 2024\nprompt;answer\nSum;1\n", [("Sum", "1")]),
     ],
     ids=["one column", "bars", "semicolons", "title"],
 )
 def test_punctuation_in_cells_is_not_taken_for_the_tables_own(text, expected, tmp_path):
     (tmp_path / "rows.csv").write_text(text)
     assert pairs(tmp_path / "rows.csv") == expected
+
+
+def test_a_row_of_totals_is_not_taken_for_a_prompt(tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,answer\na,1\nTotal,1\n")
+    with pytest.raises(NibbleError, match=r"line 3 of rows\.csv is a total"):
+        pairs(tmp_path / "rows.csv")
 
 
 def test_text_bare_tsv_and_verls_parquet(tmp_path):

@@ -1,11 +1,7 @@
-import os
 import uuid
 
 import psutil
 import pytest
-
-from nibble.trainer.placement.vllm_command import find_command
-from tests.tiny import save_tiny
 
 
 @pytest.fixture
@@ -38,5 +34,3 @@ def family(monkeypatch):
     yield members
     for process in members():
         process.kill()
-
-

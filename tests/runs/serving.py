@@ -49,5 +49,3 @@ class Server:
 def adapters(tiny):
     tuning = ["lora.rank=2", "optimizer.lr=3e-3", "sampling.max_new_tokens=12", "placement.precision=fp32"]
     return (f"model={tiny}", *tuning, "schedule.max_staleness=1", "--adapter=a", "--adapter=b", f"--token={TOKEN}")
-
-

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 import nibble
+from tests.core.ledger.samples import column, rows
 from tests.runs.offline import offline
 from tests.runs.two_nodes import UPDATES
-from tests.core.ledger.samples import column, rows
 
 pytestmark = [
     pytest.mark.slow,

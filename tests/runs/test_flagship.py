@@ -13,7 +13,6 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 import nibble
 from nibble.api.prepare import prepare
-from nibble.config.models import find_model
 from nibble.env import math_reward
 from nibble.env.chat.tokenizer import Tokenizer
 from tests.core.ledger.samples import column, rows
@@ -91,7 +90,7 @@ def test_the_flagship_call_trains_to_a_verified_ledger(engine, tmp_path, request
 
 @pytest.mark.parametrize(("name", "opening"), [("deepseek_r1_distill", "<think>\n"), ("deepseek_r1_distill_v2", "")])
 def test_an_answer_starts_with_the_think_that_its_template_wrote(name, opening, tmp_path):
-    tokenizer = Tokenizer(find_model(save_r1(tmp_path, name)))
+    tokenizer = Tokenizer(str(save_r1(tmp_path, name)))
     guess = np.array(transformers.AutoTokenizer.from_pretrained(tmp_path).encode(GUESS))
     answer = tokenizer.decode_turn(tokenizer.encode("Say <think>", "a prompt"), guess)
     assert answer == opening + GUESS

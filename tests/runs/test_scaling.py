@@ -8,8 +8,8 @@ import pytest
 import nibble
 from benchmarks import workload
 from nibble.trainer.placement.dry_run import plan_only
-from tests.runs.test_recovery import assert_whole, held, release, start  # noqa: F401
 from tests.core.ledger.samples import column
+from tests.runs.test_recovery import assert_whole, held, release, start  # noqa: F401
 from tests.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]

@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import re
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +9,9 @@ from pathlib import Path
 
 import httpx
 import numpy as np
-import openai
 import peft
 import pytest
 import transformers
-from tests.trainer.test_engine import plain_logprobs
 from typer.testing import CliRunner
 
 import nibble
@@ -24,6 +20,7 @@ from tests.core.ledger.samples import column, rows
 from tests.docs.samples import run, sample
 from tests.runs.serving import ASK, TOKEN, Server, adapters
 from tests.tiny import VOCABULARY, save_tiny, teach
+from tests.trainer.test_engine import plain_logprobs
 from tests.waiting import until
 
 

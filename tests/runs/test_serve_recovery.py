@@ -46,7 +46,7 @@ def test_a_killed_learner_is_replaced_from_the_last_checkpoint(tiny, tmp_path, f
         family("nibble-learner")[0].kill()
         until(lambda: column(tmp_path, "select message from events where kind = 'replaced'"))
         assert server.versions() == {tiny.name: 1}
-        with pytest.raises(nibble.NibbleError, match="409.*sample again"):
+        with pytest.raises(nibble.NibbleError, match=r"409.*sample again"):
             server.client.train([unscored])
         assert train(server, tiny)["version"] == 2
     assert nibble.open(tmp_path).verify(checkpoints=True).ok

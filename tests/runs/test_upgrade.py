@@ -48,10 +48,17 @@ def old(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("words", [(), ("lora.rank=2", "--adapter=tiny", "--adapter=b")], ids=["whole", "adapters"])
 def test_a_server_of_the_first_release_resumes_with_its_weights(words, old, tiny, tmp_path):
-    words = f"model={shutil.copytree(tiny, tmp_path / 'tiny')}", "sampling.max_new_tokens=8", "optimizer.lr=1e-2", *words
+    words = (
+        f"model={shutil.copytree(tiny, tmp_path / 'tiny')}",
+        "sampling.max_new_tokens=8",
+        "optimizer.lr=1e-2",
+        *words,
+    )
     logprobs = []
     for code in (old, ROOT):
-        with contextlib.closing(Server(tmp_path / "run", *words, "placement.precision=fp32", "resume=true", code=code)) as server:
+        with contextlib.closing(
+            Server(tmp_path / "run", *words, "placement.precision=fp32", "resume=true", code=code)
+        ) as server:
             for update in range(2):
                 reply = server.chat("tiny", seed=1, logprobs=True, max_tokens=1)
                 logprobs.append(reply.choices[0].logprobs.content[0].logprob)

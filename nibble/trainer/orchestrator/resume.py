@@ -1,5 +1,6 @@
 """Finds the checkpoint that a run goes on from after a stop or a crash, and checks it against the ledger."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -41,8 +42,7 @@ def find_resume_point(out: Path, evaluates: bool = False) -> ResumePoint:
     """
     run = StoredRun(out)
     step, folder = max(checkpoints.saved(out).items(), default=(0, None))
-    recorded = _check_files(run, step, folder) if folder else True
-    saved: dict[str, Any] = json.loads((folder / POSITION).read_text()) if folder else asdict(Position())
+    saved, recorded = _read_checked(run, step, folder) if folder else (asdict(Position()), True)
     position = Position(saved["updates"], saved["admitted"], tuple(saved["pending"]))
     query = f"""select (select coalesce(max(step), -1) from evals where step <= {step}),
         (select coalesce(max(group_id), -1) + 1 from rollouts)"""
@@ -59,20 +59,22 @@ def find_resume_point(out: Path, evaluates: bool = False) -> ResumePoint:
     )
 
 
-def _check_files(run: StoredRun, step: int, folder: Path) -> bool:
-    """Raises `NibbleError` unless the folder holds just the files that the ledger recorded for it.
+def _read_checked(run: StoredRun, step: int, folder: Path) -> tuple[dict[str, Any], bool]:
+    """Returns a checkpoint's position, and whether the ledger has its digests. A crash may have come before those.
 
-    Returns False if the ledger has none, as when the run died between saving a checkpoint and recording it.
+    Raises `NibbleError` unless the folder holds just the files that the ledger recorded for it.
     """
     rows = run.sql(f"select path, arg_max(sha256, time) from checkpoints where step = {step} group by 1")
-    digests = {run.path / name: digest for name, digest in rows.to_numpy().tolist()}
-    for path, digest in ({folder / POSITION: None} | digests).items():
-        if not path.is_file() or digest not in (None, disk.digest(path)):
+    digests, position = {run.path / name: digest for name, digest in rows.to_numpy().tolist()}, folder / POSITION
+    saved = position.read_bytes() if position.is_file() else b""  # read once, so that what is checked is what is used
+    for path, digest in ({position: None} | digests).items():
+        found = path.is_file() and (hashlib.sha256(saved).hexdigest() if path == position else disk.digest(path))
+        if not found or digest not in (None, found):
             raise NibbleError(f"{path} is missing or has changed; remove {folder} to go on from before it")
-    added = sorted(path for path in folder.rglob("*") if path.is_file() and path not in digests)
+    added = sorted(path for path in folder.rglob("*") if (path.is_symlink() or path.is_file()) and path not in digests)
     if digests and added:
         raise NibbleError(f"{added[0]} was added after the checkpoint was saved, and may change what loads; remove it")
-    return bool(digests)
+    return json.loads(saved), bool(digests)
 
 
 def _cut_off_evaluation(run: StoredRun, unevaluated: range) -> int | None:

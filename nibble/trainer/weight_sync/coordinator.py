@@ -1,6 +1,6 @@
 """Follows new weights from the learner to the engines, checks that they arrived, and knows which engines serve.
 
-An engine serves from when it first holds the published version. Most engines fetch a version when they are told of
+An engine serves from when it first holds the published version. Most engines fetch a version when they hear of
 it. With NCCL the learner pushes it to all engines at once, so a new engine has to wait for the learner. The same
 holds where the learner trains in the buffer that the engines load from.
 

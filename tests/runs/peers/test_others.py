@@ -7,9 +7,9 @@ import pytest
 
 import nibble
 from nibble.audit.importers.ledger import import_logs
-from tests.runs.offline import offline
 from tests.core.ledger.samples import column, rows
 from tests.docs.samples import ROOT
+from tests.runs.offline import offline
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
