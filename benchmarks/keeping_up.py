@@ -62,7 +62,7 @@ class _InstantWorkers:
 
     def begin(self, inputs: object, checkpoint: object, receive: Callable[[int, object], None]) -> None:
         loop = asyncio.get_running_loop()
-        self._reply = lambda sender, message: loop.call_soon(receive, sender, message)
+        self._reply: Callable[[int, object], object] = lambda sender, message: loop.call_soon(receive, sender, message)
         self._reply(LEARNER, m.Ready())
         for number in self.engines:
             self._reply(number, m.WeightsLoaded(m.UNKNOWN, _PROBE))
