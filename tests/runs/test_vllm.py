@@ -1,5 +1,6 @@
 """Whole runs against real vLLM servers."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -14,6 +15,7 @@ import nibble
 from benchmarks import learning, sums
 from nibble.trainer.inference.vllm.command import QUIET
 from tests.core.ledger.samples import column, rows
+from tests.runs.serving import Server
 from tests.tiny import save_tiny
 from tests.waiting import until
 
@@ -112,6 +114,20 @@ def test_each_architecture_trains_and_its_weights_arrive(kind, changes, vllm, ar
     assert len(gaps) == 4
     assert max(gaps) < 0.05
     assert column(run.path, "select message from events where kind in ('warning', 'replaced')") == []
+
+
+@pytest.mark.parametrize("words", [(), ("lora.rank=8", "--adapter=a", "--adapter=b")], ids=["whole", "adapters"])
+def test_nibble_serve_streams_stops_and_trains_on_vllm(words, vllm, wide, tmp_path):
+    name, usual = "b" if words else wide.name, ("sampling.max_new_tokens=12", "optimizer.lr=1e-3")
+    with contextlib.closing(Server(tmp_path, f"model={wide}", f"placement.vllm={vllm}", *usual, *words)) as server:
+        text = server.chat(name, seed=3).choices[0].message.content
+        assert "".join(chunk.choices[0].delta.content for chunk in server.chat(name, seed=3, stream=True)) == text
+        assert server.chat(name, seed=3, stop=text[3:5]).choices[0].message.content == text.partition(text[3:5])[0]
+        updates = [server.client.train([server.group(name, n=8)]) for _ in range(2)]
+        assert server.versions()[name] == 2
+    assert updates[1]["logprob_drift"] < 0.05
+    assert column(tmp_path, "select message from events where kind in ('warning', 'replaced')") == []
+    assert nibble.open(tmp_path).status == "stopped"
 
 
 def test_runs_attach_to_a_running_server_and_leave_it_running(vllm, wide, arguments, tmp_path):

@@ -106,6 +106,7 @@ def test_it_starts_with_the_model_that_it_was_given(engine):
 
 
 def test_tokens_come_with_their_logprobs_and_end_at_any_stop_token_or_the_limit(engine):
+    engine.load(engine.new_weights())  # in a run, no engine generates before it has been sent weights
     answers = engine.collect(engine.ask(32, 300))
     assert_drawn_from(engine.model, answers)
     assert {int(answer.tokens[-1]) for answer in answers if answer.complete} == {END, OTHER_END}
