@@ -36,9 +36,12 @@ class Shutdown:
         self.stop(self._stop_reason)
 
     def stop(self, reason: str, *, early: bool = False, evaluate: bool = False) -> None:
-        """Ends the run after the update in hand. With `evaluate`, the last weights are evaluated first."""
+        """Ends the run after the update in hand. With `evaluate`, the last weights are evaluated first.
+
+        The first reason stands, so a Ctrl-C does not hide an alarm that had already stopped the run.
+        """
         self.evaluates_last_weights = evaluate and not self._failure
-        self._stop = Ended("stopped", reason, early)
+        self._stop = self._stop or Ended("stopped", reason, early)
 
     def fail(self, reason: str) -> Ended:
         """Ends the run as failed, whatever is asked later. Returns the first failure, which is the cause."""

@@ -38,6 +38,18 @@ def test_a_stream_goes_on_when_its_engine_is_killed(tiny, tmp_path, family):
     assert "its 0 answers" not in replaced
 
 
+def test_while_the_engine_is_replaced_the_version_holds_and_a_stop_still_makes_the_accepted_job(tiny, tmp_path, family):
+    with serving(tiny, tmp_path) as server:
+        train(server, tiny)
+        groups = [server.group(tiny.name) for _ in range(2)]
+        family("nibble-engine")[0].kill()
+        until(lambda: column(tmp_path, "select message from events where kind = 'replaced'"))
+        assert server.versions() == {tiny.name: 1}
+        for group in groups:
+            server.client.submit([group])
+    assert column(tmp_path, "select step from steps") == [1, 2, 3]
+
+
 def test_a_killed_learner_is_replaced_from_the_last_checkpoint(tiny, tmp_path, family):
     with serving(tiny, tmp_path) as server:
         train(server, tiny)

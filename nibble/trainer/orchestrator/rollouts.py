@@ -42,7 +42,7 @@ async def run_rollout(run: RunContext, rollout: RolloutState) -> None:
 
     if rollout.grade is None and not environment.grouped:
         await _grade(run, [rollout])
-    # One that hung or crashed its grader gets its group's lowest reward, so it has to wait for the others.
+    # One that hung or crashed its grader gets 0, or its group's lowest reward if that is less, so it must wait.
     if rollout.grade and (rollout.reward is not None or rollout.grade.fault is not Fault.MODEL):
         run.logger.rollout(run.next_step, rollout)
 

@@ -39,13 +39,11 @@ class UpdateLoop:
         """Makes updates until the last one or a request to stop, and returns once they are saved and evaluated."""
         run = self._run
         await self._warm_up()
-        while True:
-            await self._wait_for(lambda: self._no_more_updates() or self._take_batch())
-            if (batch := self.batch) is None:
-                break
+        while batch := await self._next_batch():
             await self._snapshot_weights_under_evaluation()
             result = await run.learner.update(batch.to_update())
 
+            # Record the update.
             self.batch, self._version = None, self._version + 1
             step = run.updates_made = self._version
             more = run.stopwatch.lap() | self._source.finish_batch() | {"logprob_gap": run.weight_sync.gap}
@@ -70,6 +68,20 @@ class UpdateLoop:
                 assert self._start.checkpoint is not None
                 await run.learner.call(m.Restore(self._start.checkpoint))
                 self._version = run.updates_made
+
+    async def _next_batch(self) -> TrainingBatch | None:
+        """Waits until the learner may make an update and the source has a batch. Returns None when the run is over."""
+        while True:
+            await self._publish_and_save()
+            if self._no_more_updates():
+                return None
+            may_train = self._engines_have_what_they_need() and not self._should_save() and not self._alarms.paused
+            if may_train and (batch := self._source.take_batch()):
+                self.batch = batch
+                self._run.updates_begun += 1
+                self._run.changes.announce()
+                return batch
+            await self._run.changes.next()
 
     async def _wait_for(self, condition: Callable[[], object]) -> None:
         """Waits until the condition holds. Meanwhile it publishes and saves whatever falls due."""
@@ -106,15 +118,6 @@ class UpdateLoop:
             await self._run.learner.call(m.Snapshot(checkpoints.snapshot(self._run.job.out, self._version)))
             self._snapshot = self._version
             self.checkpoints.record_snapshot(self._version)
-
-    def _take_batch(self) -> bool:
-        """Sets `batch` if the learner may make an update now and the source has a batch. Returns whether it did."""
-        if self._engines_have_what_they_need() and not self._should_save() and not self._alarms.paused:
-            self.batch = self._source.take_batch()
-        if self.batch:
-            self._run.updates_begun += 1
-            self._run.changes.announce()
-        return self.batch is not None
 
     def _engines_have_what_they_need(self) -> bool:
         """Whether the learner may change its weights, with no engine still needing them as they are."""

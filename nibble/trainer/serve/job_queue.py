@@ -7,6 +7,7 @@ from typing import Any
 
 from nibble.core.outcomes import is_failure
 from nibble.detect.session_monitor import PROBE
+from nibble.trainer import checkpoints
 from nibble.trainer.orchestrator.alarm_handler import AlarmHandler
 from nibble.trainer.orchestrator.batches import Sample, TrainingBatch
 from nibble.trainer.orchestrator.context import RunContext
@@ -47,12 +48,14 @@ class JobQueue:
             raise RefusedError(503, "stopping", "the server is stopping")
 
     def served_version(self, policy: str) -> int:
-        """Returns the policy's version on the engines."""
-        return self.versions.at(policy, self.run.weight_sync.serving_version)
+        """Returns the policy's version on the engines, or the one that they are loading if none is serving."""
+        sync = self.run.weight_sync
+        return self.versions.at(policy, sync.serving_version if sync.serving else sync.published)
 
     def submit(self, body: Training) -> UpdateJob:
         """Records the posted rollouts and queues their update. Raises `RefusedError`, and then changes nothing."""
         self.require_workers()
+        self.responses.expire()
         ahead = Counter(job.policy for job in self._updates_ahead())
         versions = {name: self.versions.at(name, self.run.updates_made) + ahead[name] for name in self.policies}
         job = make_job(body, self.responses, versions, self.run.job.settings)
@@ -118,24 +121,25 @@ class JobQueue:
         """When the user stops the server, it first finishes the requests and the jobs that it has accepted."""
         ending = self.run.shutdown.ending
         asked = ending is not None and ending.status == "stopped" and not ending.early
-        return asked and bool(self.run.weight_sync.serving) and (self.has_clients or bool(self._waiting))
+        return asked and self.run.weight_sync.has_engines and (self.has_clients or bool(self._waiting))
 
     def abandon(self, reason: str, engine_error: str | None) -> None:
         self.has_workers = False
         self.responses.give_up_all(reason)
         error = engine_error or ("the server stopped" if reason == "stopped" else "the learner failed")
-        failed = {"status": "failed", "error": f"{error} before this update was made"}
+        failed = {"status": "failed", "error": f"{error} before this update was saved"}
         for job in self._waiting:
             self.run.logger.untrained(self.run.next_step, (rollout.ledger_id for rollout in job.rollouts), reason)
             job.end(failed)
         if self._training:
             self._training.end(failed)
-        for job, last_line in self._unpublished:  # a stop has saved their weights, and a failure may have lost them
-            job.end(last_line if reason == "stopped" else failed)
+        saved = max(checkpoints.saved(self.run.job.out), default=0)
+        for job, last_line in self._unpublished:
+            job.end(last_line if last_line["step"] <= saved else failed)
         self._waiting, self._training, self._unpublished = deque(), None, deque()
 
     def _updates_ahead(self) -> list[UpdateJob]:
-        """Returns the jobs whose updates will be made before that of a job which is posted now."""
+        """Returns the running and queued jobs that will make an update."""
         return [job for job in (self._training, *self._waiting) if job and job.trains]
 
     def _next_free_step(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import uvicorn
 
-from nibble.core.errors import ConfigError
+from nibble.core.errors import ConfigError, NibbleError
 from nibble.core.recorder import LedgerRecorder
 from nibble.env.chat.tokenizer import Tokenizer
 from nibble.trainer.job import Job
@@ -25,11 +25,11 @@ _SPARE_TOKENS = 96  # the KV cache comes in blocks, and a prompt and its answer 
 
 def serving_inputs(job: Job) -> Inputs:
     """Loads the tokenizer, and finds the longest conversation that the model's context and the KV cache allow."""
-    tokenizer, plan, answer = (
-        Tokenizer(job.model.source, job.model.revision),
-        job.plan,
-        job.settings.sampling.max_new_tokens,
-    )
+    plan, answer = job.plan, job.settings.sampling.max_new_tokens
+    try:
+        tokenizer = Tokenizer(job.model.source, job.model.revision)
+    except NibbleError as error:
+        raise ConfigError(f"model: {error}") from None
     if tokenizer.chat is None:
         raise ConfigError("model: it has no chat template, and clients send messages; use a chat model")
     limit = job.model.context or 2**20

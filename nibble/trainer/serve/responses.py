@@ -65,6 +65,10 @@ class Responses:
         self._tokens += len(served.prompt) + len(served.answer.tokens)
         if unusable:
             self.give_up([served], unusable)
+        self.expire()
+
+    def expire(self) -> None:
+        """Gives up the oldest answers while they have waited too long, or too many tokens are kept."""
         while oldest := next(iter(self._kept.values()), None):
             if self._tokens <= _KEPT_TOKENS and oldest.time >= time.time() - _KEPT_SECONDS:
                 break
@@ -83,7 +87,7 @@ class Responses:
         raise RefusedError(status, f"response_{self._gone[key]}", f"the response {name} {problem}")
 
     def take(self, turns: Iterable[ServedAnswer], why: str = "used") -> None:
-        """Stops keeping these answers. `why` is what a client who names one later is problem."""
+        """Stops keeping these answers. `why` is what a client who names one later is told."""
         for served in turns:
             del self._kept[served.id]
             self._tokens -= len(served.prompt) + len(served.answer.tokens)

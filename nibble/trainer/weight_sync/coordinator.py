@@ -54,6 +54,11 @@ class WeightSync:
         return min(self.published, min(self._holders, default=m.UNKNOWN)) if self.started else m.UNKNOWN
 
     @property
+    def has_engines(self) -> bool:
+        """Whether the run has any engine left, even one that is still starting."""
+        return bool(self._engines)
+
+    @property
     def can_publish(self) -> bool:
         """Whether the engines are ready for another version."""
         enough = len(self._holds) >= (1 if self.started else len(self._engines))
