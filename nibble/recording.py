@@ -29,7 +29,11 @@ from nibble.env.rewards.loading import Reward, load_reward
 
 
 class Recorder(recorder.LedgerRecorder):
-    """The recorder that `nibble.record` returns. Any thread may call it; only `flush` and `close` wait for the disk."""
+    """Records rollouts, steps and events in a signed ledger, with the monitor beside it. `nibble.record` returns one.
+
+    Any thread may call it. Records are queued and written in the background, so logging waits only if the queue is
+    full.
+    """
 
     def __init__(self, request: OpenRequest, monitor: Monitor | None, canaries: "_Canaries | None") -> None:
         super().__init__(request)
@@ -41,24 +45,34 @@ class Recorder(recorder.LedgerRecorder):
 
     @property
     def alarms(self) -> list[Alarm]:
-        """The alarms that the monitor has raised so far. The monitor runs a moment behind the last commit."""
+        """The alarms that the monitor has raised so far, which may lag the newest records.
+
+        Raises `RecordError` if the run was opened with `monitor=False`.
+        """
         if self._state_file is None:
             raise RecordError("this run has monitor=False, so nothing raises alarms; leave that out")
         return list(self._state_file.read().alarms)
 
     @property
     def alarmed(self) -> bool:
-        """Whether an alarm says that the environment or the grader is broken now."""
+        """Whether an alarm says that the environment or the grader is broken now. It is False with no monitor."""
         return self._state_file is not None and any(alarm.pollutes for alarm in self.alarms)
 
     def end_step(self, step: int, **metrics: Any) -> None:
-        """Records the end of a step with its metrics. `seconds` defaults to the time since the last step ended."""
+        """Records the end of a step with its metrics. `seconds` defaults to the time since the last step ended.
+
+        If the run has canaries (saved answers that reveal a change in the grader), it first calls the reward on them.
+        """
         if self._canaries:
             self._log_canaries(step, self._canaries.grade())
         super().end_step(step, **metrics)
 
     def close(self, status: Status = "finished", reason: str | None = None) -> None:
-        """Seals the run. After `stopped` or `failed` it can be resumed. A second call changes nothing."""
+        """Writes the queued records, ends the run with `status` and `reason`, and lets the monitor finish.
+
+        A `stopped` or `failed` run can be resumed, and a `finished` one cannot. A second call changes nothing.
+        Raises `RecordError` for an unknown status, and `LedgerError` if the ledger could not be written.
+        """
         try:
             super().close(status, reason)
         finally:
@@ -117,18 +131,25 @@ def record(
     join_timeout: float = JOIN_TIMEOUT,
     monitor: Mapping[str, Any] | bool | None = None,
 ) -> Recorder:
-    """Opens a ledger in `out`. Use it in a `with` block: leaving the block seals the run.
+    """Opens a run in the folder `out`, and returns its recorder. Use it in a `with` block, which ends the run on exit.
 
     Args:
-        config: The run's settings, as a dict, dataclass or namespace. They are public, with secrets redacted.
-        reward: The grader. It is fingerprinted with the code that it uses, and called only for canaries.
+        config: The run's settings, as a dict, dataclass or namespace. Every published copy of the run shows them, with
+            secrets redacted.
+        reward: The grader. The ledger stores a fingerprint of it and of the code that it uses. It is called only for
+            canaries.
         tools: The functions that the model can call, fingerprinted likewise.
         resume: Go on with the run in `out`, if there is one.
         allow_changes: Resume even if the settings or code differ. The ledger records the change.
-        rank: This process's number among `world_size` that write the run. Only rank 0 needs the key.
+        rank: This process's number among the `world_size` processes that write the run. Only rank 0 needs the key.
         key: A file with the signing key, in place of the user's own.
         join_timeout: Seconds to wait for a rank that has not opened the run.
-        monitor: The monitor's settings, as for `train`, or False. `{"canaries": 8}` asks for canaries.
+        monitor: The monitor's settings, as for `train`, or False for no monitor. `{"canaries": 8}` keeps logged answers
+            as canaries, which are graded again at each step to reveal a change in the grader.
+
+    Raises:
+        ConfigError: An argument is invalid, or `out` holds a run that this call may not continue.
+        LedgerError: The key is unusable, or the ledger is damaged or cannot be written.
     """
     settings, canaries = _read_monitor(monitor, reward)
     request = OpenRequest(

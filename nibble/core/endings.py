@@ -36,7 +36,10 @@ _DETAILS = re.compile(r"'[^']*'|\"[^\"]*\"|\S*/\S+|\b[0-9a-fA-Fx-]*[0-9][0-9a-fA
 
 
 def usual_outcome(reward: object, *, has_error: bool, has_completion: bool) -> Outcome:
-    """Infers the outcome of a rollout that was logged without one, from its reward, error and completion."""
+    """Infers the outcome of a rollout that was logged without one. `reward` is `Missing.REWARD` if none was given.
+
+    An error with no reward is blamed on the grader if there is a completion, and on the engine if there is not.
+    """
     if reward is Missing.REWARD or reward is None:
         if has_error:
             return Outcome.GRADER_ERROR if has_completion else Outcome.ENGINE_ERROR
@@ -46,7 +49,10 @@ def usual_outcome(reward: object, *, has_error: bool, has_completion: bool) -> O
 
 
 def ending_of(error: BaseException, fault: object, *, has_completion: bool) -> tuple[Outcome, Fault]:
-    """Returns the outcome and fault of a rollout that raised `error`. Keeps `fault` if the outcome allows it."""
+    """Returns the outcome of a rollout that raised `error`, and whose fault it was.
+
+    The fault is the caller's `fault` if that outcome allows it, and otherwise the outcome's default.
+    """
     if isinstance(error, ModelTimeoutError | ModelCrashError):
         return Outcome.TIMEOUT if isinstance(error, ModelTimeoutError) else Outcome.CRASHED, Fault.MODEL
     outcome = _outcome_of(error, has_completion)
@@ -64,9 +70,11 @@ def _outcome_of(error: BaseException, has_completion: bool) -> Outcome:
 
 
 def decide(outcome: str, fault: str | None, reward: object, floor: float) -> Ending:
-    """Returns the outcome, fault and reward to store. Raises `RecordError` for an invalid outcome or fault.
+    """Returns the outcome, fault and reward to store for a rollout. Raises `RecordError` for a bad outcome or fault.
 
-    `floor` becomes the reward of a timeout or crash that the model caused, if no `reward` is given.
+    `floor` becomes the reward of a timeout or crash that the model caused, if no `reward` is given. If the outcome
+    needs a reward and `reward` is not a finite score, the outcome becomes `grader_error`. If the outcome may have no
+    reward, a given score is kept only as `reported_reward`.
     """
     if not isinstance(outcome, str) or outcome not in FAULTS:
         raise RecordError(f"outcome={outcome!r} is unknown; use one of {', '.join(Outcome)}")
@@ -93,7 +101,10 @@ def decide(outcome: str, fault: str | None, reward: object, floor: float) -> End
 
 
 def error_class(error: str, salt: bytes) -> str:
-    """Returns a hash shared by errors that differ only in details. `salt` stops anyone guessing the text from it."""
+    """Returns a hash of an error's last line that ignores numbers, paths and quoted text, so that like errors match.
+
+    `salt` stops anyone from guessing the error's text from the hash.
+    """
     shape = _DETAILS.sub("#", last_line(error)[:300])
     return sha256(salt + shape.encode()).hexdigest()[:16]
 

@@ -34,7 +34,7 @@ class SandboxError(Exception):
 
 
 class SetupError(NibbleError, SandboxError):
-    """A sandbox, judge or package cannot work until someone sets it up. If found before launch, no run starts."""
+    """A sandbox, judge or package cannot work until someone installs or configures it."""
 
 
 class ModelTimeoutError(Exception):

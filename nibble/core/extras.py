@@ -6,7 +6,7 @@ from nibble.core.errors import SetupError
 
 
 def install(extra: str) -> str:
-    """Returns the advice for installing an extra, as in `run pip install "nibble-rl[train]"`."""
+    """Returns advice on how to install one of nibble's pip extras, as in `run pip install "nibble-rl[train]"`."""
     from importlib.metadata import distributions
 
     if any(distributions(name="nibble-rl")):  # nibble is not on PyPI, so its name works only once it is installed

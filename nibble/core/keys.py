@@ -23,7 +23,11 @@ def default_key_file() -> Path:
 
 
 def find_key(file: KeyFile | None = None) -> tuple[SigningKey | None, str]:
-    """Returns the signing key and where it was looked for. The key is None if the default one is not made yet."""
+    """Returns the signing key and where it was looked for: `file`, else the environment, else the default file.
+
+    The key is None if the default file does not exist yet. Raises `LedgerError` if the key cannot be read, or if both
+    `NIBBLE_KEY` and `NIBBLE_KEY_FILE` are set.
+    """
     if file is not None:
         return _read(Path(file)), str(file)
     text, named = os.environ.get("NIBBLE_KEY"), os.environ.get("NIBBLE_KEY_FILE")
@@ -36,7 +40,10 @@ def find_key(file: KeyFile | None = None) -> tuple[SigningKey | None, str]:
 
 
 def signing_key(file: KeyFile | None = None) -> SigningKey:
-    """Returns the signing key, and creates the default one on first use. Raises `LedgerError` for a bad key."""
+    """Returns the signing key in `file`, or else the user's own, which is created on first use.
+
+    Raises `LedgerError` if the key cannot be read or saved.
+    """
     key, _ = find_key(file)
     if key is None:
         _store(SigningKey.generate(DEFAULT_NAME), default_key_file())  # if two race, both read the winner's
@@ -66,7 +73,7 @@ def make_key(path: Path, name: str = DEFAULT_NAME) -> SigningKey:
 
 
 def public_key(given: KeyFile) -> PublicKey:
-    """Parses the line that `nibble key` prints, or a file that holds it. Raises `LedgerError` for anything else."""
+    """Returns the public key in a line that `nibble key` prints, or in a file with that line. Raises `LedgerError`."""
     text = os.fspath(given).strip()
     if os.path.isfile(text):  # noqa: PTH113 - Path.is_file raises for a name that is too long
         text = _first_bytes(Path(text)).strip()

@@ -43,10 +43,10 @@ def has_reward(outcome: Outcome, fault: Fault) -> bool:
 
 
 def is_failure(fault: Fault) -> bool:
-    """Returns whether something other than the model went wrong."""
+    """Returns whether the fault is the infrastructure's or is unknown, so that the model cannot be blamed for it."""
     return fault in (Fault.INFRASTRUCTURE, Fault.UNKNOWN)
 
 
 def floor(rewards: Iterable[float | None]) -> float:
-    """Returns the reward for a rollout that hung or crashed its grader: the lowest of 0 and its group's `rewards`."""
+    """Returns the reward for a timeout or crash that the model caused: the lowest of 0 and its group's `rewards`."""
     return min([0.0, *(reward for reward in rewards if reward is not None)])

@@ -34,7 +34,7 @@ _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class Exited:
-    """The last message that a listener gets from a child process. `how` gives its exit status or signal."""
+    """The last message that `ChildProcess.listen` delivers. `how` is a phrase such as "exited with status 1"."""
 
     how: str
 
@@ -49,10 +49,9 @@ class Worker(Protocol):
 
 
 class ChildProcess:
-    """Runs `module:function` with a `Connection` to this process.
+    """A child process that calls `target`, given as `module:function`, with a `Connection` to this process.
 
-    The child leads a session of its own, so Ctrl-C reaches only the user's process, which decides what stops.
-    Its output goes to `log`, or to this process's when that is None.
+    The child has its own Unix session, so Ctrl-C reaches only the user's process, which decides what stops.
     """
 
     def __init__(
@@ -64,7 +63,11 @@ class ChildProcess:
         fds: tuple[int, ...] = (),
         fork: bool = False,
     ) -> None:
-        """Starts the child. With `fork`, it shares this process's imports and output; no other thread may run."""
+        """Starts the child with the extra environment variables `env` and the inherited file descriptors `fds`.
+
+        Its output is appended to `log`, or goes to this process's output if that is None. With `fork`, the child is a
+        copy of this process, `log`, `env` and `fds` are ignored, and no other thread may be running.
+        """
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = _Forked(target, theirs, ours) if fork else _spawn(target, theirs, log, env or {}, fds)
@@ -74,7 +77,7 @@ class ChildProcess:
         _connections.add(self.connection)
 
     def send(self, message: object) -> None:
-        """Sends a message to the child. If the child is dead, this does nothing, and its reader sees the exit."""
+        """Pickles a message and sends it to the child. If the child is dead, the message is dropped with no error."""
         with contextlib.suppress(OSError):
             self.connection.send(message)
 
@@ -218,16 +221,19 @@ def send_output_to(log: Path) -> None:
 
 
 def openmp_defaults() -> dict[str, str]:
-    """Returns the variables for a process that will import torch. They are empty if the user has chosen their own.
+    """Returns environment variables that make torch's idle threads spin less, or {} if the user has set their own.
 
     GNU OpenMP's threads spin for milliseconds while they wait, which on a busy machine takes the cores from threads
-    that have work. A thirtieth of that still spans the gap between two of a model's operations.
+    that have work. A thirtieth of that time still spans the gap between two of a model's operations.
     """
     return {} if {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys() else {"GOMP_SPINCOUNT": "10000"}
 
 
 def trainer_environment() -> dict[str, str]:
-    """Returns the environment variables for a process that will fork a run's workers."""
+    """Returns environment variables for a training process, to stop Hub telemetry and tokenizer threads.
+
+    They also include `openmp_defaults`. The tokenizer's threads are off because this process forks the run's workers.
+    """
     return {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"} | openmp_defaults()
 
 

@@ -32,7 +32,11 @@ _HASHERS = 8  # files of a checkpoint that are read at once
 
 
 class LedgerRecorder:
-    """Writes a run's records to its ledger. Any thread may call it, and only `flush` and `close` wait for the disk."""
+    """Writes a run's rollouts, steps and events to its signed ledger. Any thread may call it.
+
+    Records are queued and written in the background, so logging waits only if the queue is full. A method raises
+    `RecordError` for invalid arguments, and `LedgerError` once the recorder is closed or a write has failed.
+    """
 
     def __init__(self, request: OpenRequest) -> None:
         self.path = request.out
@@ -65,7 +69,12 @@ class LedgerRecorder:
         error: object = None,
         **fields: Any,
     ) -> int:
-        """Records one rollout and returns its id. docs/recording.md lists the fields that have a meaning."""
+        """Records one rollout of the training step `step`, and returns its id.
+
+        `group` identifies the rollouts whose rewards are compared. `outcome` (how the rollout ended) and `fault` (who
+        is to blame) are inferred from `reward` and `error` if left out. Any other keyword is stored as a field of the
+        rollout; docs/recording.md lists those that nibble interprets.
+        """
         record = records.new_record(Kind.ROLLOUT, step)
         number = self._log(record, group, prompt, completion, reward, outcome, fault, error, fields)
         if self._on_graded and record["outcome"] in (Outcome.COMPLETED, Outcome.TRUNCATED):
@@ -74,7 +83,10 @@ class LedgerRecorder:
         return number
 
     def rollout(self, *, step: int, **fields: Any) -> Rollout:
-        """Returns a context manager that logs one rollout on exit. It records any exception, then re-raises it."""
+        """Returns a context manager that logs one rollout on exit, with `fields` and any attributes set on it.
+
+        An exception in the block is recorded as the rollout's error, and then propagates.
+        """
         return Rollout(self.log, {"step": records.whole_number("step", step), **fields})
 
     def settle(
@@ -87,7 +99,10 @@ class LedgerRecorder:
         staleness: int | None = None,
         reason: str | None = None,
     ) -> None:
-        """Records whether the rollout with this `id` was trained on. A later call overrides an earlier one."""
+        """Records whether the rollout for which `log` returned `id` was trained on. A later call overrides this one.
+
+        `staleness` is how many updates old its weights were, and `reason` says why it was not trained on.
+        """
         record = records.new_record(Kind.SETTLEMENT, step)
         record["rollout"] = records.whole_number("id", id)
         if record["rollout"] >= self._writer.next_id and not self._shared:
@@ -111,7 +126,10 @@ class LedgerRecorder:
         return self._log_fields(records.new_record(Kind.EVAL_ROLLOUT, step), fields)
 
     def _log_canaries(self, step: int, regrades: Sequence[tuple[int, dict[str, Any]]]) -> None:
-        """Records one round of canaries. Each of `regrades` is a rollout's id and the fields of its new grade."""
+        """Records the new grades of canaries, the saved answers that are graded again to reveal a grader's change.
+
+        Each of `regrades` is the original rollout's id, and the fields of its new grade as `log` takes them.
+        """
         with self._writer.together():
             for rollout, fields in regrades:
                 self._log_fields(records.new_record(Kind.CANARY, step) | {"rollout": rollout}, fields)
@@ -133,19 +151,25 @@ class LedgerRecorder:
         accuracy_high: float | None = None,
         **metrics: Any,
     ) -> None:
-        """Records the result of evaluating the model as it was after `step`."""
+        """Records the result of evaluating the model as it was after `step`, on `samples` graded rollouts.
+
+        `accuracy_low` and `accuracy_high` are the ends of a confidence interval for `accuracy`.
+        """
         figures = {"samples": samples, "accuracy": accuracy}
         interval = {"accuracy_low": accuracy_low, "accuracy_high": accuracy_high}
         self._put(records.new_record(Kind.EVAL, step), figures | interval | metrics, commit=True)
 
     def event(self, kind: str, *, step: int | None = None, message: str | None = None, **fields: Any) -> None:
-        """Records an event. Its `kind` is always public, and its `message` can be withheld from a published copy."""
+        """Records an event named `kind`. A published copy of the run always shows `kind`, but may omit `message`."""
         record = records.new_record(Kind.EVENT, step)
         records.set_label(record, "name", kind)
         self._put(record, {"message": message} | fields, commit=True)
 
     def checkpoint(self, step: int, folder: str | os.PathLike[str]) -> None:
-        """Records the digest of each file in a saved checkpoint, which is a folder inside the run's own."""
+        """Hashes each file of the model checkpoint saved in `folder`, and records the digests under `step`.
+
+        Raises `RecordError` if `folder` has no files, or is not inside the run's folder.
+        """
         saved, out = Path(os.path.abspath(folder)), self.path  # noqa: PTH100 - it may be a link to another disk
         if not saved.is_relative_to(out):
             saved, out = saved.resolve(), out.resolve()
@@ -164,15 +188,19 @@ class LedgerRecorder:
                 self._put(record, {"bytes": path.stat().st_size}, commit=path == files[-1])
 
     def rewind(self, step: int) -> None:
-        """Records that training continues from the end of `step`, which supersedes the later steps logged so far."""
+        """Records that training went back to the end of `step`, so that later steps logged so far no longer count."""
         self._put(records.new_record(Kind.REWIND, step), {}, commit=True)
 
     def flush(self) -> None:
-        """Blocks until everything logged so far is on disk and signed."""
+        """Blocks until everything logged so far is on disk and signed. Raises `LedgerError` if a write failed."""
         self._writer.flush()
 
     def close(self, status: Status = "finished", reason: str | None = None) -> None:
-        """Seals the run. After `stopped` or `failed` it can be resumed. A second call changes nothing."""
+        """Writes the queued records, and ends the run with a last signed entry that holds `status` and `reason`.
+
+        A `stopped` or `failed` run can be resumed, and a `finished` one cannot. A second call changes nothing. With
+        several ranks, rank 0 waits for the others and records the worst status of any.
+        """
         if status not in get_args(Status):
             raise RecordError(f"status={status!r} is unknown; use one of {', '.join(get_args(Status))}")
         text = None if reason is None else str(reason)[:100_000].encode(errors="backslashreplace").decode()
@@ -254,7 +282,7 @@ class LedgerRecorder:
 
 
 def _set_known(record: Record, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Sets the fields that have a column of their own in `record`, and returns the remaining fields."""
+    """Copies into `record` the `fields` that have a built-in column and fit its type. Returns the other fields."""
     extras: dict[str, Any] = {}
     for name, value in fields.items():
         if value is None and name in _OPTIONAL:

@@ -38,7 +38,10 @@ def new_record(kind: Kind, step: object) -> Record:
 
 
 def set_text(record: Record, name: str, value: object) -> None:
-    """Sets a text column of `record`. A value that is not a string is stored as JSON and noted in `json_columns`."""
+    """Stores `value` in the text column `name` of `record`, and adds its length to the record's size.
+
+    A value that is not a plain string is stored as JSON, and `name` is added to the record's `json_columns`.
+    """
     if type(value) is not str or not _is_plain(value):
         encoded = to_json(value)
         value = encoded if type(encoded) is str else compact(encoded)
@@ -50,7 +53,7 @@ def set_text(record: Record, name: str, value: object) -> None:
 
 
 def set_label(record: Record, name: str, value: object) -> None:
-    """Sets a column of `record` that holds a short public string, such as the name of an environment."""
+    """Stores `value` as a string in the column `name` of `record`. A label, unlike text, is in every published copy."""
     encoded = to_json(value)
     record[name] = encoded if type(encoded) is str else compact(encoded)
     record["size"] += len(record[name])
@@ -65,7 +68,10 @@ def set_group(record: Record, group: object) -> None:
 
 
 def set_number(record: Record, name: str, given: object, kind: type, misfits: dict[str, Any]) -> None:
-    """Sets a bool, int or float column of `record`. A value that does not fit that `kind` goes into `misfits`."""
+    """Stores `given` in the column `name` of `record` as a `kind`, which is bool, int or float.
+
+    A value that cannot be converted exactly is stored in `misfits[name]` instead.
+    """
     value: Any = given if type(given) is kind else _scalar(given)
     if type(value) is kind:
         fits = kind is not int or value in _INT64
@@ -103,7 +109,11 @@ def check_size(record: Record) -> None:
 
 
 class Fields:
-    """Stores a record's extra fields, numbers as public columns and the rest as text, up to the limit on fields."""
+    """Adds user-defined fields to records: numbers and bools as columns of their own, and other values as JSON.
+
+    It remembers the fields that it has seen. New ones beyond about `MAX_FIELDS`, and those with an unusable name, go
+    together into the one JSON field `more_fields`.
+    """
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, str, str], str] = {}
@@ -151,12 +161,15 @@ def _is_plain(text: str) -> bool:
 
 
 def _scalar(value: object) -> Any:
-    """Converts a NumPy or torch scalar to the matching Python number."""
+    """Converts a NumPy or torch scalar to a Python number. Any other value comes back as it would from JSON."""
     return from_json(to_json(value))
 
 
 def _typed(given: object) -> tuple[str, Any]:
-    """Returns the ledger's name for the type of an extra field's value, and the value as a number or as JSON."""
+    """Returns the type name under which a user-defined field is stored, such as "float" or "strs", and its value.
+
+    The value is a Python number or bool for a numeric type, and the result of `to_json` for any other.
+    """
     if type(given) is float:
         return "float", given
     value = to_json(given)

@@ -15,7 +15,7 @@ class RestartPolicy:
         self._failures: Counter[Hashable] = Counter()
 
     def record_failure(self, process: Hashable = None) -> bool:
-        """Counts one more failure. Returns whether the process may be started again."""
+        """Counts one more failure of `process`, which is any key that names it. Returns whether it may start again."""
         self._failures[process] += 1
         return self._limit is None or self._failures[process] <= self._limit
 
@@ -27,5 +27,5 @@ class RestartPolicy:
         return self._failures[process]
 
     def delay(self, process: Hashable = None) -> float:
-        """Returns the seconds to wait before the next start. They double with each failure in a row."""
+        """Returns the seconds to wait before restarting `process`. They double with each failure in a row, up to 60."""
         return min(_FIRST_DELAY * 2.0 ** min(self._failures[process] - 1, 16), _LONGEST_DELAY)

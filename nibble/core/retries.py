@@ -39,7 +39,7 @@ def retrying(attempts: int, seconds: float) -> Callable[[_Send], _Send]:
 
 
 def _seconds_to_wait(state: Any) -> float:
-    """Returns the wait that the Retry-After header asks for, or else an exponential backoff with jitter."""
+    """Returns the seconds that the failed request's Retry-After header asks for, or else a jittered backoff."""
     retry_after = state.outcome.exception().retry_after
     with contextlib.suppress(ValueError):
         return max(0.0, float(retry_after))

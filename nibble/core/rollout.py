@@ -10,7 +10,7 @@ from nibble.core.errors import public_names
 
 
 class Rollout:
-    """A rollout in progress. Set any field of `Recorder.log` as an attribute, such as `completion` or `reward`."""
+    """A context manager that logs one rollout on exit. Set any field of `Recorder.log` on it, as in `r.reward = 1`."""
 
     __slots__ = ("_fields", "_log", "id")
     _fields: dict[str, Any]

@@ -20,7 +20,10 @@ class Score:
 
 
 def read_score(returned: object) -> Score:
-    """Reads a finite number, or a dict with one under `reward`. Raises `NotAScoreError` for anything else."""
+    """Converts a grader's result, a finite number or a dict with one under `reward`, to a `Score`.
+
+    Raises `NotAScoreError` for anything else.
+    """
     if not isinstance(returned, Mapping):
         return Score(_finite(returned))
     if "reward" not in returned:

@@ -127,10 +127,10 @@ _KEY_VALUE = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[A-Za-z0-9._~+/=:-]{16,}")
 
 
 def names_a_secret(name: str, value: object) -> bool:
-    """Returns whether the name of a setting or variable shows that its value is a credential.
+    """Returns whether a setting or variable called `name` holds a credential.
 
-    The name's last words decide, so `api_key` does and `api_key_file` does not. `token` and `key` mean other
-    things in this field too, so under those the value must also be shaped like a credential.
+    The name's last words decide, so `api_key` counts and `api_key_file` does not. A plain `token` or `key` has other
+    meanings in machine learning, so under such a name `value` must also look like a credential.
     """
     words = "_".join(_WORD.findall(name[-100:])).lower()
     if _SECRET_NAME.search(words):

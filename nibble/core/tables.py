@@ -25,7 +25,7 @@ _SNIFF = "select Delimiter, Quote from sniff_csv(?, ignore_errors=true, all_varc
 
 @dataclass(frozen=True)
 class Unreadable:
-    """A row that could not be read, with its original `text`. The rows after it may still be good."""
+    """Stands for a row that could not be parsed: its `place` in the file, the `cause`, and its original `text`."""
 
     place: str
     cause: str
@@ -38,7 +38,7 @@ def plain_name(column: str) -> str:
 
 
 def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
-    """Returns the column that matches the earliest of `names`, in any letter case, or None if no column does."""
+    """Returns the column that matches the earliest of `names`, as written or in snake case, or None if none does."""
     spelled = {plain_name(column): column for column in columns} | {column: column for column in columns}
     return next((spelled[name] for name in names if name in spelled), None)
 
@@ -49,10 +49,11 @@ def file_type(path: Path) -> str:
 
 
 def read_rows(path: Path, key_columns: Sequence[str], no_header: str) -> Iterable[PlacedRow | Unreadable]:
-    """Returns the rows of a table file. CSV cells stay text. Raises `DatasetError` if the file cannot be read.
+    """Returns each row of a table file as (place, value), or as `Unreadable` for a line that is not valid JSON.
 
-    The table is expected to have one of `key_columns`, which tells its header from a title above it.
-    `no_header` ends the error message for a CSV file that has none of them.
+    The place reads like "line 7 of train.csv", and CSV cells stay text. The header is the line that names one of
+    `key_columns`. Raises `DatasetError` if the file cannot be read, or if a CSV file has no such line, in which case
+    the message ends "has no header with `no_header`".
     """
     if file_type(path) == ".parquet":
         return numbered(read_parquet(path).to_pylist(), path)
@@ -77,9 +78,10 @@ def read_parquet(path: Path) -> Any:
 
 
 def json_rows(path: Path, key_columns: Sequence[str] = ()) -> Iterator[PlacedRow | Unreadable]:
-    """Yields each JSON value in a file, or each item if the whole file is one list.
+    """Returns (place, value) for each JSON value in a file, or for each item if the whole file is one list.
 
-    If `key_columns` are given and the file is one object without any of them, its only list holds the rows.
+    A line that is not JSON gives an `Unreadable`. If `key_columns` are given, and the file is one object with none of
+    those keys and exactly one list, the rows are that list's items. Raises `DatasetError` if the file cannot be read.
     """
     values = _json_values(read_text(path), path.name)
     first_two = list(itertools.islice(values, 2))
@@ -135,7 +137,7 @@ def _csv_rows(path: Path, key_columns: Sequence[str], no_header: str) -> Iterato
 
 
 def _header_index(lines: list[str], key_columns: Sequence[str]) -> int | None:
-    """Returns the index of the first line that names a key column, or None if no line near the top does."""
+    """Returns the index of a CSV file's header, a line near the top that names one of `key_columns`, or None."""
     names = [re.findall(r'[^,;|"\s][^,;|"\t]*', line) for line in lines[:_MAX_TITLE_LINES]]
     found = [index for index, cells in enumerate(names) if find_column(cells, key_columns)]
     # A lone "Question" just above "question,answer" is a title.

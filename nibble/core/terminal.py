@@ -12,10 +12,13 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
-    """Removes control codes except newlines and tabs. Wrap the result in `Text` for rich, which reads brackets."""
+    """Returns `text` without terminal control codes, but keeps newlines and tabs.
+
+    It does not escape the `[markup]` of the rich library, so wrap the result in `rich.text.Text` to print it there.
+    """
     return _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", _CONTROL.sub("", text))
 
 
 def one_line(text: str) -> str:
-    """Removes control codes and turns line breaks into spaces, so that the text cannot forge a line of output."""
+    """Returns `text` without control codes and with spaces for line breaks, so that it prints as exactly one line."""
     return re.sub(r"[\n\t\u2028\u2029]", " ", plain(text))

@@ -10,7 +10,10 @@ from nibble.core.errors import DatasetError
 
 
 def read_text(path: Path) -> str:
-    """Returns the text of a Unicode file, which may be gzipped, with Unix line ends. Raises `DatasetError`."""
+    """Returns the text of a Unicode file, which may be gzipped, with Unix line ends.
+
+    Raises `DatasetError` if the file cannot be read or decoded.
+    """
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
         text = data.decode(json.detect_encoding(data))  # UTF-8, unless a byte order mark says UTF-16 or UTF-32

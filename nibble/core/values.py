@@ -34,7 +34,10 @@ def to_json(value: object) -> Any:
 
 
 def from_json(value: Any) -> Any:
-    """Returns the Python value that `to_json` encoded. A `$repr` or a malformed tag is returned unchanged."""
+    """Decodes a result of `to_json`, turning tags such as `{"$float": "nan"}` back into Python values.
+
+    A `$repr` or a malformed tag is returned unchanged. Tuples, sets and arrays stay lists.
+    """
     if isinstance(value, list):
         return [from_json(item) for item in value]
     if not isinstance(value, dict):
@@ -106,7 +109,10 @@ def _compound(value: Any, parents: tuple[int, ...]) -> Any:
 
 
 def _simplify(value: Any) -> Any:
-    """Returns the data of an enum, path, dataclass, array or model in built-in types, or else `value` unchanged."""
+    """Converts an enum, path, dataclass, array, Pydantic model or subclass of a scalar type to built-in types.
+
+    Any other value is returned unchanged.
+    """
     if isinstance(value, type):
         return value
     if isinstance(value, Enum):

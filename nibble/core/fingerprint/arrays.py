@@ -10,7 +10,10 @@ MAX_BYTES = 256 * 2**20  # about half a second of hashing
 
 
 def array_digest(value: Any) -> Json | None:
-    """Returns the digest of a numeric NumPy array or torch tensor, or None for any other value."""
+    """Returns the dtype, shape and SHA-256 of a NumPy array or torch tensor as JSON, or None for any other value.
+
+    An array of Python objects gives None too. Raises `TooLargeError` if the data is over `MAX_BYTES`.
+    """
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         _check_size(value.numel() * value.element_size())
@@ -26,7 +29,10 @@ def array_digest(value: Any) -> Json | None:
 
 
 def table_columns(value: Any, most_cells: int) -> dict[str, object] | None:
-    """Returns a pandas, Arrow or `datasets` table as lists, or None for other values. May raise `TooLargeError`."""
+    """Returns the columns of a pandas, Arrow or `datasets` table as Python lists, or None for any other value.
+
+    Raises `TooLargeError` if the table has more than `most_cells` cells.
+    """
     pandas, arrow, datasets = (sys.modules.get(name) for name in ("pandas", "pyarrow", "datasets"))
     if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
         if value.size > most_cells:

@@ -42,7 +42,11 @@ class Use:
 
 @dataclass(frozen=True)
 class Import:
-    """An import statement inside a function. `bound` is the imported object, and `uses` are the lookups made on it."""
+    """One name that is bound by an import statement inside a function.
+
+    `level` counts the dots of a relative import, and `bound` names the imported object. `uses` holds each chain of
+    attribute and key lookups that the function makes on that object.
+    """
 
     module: str
     level: int
@@ -59,12 +63,15 @@ class Uses:
 
 
 def identity(code: CodeType) -> str:
-    """Returns a digest of what `code` does, which ignores its file name and line numbers."""
+    """Returns a SHA-256 of the bytecode, names and constants of `code`, ignoring its file name and line numbers."""
     return hashlib.sha256(_serialise(code, hide=False).encode()).hexdigest()
 
 
 def public_identity(code: CodeType) -> str:
-    """Returns a digest of `code` with secrets redacted, so that changing a key in the code does not change it."""
+    """Returns the same kind of digest as `identity`, but with credentials in string constants redacted first.
+
+    The digest is safe to publish, and replacing an API key in the code does not change it.
+    """
     return hashlib.sha256(_serialise(code, hide=True).encode()).hexdigest()
 
 
@@ -127,7 +134,11 @@ def uses(code: CodeType) -> Uses:
 
 
 def _builds_closure(program: list[dis.Instruction], index: int, block: CodeType) -> bool:
-    """Returns whether an instruction only passes a cell to an inner function, as LOAD_FAST can from Python 3.13."""
+    """Returns whether `program[index]` loads a variable of `block` only to put it in an inner function's closure.
+
+    That is not a read of the variable's value. From Python 3.13 it uses LOAD_FAST, the same opcode as an ordinary read,
+    so it is recognised by its variable being a cell or free variable.
+    """
     step = program[index]
     return "FAST" in step.opname and step.argval in (*block.co_cellvars, *block.co_freevars)
 
@@ -149,7 +160,10 @@ def _steps(program: list[dis.Instruction], index: int) -> Steps:
 
 
 def _bindings(program: list[dis.Instruction], index: int) -> list[tuple[str, int, Use, str]]:
-    """Returns (module, level, imported object, variable name) for each name bound by the import at `index`."""
+    """Returns a tuple for each name that the import instruction `program[index]` binds.
+
+    Each holds the module, the number of dots of a relative import, the imported object and the variable's name.
+    """
     module, level, names = program[index].argval, program[index - 2].argval, program[index - 1].argval
     stores = (step.argval for step in program[index + 1 :] if step.opname.startswith("STORE_"))
     variables = (stored[0] if isinstance(stored, tuple) else stored for stored in stores)

@@ -48,19 +48,25 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 
 
 class Code(Protocol):
-    """What `Capture` needs from the walk over functions, classes and modules in `env.py`."""
+    """The interface through which `Capture` reports the functions, classes and modules that it meets in a value.
+
+    `env.py` implements it. `gaps` collects a description of each thing that the fingerprint could not record.
+    """
 
     gaps: list[str]
 
     def reference(self, value: object, where: str) -> Json | None:
-        """Returns the JSON that refers to a function, class or module, or None if `value` is none of those."""
+        """Notes that a function, class or module is used, and returns JSON that names it. Other values give None.
+
+        `where` describes the variable that holds `value`, for messages about what could not be recorded.
+        """
 
     def tentatively(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a context manager that discards everything found inside its block if the block raises."""
+        """Returns a context manager that, if its block raises, forgets the references and gaps noted in the block."""
 
 
 class UnreadableError(Exception):
-    """A library's object holds something with no stable value, such as a connection."""
+    """Raised when a library's object has state that cannot be fingerprinted, such as an open connection."""
 
 
 class Capture:
@@ -73,7 +79,11 @@ class Capture:
         self._folders = Folders()
 
     def named(self, name: object, value: object, where: str, folders: Folders) -> Json:
-        """Returns one variable's value as JSON. If it cannot be captured, the manifest lists it under `where`."""
+        """Returns the `value` of the variable `name` as JSON, with secrets redacted and paths relative to `folders`.
+
+        A value that is too large or raises when read becomes a placeholder, and is reported as a gap in the
+        fingerprint. `where` describes the variable in that report.
+        """
         self._folders = folders
         allowed = self._left = min(manifest.MAX_ITEMS, max(self._total_left, 1000))
         try:
@@ -195,7 +205,10 @@ class Capture:
         return written
 
     def _library_object(self, value: Any, where: str) -> dict[str, Json]:
-        """Captures a library's object as pickle would, which omits caches. Raises `UnreadableError` if it cannot."""
+        """Returns the state of a library's object as JSON, taking what pickle would save so that caches are left out.
+
+        Raises `UnreadableError` if the object cannot be pickled, or changes with each use as an iterator does.
+        """
         if isinstance(value, random.Random | Iterator) or type(value).__module__.startswith("numpy.random"):
             raise UnreadableError  # its state changes with every use
         if isinstance(value, types.MappingProxyType | KeysView | ValuesView | ItemsView):

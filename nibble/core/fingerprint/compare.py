@@ -1,4 +1,4 @@
-"""Describes in words how two manifests differ. They may be untrusted, so nothing about their shape is assumed."""
+"""Describes in words how two fingerprints' JSON manifests differ. They may be untrusted, and of any shape."""
 
 import ast
 import difflib
@@ -125,7 +125,10 @@ def _same_syntax(old: str, new: str) -> bool:
 
 
 def _values(subject: str, path: str, old: Json, new: Json) -> Iterator[str]:
-    """Yields a sentence for each innermost part that differs between two values. `subject` has `{}` for its path."""
+    """Yields a sentence for each innermost part that differs between the JSON values `old` and `new`.
+
+    `subject` is a template such as "setting {}". Its `{}` is filled with the part's dotted path, starting at `path`.
+    """
     if _same(old, new):
         return
     tags = [value.get(TAG) if isinstance(value, dict) else _ABSENT for value in (old, new)]
@@ -205,12 +208,12 @@ def _cut(text: str, limit: int = MAX_SHOWN) -> str:
 
 
 def _same(old: Json, new: Json) -> bool:
-    """Returns whether two JSON values are present and equal. Unlike `==`, it tells true from 1."""
+    """Returns whether two JSON values are equal and neither is `_ABSENT`. Unlike `==`, it tells True from 1."""
     return old is not _ABSENT and new is not _ABSENT and json.dumps(old) == json.dumps(new)
 
 
 def _pairs(old: Json, new: Json) -> Iterator[tuple[str, Json, Json]]:
-    """Yields the key, the old value and the new value wherever two mappings differ."""
+    """Yields (key, old value, new value) wherever two dicts differ, with `_ABSENT` for a value that one lacks."""
     before, after = _mapping(old), _mapping(new)
     for key in sorted(before.keys() | after.keys()):
         if not _same(was := before.get(key, _ABSENT), now := after.get(key, _ABSENT)):

@@ -1,4 +1,4 @@
-"""Fingerprints a run's settings. Equal settings give one digest whatever holds them, and secrets are left out."""
+"""Fingerprints a run's settings, without secrets. Equal settings give the same digest in a dict or any object."""
 
 import argparse
 import dataclasses
@@ -56,7 +56,10 @@ def config_fingerprint(config: Mapping[str, Any] | object | None) -> Fingerprint
 
 
 def _top_level(config: object) -> dict[Any, object] | None:
-    """Returns the settings in `config` by name, or None. Unlike a nested section, it may be a class or a module."""
+    """Returns the settings in `config` by name, or None if it is a single value and not a group of settings.
+
+    Unlike `_fields`, which reads nested groups, it also accepts a class or a module.
+    """
     if isinstance(config, types.ModuleType):
         return {
             name: value
@@ -90,7 +93,10 @@ def _fields(value: Any) -> dict[Any, object] | None:
 
 
 def _public(kind: type, own: dict[str, object]) -> dict[str, object]:
-    """Returns the public attributes in `own`, added to the defaults that the class `kind` and its bases declare."""
+    """Returns the class attributes of `kind` and its bases, overridden by an instance's attributes `own`.
+
+    It leaves out methods, properties, names that start with an underscore, and bases that come from a library.
+    """
     found: dict[str, object] = {}
     for base in filter(is_user_class, reversed(kind.__mro__)):
         found |= {name: value for name, value in vars(base).items() if not hasattr(value, "__get__")}

@@ -44,7 +44,7 @@ def env_fingerprint(**roots: object) -> Fingerprint:
 
 
 class _Walk:
-    """Visits every function, class and module that the given code reaches, and names each in the order of discovery."""
+    """Collects every function, class and module that a reward or tool uses, and names each for the fingerprint."""
 
     def __init__(self) -> None:
         self.gaps: list[str] = []
@@ -151,7 +151,10 @@ class _Walk:
         }
 
     def _module(self, name: str, module: ModuleType) -> dict[str, Json]:
-        """Captures every member of a module that is used as a value, since any of its names may be read."""
+        """Returns `{"members": ...}` with the globals of a user's module as JSON. `name` labels the module in messages.
+
+        It is for a module that code passes around whole, so that any of its globals may be read.
+        """
         namespace = namespace_of(module)
         names = {key: value for key, value in namespace.items() if key[:2] != "__" or key == "__getattr__"}
         return {"members": self._values(name, names, namespace.get("__file__"))}
@@ -190,7 +193,10 @@ class _Walk:
 
 
 def _labels(function: FunctionType) -> dict[str, object]:
-    """Returns a name or docstring assigned to a function after its `def`. A tool's are shown to the model."""
+    """Returns a function's `__name__` and `__doc__` by key, but only those that were reassigned after its `def`.
+
+    They belong in the fingerprint because the model is shown a tool's name and docstring.
+    """
     code = function.__code__
     labels = {"__name__": function.__name__, "__doc__": function.__doc__}
     return {key: label for key, label in labels.items() if label not in (None, code.co_name, *code.co_consts)}

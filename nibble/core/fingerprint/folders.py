@@ -13,7 +13,10 @@ _PROJECT_MARKS = ("pyproject.toml", "setup.py", ".git")
 
 
 class Folders:
-    """Rewrites paths that lie in the folders or projects of the given source files as `<folder>/...`."""
+    """Rewrites absolute paths as `<folder>/...`, relative to the folder of one of the given source files.
+
+    Only a path inside such a folder, or inside the project that holds it, is rewritten.
+    """
 
     def __init__(self, *files: object) -> None:
         self._places = [place for file in files if isinstance(file, str) for place in _places(file)]
@@ -44,7 +47,10 @@ def _places(file: str) -> list[tuple[str, str]]:
 
 
 def file_behind(root: Any, depth: int = 4) -> str | None:
-    """Returns the source file of the first user function or class in `root`, looking through lists and wrappers."""
+    """Returns the source file of the first user-written function or class in `root`, or None if none is found.
+
+    It looks through up to `depth` levels of lists, tuples, dicts, partials and decorators.
+    """
     with contextlib.suppress(Exception):  # the user's object can raise anything
         if is_user_function(root):
             return _file(root.__globals__)

@@ -1,4 +1,4 @@
-"""Defines what config and env manifests share: their outer structure, and how plain values are written.
+"""Defines the outer structure of a manifest, the JSON that a fingerprint hashes, and how it writes plain values.
 
 docs/fingerprints.md is the specification. A change to what is written here changes users' digests.
 """
@@ -40,7 +40,10 @@ SAID_BY_STR = (
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """A manifest in canonical JSON (RFC 8785), and its digest. It is `partial` if something could not be captured."""
+    """Identifies a run's settings or code by the SHA-256 of `manifest`, which describes them in canonical JSON.
+
+    `partial` is True if something could not be recorded, so that a change to it would not change the digest.
+    """
 
     manifest: bytes = field(repr=False)
     partial: bool
@@ -139,7 +142,7 @@ def ordered(items: Iterable[Json]) -> list[Json]:
 
 
 def shortened(value: Json, kind: str, limit: int = MAX_INLINE) -> Json:
-    """Returns `value`, or its digest if its JSON is longer than `limit` characters."""
+    """Returns `value`, or if its JSON is over `limit` characters, a stand-in with its SHA-256 and the type `kind`."""
     text = _compact(value)
     if len(text) <= limit:
         return value

@@ -24,7 +24,10 @@ def plain_attributes(wrapper: object) -> dict[str, object]:
 
 
 def is_text(value: Any, depth: int = 3) -> bool:
-    """Returns whether `value` is or contains text. Only text is redacted by name: `check_password` may be code."""
+    """Returns whether `value` is a str or bytes, or has one among its first members, up to `depth` collections deep.
+
+    Only such values are redacted for having a name like a credential's, since `check_password` may be a function.
+    """
     if type(value) in COLLECTIONS and depth:
         members = value.values() if isinstance(value, dict) else value
         return any(is_text(member, depth - 1) for member in itertools.islice(members, 20))
@@ -44,7 +47,10 @@ def visiting_order(member: object) -> tuple[str, ...]:
 
 
 def neighbours(value: object) -> list[object]:
-    """Returns the objects within three references of `value`, which is where a library keeps the user's callbacks."""
+    """Returns the objects reached from `value` through up to three attributes or items of collections.
+
+    The caller searches them for the user's callbacks, when a library's object cannot be fingerprinted itself.
+    """
     found: dict[int, object] = {}
     layer = [value]
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""Tells the user's code, whose source a manifest stores, from library code, for which it stores a version."""
+"""Tells the user's code, whose source a fingerprint stores, from library code, for which it stores a version."""
 
 import enum
 import functools
@@ -27,7 +27,10 @@ class Origin(enum.Enum):
 
 
 def is_user_module(module: ModuleType) -> bool:
-    """Returns False for the standard library, installed packages and nibble. An editable install is the user's."""
+    """Returns whether a module is the user's own, and not part of the standard library, a package or nibble.
+
+    A package that is installed in editable mode counts as the user's own.
+    """
     # `sys.modules` also holds classes and None.
     return issubclass(type(module), ModuleType) and origin(namespace_of(module)) is Origin.USER
 
@@ -69,7 +72,10 @@ def home_of(kind: type | FunctionType) -> Mapping[str, Any]:
 
 
 def is_user_class(kind: type) -> bool:
-    """Returns True unless a library exports the class. `__module__` alone is not trusted, as a factory can set it."""
+    """Returns whether a class counts as the user's code: it is not compiled, and no library module exports it.
+
+    `__module__` alone does not decide, since a class that a library's factory makes for the user may name the library.
+    """
     if not kind.__flags__ & _HEAP_TYPE or any(_is_compiled_into(kind, part) for part in vars(kind).values()):
         return False
     home = home_of(kind)
@@ -89,7 +95,10 @@ def _is_compiled_into(kind: type, member: Any) -> bool:
 
 
 def locate(name: str) -> dict[str, Any] | None:
-    """Returns enough of a module's globals for `origin`, without importing it, or None if it is not installed."""
+    """Finds the module `name` without importing it. Returns None if it is not installed.
+
+    The result stands in for the module's globals, with the keys such as `__file__` that `origin` reads.
+    """
     top, *rest = name.split(".")
     loaded = sys.modules.get(top)
     try:

@@ -1,4 +1,4 @@
-"""Finds the package versions that a manifest records in place of library code."""
+"""Finds the package versions that a fingerprint records in place of library code."""
 
 import contextlib
 import json
@@ -17,7 +17,10 @@ _RELEASE = re.compile(r"\d+(?:\.\d+){0,2}")
 
 
 def versions(homes: Iterable[Mapping[str, Any]]) -> tuple[dict[str, str], list[str]]:
-    """Returns the versions of these modules' packages and their requirements, and a note for each that is unknown."""
+    """Returns versions by package name, and a message for each package whose version is unknown.
+
+    `homes` holds the globals of modules. The versions cover Python, those modules' packages, and what they require.
+    """
     found, gaps = {"python": platform.python_version()}, []
     outdated: dict[str, str] = {}
     for home in {id(home): home for home in homes}.values():
@@ -69,7 +72,10 @@ def _other_version_loaded(top: str, installed: str) -> str | None:
 
 
 def called_by_nibble(parts: Iterable[object]) -> tuple[list[Mapping[str, Any]], list[str]]:
-    """Returns the globals of the modules that nibble's own `parts` use, and a note for each import that failed."""
+    """Finds the modules that `parts`, which are nibble's own functions and classes, use directly or indirectly.
+
+    Returns the globals of each module, and a message for each import that could not be resolved.
+    """
     homes: list[Mapping[str, Any]] = []
     gaps: list[str] = []
     waiting, seen = list(parts), {}

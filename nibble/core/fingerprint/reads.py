@@ -23,7 +23,10 @@ _MISSING = object()
 
 @dataclass
 class Reads:
-    """The values and libraries that one function uses. `gaps` says what was not resolved, as in "reads x, which..."."""
+    """What one function reads: `values` by name, and the globals of the `libraries` that it imports in its body.
+
+    `gaps` has a phrase for each name that could not be resolved, such as "reads x, which is not defined yet".
+    """
 
     values: dict[str, object] = field(default_factory=dict)
     libraries: list[Mapping[str, Any]] = field(default_factory=list)
@@ -58,7 +61,11 @@ def cells(function: FunctionType) -> dict[str, object]:
 
 
 def _import(statement: Import, home: Mapping[str, Any], reads: Reads) -> None:
-    """Adds what an import inside a function provides to `reads`. It imports a user's module, but not a library."""
+    """Resolves an import statement in a function whose globals are `home`, and adds what it provides to `reads`.
+
+    A module of the user's or of nibble's is really imported, while a library is only located. A failure is added to
+    `reads.gaps` and is not raised.
+    """
     dots, names = "." * statement.level, [str(step) for step in statement.bound.steps]
     try:
         module = importlib.util.resolve_name(dots + statement.module, home.get("__package__"))
@@ -80,7 +87,11 @@ def _import(statement: Import, home: Mapping[str, Any], reads: Reads) -> None:
 
 
 def _follow(use: Use, value: Any) -> dict[str, object]:
-    """Returns the narrowest value that `use` reads, by its dotted name: `args.scale` and not the whole of `args`."""
+    """Applies the attribute and key lookups of `use` to the variable's `value`, as far as is safe.
+
+    Returns `{dotted name: value reached}`, so that code which reads `args.scale` does not depend on all of `args`. It
+    stops at a library module, but adds the user's function if one was monkey-patched in at the end of the lookups.
+    """
     taken = 0
     while taken < len(use.steps) and not _is_library(value):
         if names_a_secret(str(Use(use.name, use.steps[:taken])), None) and type(value) is dict:
@@ -95,7 +106,10 @@ def _follow(use: Use, value: Any) -> dict[str, object]:
 
 
 def _is_library(value: Any) -> bool:
-    """Returns whether `value` is a module of the standard library or of one installed package other than nibble."""
+    """Returns whether `value` is a module of the standard library or of an installed package other than nibble.
+
+    A namespace package such as `google`, which several packages share, does not count.
+    """
     if not issubclass(type(value), ModuleType):
         return False
     namespace = namespace_of(value)
@@ -105,14 +119,21 @@ def _is_library(value: Any) -> bool:
 
 
 def _patch(library: object, use: Use, steps: Steps) -> dict[str, object]:
-    """Returns the user's function by its dotted name if it was patched into a library at `steps`, or else {}."""
+    """Detects a monkey-patch, such as `json.loads = my_loads`, by applying the lookups `steps` to the module `library`.
+
+    Returns `{str(use): function}` if they lead to a function that the user wrote, and {} otherwise.
+    """
     for step in steps:
         library = _look_up(library, step)
     return {str(use): library} if is_user_function(library) else {}
 
 
 def _look_up(holder: Any, step: str | Key) -> object:
-    """Returns `holder.step` or `holder[step]`, or `_MISSING` if it is absent or reading it would run user code."""
+    """Returns the attribute of `holder` named `step`, or the dict item if `step` is a `Key`.
+
+    Returns `_MISSING` if there is none, if reading it could run the user's code, or if `holder` must be fingerprinted
+    whole because it is callable or defines `__nibble_fingerprint__`.
+    """
     kind = type(holder)
     if isinstance(step, Key):
         return holder.get(step.value, _MISSING) if kind is dict else _MISSING

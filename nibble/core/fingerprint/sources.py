@@ -58,7 +58,10 @@ def _texts(function: FunctionType) -> Iterator[str]:
 
 
 def _definitions(text: str, code: CodeType, wanted: str) -> Iterator[Definition]:
-    """Yields the definitions in `text` that compile to `code`, starting with the one nearest to its line number."""
+    """Yields the `def` and `lambda` nodes in the source `text` that compile to `code`, the nearest by line first.
+
+    `wanted` is `bytecode.identity(code)`, the digest that a node's bytecode must have.
+    """
     flags = code.co_flags & __future__.annotations.compiler_flag
     # IPython compiles a cell one statement at a time, which can give different bytecode.
     for by_statement in (False, True):
@@ -77,7 +80,11 @@ def _distance(candidate: CodeType, code: CodeType) -> tuple[int, bool]:
 def _compiled(
     text: str, flags: int, by_statement: bool
 ) -> tuple[list[tuple[CodeType, CodeType]], dict[int, list[Definition]]]:
-    """Compiles `text`. Returns its (parent, child) pairs of code objects, and its definitions by first line."""
+    """Compiles source `text` with the compiler `flags`, as a whole or one top-level statement at a time.
+
+    Returns each (enclosing, nested) pair of code objects, and the `def` and `lambda` nodes by their first line. Both
+    are empty if the text does not compile.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text)
@@ -106,7 +113,10 @@ def _nodes_of(code: CodeType, parent: CodeType, nodes: dict[int, list[Definition
 
 
 def _signature_agrees(node: Definition, function: FunctionType) -> bool:
-    """Returns whether the defaults and annotations in `node` match the live function. Bytecode holds neither."""
+    """Returns whether the literal defaults and built-in annotations in the source `node` match those of `function`.
+
+    Comparing bytecode would miss an edit to either, since it holds neither.
+    """
     positional = function.__defaults__ or ()
     if len(positional) != len(node.args.defaults):
         return False

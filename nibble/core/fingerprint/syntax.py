@@ -20,7 +20,10 @@ _PROGRAM_STARTERS = (
 
 @dataclass(frozen=True)
 class Source:
-    """A function's text without decorators. `blind_spots` lists its uncaptured inputs, such as files that it reads."""
+    """A function's source `text`, without decorators and with secrets redacted.
+
+    `blind_spots` has a phrase for each input that a fingerprint cannot record, such as "reads a file".
+    """
 
     text: str
     blind_spots: tuple[str, ...]

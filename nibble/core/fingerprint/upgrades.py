@@ -1,4 +1,4 @@
-"""Separates the changes that upgrading nibble makes to an env manifest from the user's own changes."""
+"""Separates the changes that upgrading nibble makes to the reward code's fingerprint from the user's own changes."""
 
 import json
 
@@ -9,10 +9,10 @@ _NIBBLE = "nibble-rl"
 
 
 def without_upgrade(old: bytes, new: bytes) -> tuple[bytes, bytes]:
-    """Returns two env manifests without the parts that follow from nibble's own version.
+    """Returns two JSON manifests of reward code, without the parts that upgrading nibble alone could change.
 
-    Those are its version number, the modules in which its rewards lie, and which packages they reach. A package
-    that both manifests list must still have one version, and all of the user's code and values remain.
+    Those are nibble's version, the module paths of its built-in rewards and, if both manifests use nibble, packages
+    that only one lists. The versions of other packages remain, as do all of the user's code and values.
     """
     before, after = (_without_modules(json.loads(manifest)) for manifest in (old, new))
     if _NIBBLE in before["packages"] and _NIBBLE in after["packages"]:

@@ -1,4 +1,4 @@
-"""Turns queued records into a batch: a file of facts and a file of text, staged beside the ledger."""
+"""Writes a batch of records as Parquet files: one of facts, such as rewards, and one of text, such as prompts."""
 
 import os
 from collections import Counter
@@ -44,7 +44,10 @@ def split(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
 
 
 def stage(records: Sequence[Record], rank: int, folder: Path) -> StagedBatch:
-    """Writes the records' Parquet files into `folder`, and returns the batch, ready to be committed."""
+    """Writes the records of the process `rank` as Parquet files in `folder`, which lies outside the ledger.
+
+    Returns a description of the files, which `Committer.commit` takes to move them into the ledger and sign them.
+    """
     names: set[str] = set().union(*records)
     fields: dict[str, dict[str, None]] = {}
     if "fields" in names:
@@ -86,7 +89,7 @@ def _text_table(records: Sequence[Record], names: set[str]) -> pa.Table | None:
 
 
 def _columns(records: Sequence[Record], types: dict[str, pa.DataType]) -> dict[str, pa.Array]:
-    """Builds an Arrow array for each column in `types`, leaving out those that are null in every record."""
+    """Returns an Arrow array of the records' values for each column in `types`, except columns that are all null."""
     columns = {}
     for name, kind in types.items():
         values = [record.get(name) for record in records]

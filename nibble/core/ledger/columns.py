@@ -1,4 +1,7 @@
-"""Defines the columns of a ledger's Parquet files, and the salted hash that ties a record's facts to its text."""
+"""Defines the columns of a ledger's Parquet files, and the salted hash that ties a record's facts to its text.
+
+Facts, such as outcomes and rewards, are in every published copy. Text, such as prompts and answers, can be left out.
+"""
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -98,13 +101,16 @@ def split_field(field: str) -> tuple[str, str]:
 
 
 def facts_columns(fields: Iterable[str]) -> dict[str, pa.DataType]:
-    """Returns the columns that a file of facts may have, given its extra fields as `type:name`."""
+    """Returns the Arrow type of each column allowed in a batch's file of facts, which holds all but its text.
+
+    Those are the built-in columns, and the numbers and bools among the user-defined `fields`, given as `type:name`.
+    """
     typed = ((field, FACT_TYPES.get(split_field(field)[0])) for field in fields)
     return FACTS | {field: kind for field, kind in typed if kind is not None}
 
 
 def column(table: pa.Table, name: str) -> pa.Array | None:
-    """Returns a table's column as one array, or None if it was left out because all its values are null."""
+    """Returns the column `name` as one array, or None if the table lacks it. Ledger files omit all-null columns."""
     if table.schema.get_field_index(name) < 0:
         return None
     chunked = table.column(name)
@@ -118,7 +124,10 @@ def present(table: pa.Table, name: str) -> NDArray[np.bool_]:
 
 
 def raw(array: pa.Array, dtype: DTypeLike) -> NDArray[Any]:
-    """Returns a NumPy view of a fixed-width array, with arbitrary values for nulls. `to_numpy` would import pandas."""
+    """Returns a NumPy view of a fixed-width Arrow array as `dtype`, with arbitrary values where the array is null.
+
+    It replaces Arrow's `to_numpy`, which would import pandas.
+    """
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * np.dtype(dtype).itemsize)
 
 
@@ -128,10 +137,11 @@ def codes(array: pa.DictionaryArray) -> NDArray[np.int64]:
 
 
 def commitments(text: pa.Table) -> list[bytes]:
-    """Returns each row's commitment: the SHA-256 of its salt and of each numbered column that is not null.
+    """Returns a salted SHA-256 for each row of a table of prompts, answers and other text.
 
-    A column goes in as its own SHA-256, so that a prompt is hashed once for its group. The completion comes last, where
-    it can go in as it is, which saves a hash for each row.
+    Each hash is stored with the record's facts, so that text which is revealed later can be checked against it. It
+    covers the row's salt and each column of `COMMITTED` that is not null. A column goes in as its number and its own
+    SHA-256, so that a prompt is hashed once for its group. The completion comes last and unhashed, to save a hash.
     """
     parts: list[Sequence[bytes | memoryview]] = [raw(column(text, "salt"), f"V{SALT_BYTES}").tolist()]
     for number, name in enumerate(_DIGESTED):

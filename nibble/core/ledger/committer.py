@@ -1,7 +1,7 @@
 """Adds entries to a ledger and signs it. Only rank 0 does so, and only while it holds its lock.
 
-Each file is written and synced outside the ledger, then linked in. Replacing the checkpoint is the commit:
-a crash before that leaves files that no checkpoint covers, which a resume moves out.
+Each file is written and synced outside the ledger, then linked in. The commit is the replacement of `checkpoint`, the
+file with the signed Merkle root. A crash before that leaves unsigned files, which a resume moves out.
 """
 
 import secrets
@@ -63,7 +63,7 @@ class Committer:
         disk.make_folder(self.staging)
 
     def start(self, terms: SessionTerms) -> None:
-        """Creates the ledger folder atomically, with its first entry already signed."""
+        """Creates the ledger folder atomically, with a signed first entry that records `terms`."""
         final, self._ledger = self._ledger, self.staging / layout.LEDGER
         self._open(Start, terms, type="start", format=layout.FORMAT, imported=terms.imported, key=str(self._key.public))
         self._ledger = self._ledger.rename(final)
@@ -80,7 +80,7 @@ class Committer:
         self._open(Resumed, terms, type="resumed")
 
     def commit(self, batches: Sequence[StagedBatch]) -> None:
-        """Appends one entry for each batch, and signs them all with one new checkpoint."""
+        """Moves the batches' files into the ledger, appends an entry for each batch, and signs the new history once."""
         if batches:
             manifests = [self._append(Records, type="records", batch=staged.batch) for staged in batches]
             self._sign(manifests, {name: staged.path(name) for staged in batches for name in staged.batch.files})
@@ -127,5 +127,5 @@ class Committer:
 
 
 def writer_name() -> str:
-    """Returns the name and version of this program, as a start or a resume records them."""
+    """Returns "nibble" and its version, which the ledger records whenever a run starts or resumes."""
     return f"nibble {sys.modules['nibble'].__version__}"

@@ -96,7 +96,7 @@ class Lock:
 
     @classmethod
     def acquire(cls, path: Path) -> Self | None:
-        """Takes the lock on `path`. Returns None if another writer holds it."""
+        """Locks the file `path`, creating it if needed. Returns None if another writer still holds it after 0.5 s."""
         lock = cls(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
         try:
             for _ in range(50):  # `is_held` takes the lock for an instant

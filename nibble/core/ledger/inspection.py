@@ -32,7 +32,9 @@ def inspect(
 ) -> Inspection:
     """Checks every file of a ledger folder, and returns the problems that it finds without raising them.
 
-    Batches that passed in `earlier`, an inspection of the same depth, are skipped unless their files were touched.
+    With `deep`, it also checks each row of text against that record's signed hash. `progress` is called with the number
+    of batches checked and the total. `earlier` is a previous result with the same `deep`: batches that passed then are
+    skipped unless their files have changed.
     """
     reader = Reader(folder)
     try:

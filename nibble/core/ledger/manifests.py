@@ -63,7 +63,11 @@ class Counts(Document):
 
 
 class LedgerBatch(Document):
-    """Describes consecutive records of one rank: a file of facts, and a file of text if any record has text."""
+    """Describes a batch of consecutive records from one writing process, and gives the SHA-256 of its Parquet files.
+
+    `facts` is the digest of the file with outcomes, rewards and the like. `text` is the digest of the file with
+    prompts, answers and other text, or None if no record has any.
+    """
 
     rank: Whole
     first_id: Whole
@@ -107,7 +111,10 @@ Decimal = Annotated[str, Field(pattern=r"^[0-9]{1,20}(\.[0-9]{1,25})?(e[-+][0-9]
 
 
 class MonitorRule(Document):
-    """The signed settings that alarms are computed with. Numbers are strings, since manifests hold no floats."""
+    """The settings with which the monitor decides on alarms, as the ledger stores them.
+
+    `detector` is the version of its rules. The other numbers are strings, since ledger entries hold no floats.
+    """
 
     detector: Count
     alarm: Annotated[Decimal, AfterValidator(_real_share)]
@@ -127,7 +134,7 @@ class _Entry(Document):
 
 
 class SessionStart(_Entry):
-    """An entry that starts or resumes a run, and names the settings and code that it runs under."""
+    """A ledger entry that starts or resumes a run, with the fingerprints of the run's settings and code."""
 
     writer: Annotated[str, Field(pattern=r"^[ -~]{1,100}$")]
     world_size: Count
@@ -190,7 +197,7 @@ def encode_entry(entry: Entry) -> bytes:
 
 
 def parse_entry(name: str, data: bytes) -> Entry:
-    """Parses the manifest in the file `name`. Raises DamageError unless it is valid and in canonical form."""
+    """Parses one ledger entry, read from the file `name`. Raises DamageError unless it is valid, canonical JSON."""
     statement = _parse_json(name, data)
     predicate = statement.get("predicate")
     version = predicate.get("format", layout.FORMAT) if isinstance(predicate, dict) else layout.FORMAT

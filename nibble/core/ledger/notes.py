@@ -1,7 +1,7 @@
 """Parses and signs Ed25519 keys, notes and checkpoints, as in c2sp.org/signed-note and c2sp.org/tlog-checkpoint.
 
-A checkpoint here is the signed size and root of a ledger, not saved weights. Whatever is malformed raises ValueError. A
-ledger's notes carry exactly one signature.
+A note is a text with its signature, and a ledger's notes have exactly one. A checkpoint here is a ledger's number of
+entries and its Merkle root, not saved weights. Parsing anything malformed raises ValueError.
 """
 
 import base64

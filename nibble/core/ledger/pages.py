@@ -47,7 +47,10 @@ def footer_bytes(data: bytes) -> int:
 
 
 def pages(data: bytes, columns: int, rows: int) -> Iterator[Page]:
-    """Yields the pages of a Parquet file. Raises ValueError unless it is one sound row group of the given shape."""
+    """Yields the column, size and number of values of each page in a Parquet file, without decompressing any.
+
+    Raises ValueError unless the file is one well-formed row group with these numbers of `columns` and `rows`.
+    """
     try:
         footer, _ = _struct(data, len(data) - 8 - footer_bytes(data), ())
         [group] = footer[4, _LIST]
@@ -83,7 +86,10 @@ def _chunk_pages(data: bytes, column: int, chunk: Struct) -> Iterator[Page]:
 
 
 def _struct(data: bytes, at: int, path: tuple[int, ...]) -> tuple[Struct, int]:
-    """Parses the Thrift struct at the byte offset `at`. Returns its fields, and the offset at which it ends."""
+    """Parses the Thrift struct at the byte offset `at`. Returns its fields, and the offset at which it ends.
+
+    `path` holds the field numbers of the structs that enclose it. Raises ValueError or IndexError if it is malformed.
+    """
     if len(path) > _MAX_DEPTH:
         raise ValueError("a header nests too deep")
     fields: Struct = {}

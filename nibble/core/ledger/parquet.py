@@ -33,9 +33,10 @@ def encode(table: pa.Table) -> bytes:
 
 
 def measure(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> tuple[pq.FileMetaData, list[str], int]:
-    """Returns a Parquet file's metadata, column names and decompressed size, reading only its headers.
+    """Returns the metadata, column names and decompressed size of the Parquet file `data`, reading only its headers.
 
-    Raises DamageError if the file is too large, or has a column that is not in `allowed`.
+    Raises DamageError about the file `name` if it is malformed or too large, or has a column whose name and type are
+    not in `allowed`.
     """
     with _readable(name):
         if footer_bytes(data) > MAX_FOOTER_BYTES:
@@ -47,7 +48,11 @@ def measure(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> tuple
 
 
 def decode(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> pa.Table:
-    """Returns a Parquet file's rows, or raises DamageError if it breaks a limit. Check the file's digest first."""
+    """Returns the Parquet file `data` as a table. The caller must have checked the file's digest first.
+
+    Raises DamageError about the file `name` if it is malformed, would take too much memory, or has a column whose name
+    and type are not in `allowed`.
+    """
     metadata, columns, size = measure(name, data, allowed)
     repeating = _repeating(columns)
     with _readable(name):
@@ -63,7 +68,7 @@ def decode(name: str, data: bytes, allowed: Mapping[str, pa.DataType]) -> pa.Tab
 
 
 def decode_again(data: bytes) -> pa.Table:
-    """Returns the rows of a file of facts that has passed `decode` before, without repeating the slow checks."""
+    """Returns a Parquet file as a table with no checks. Use it only for bytes that `decode` has already accepted."""
     metadata = pq.read_metadata(pa.BufferReader(data))
     return _read(data, metadata, _repeating(metadata.schema.names))
 

@@ -46,7 +46,7 @@ class _Message(Document):
 
 
 class Leader:
-    """The writer of rank 0. It commits every rank's batches, and seals the run when all ranks have left."""
+    """The ledger's writer on rank 0. It signs every rank's records, and ends the run once all ranks have closed."""
 
     def __init__(self, out: Path, committer: Committer, hello: Hello, join_timeout: float) -> None:
         self.staging = committer.staging
@@ -66,7 +66,10 @@ class Leader:
                 self._seen.add(name)
 
     def deliver(self, own: Sequence[StagedBatch]) -> int:
-        """Commits rank 0's batches and any that other ranks have posted. Returns rank 0's highest signed id."""
+        """Writes and signs rank 0's `own` batches of records, and any that other ranks have sent.
+
+        Returns the id of rank 0's last signed record, or -1 if it has signed none yet.
+        """
         if own:
             self._committer.commit(own)
             self._signed = own[-1].batch.last_id
@@ -75,9 +78,11 @@ class Leader:
         return self._signed
 
     def finish(self, own: Leaving, waited: float, stage_reason: Callable[[str | None], StagedBatch]) -> bool:
-        """Seals the run with the worst status of any rank, or returns False if a rank must still be waited for.
+        """Tries to end the run by writing its last entry, with the worst status of any rank. Returns whether it did.
 
-        `waited` is the seconds since rank 0 asked to close. `stage_reason` makes the seal's batch from the reason.
+        If it returns False, another rank must still be waited for, so call it again. `own` is rank 0's status and
+        reason, and `waited` is the seconds since rank 0 began to close. `stage_reason` writes the reason for ending as
+        a batch of records, for the last entry to hold.
         """
         dead = [rank for rank, mailbox in self._open.items() if not disk.is_held(mailbox / _ALIVE)]
         self.deliver([])  # what a rank posted before it died is kept
@@ -152,7 +157,10 @@ class _Posted:
 
 
 class Member:
-    """The writer of a rank above 0, which hands its batches to rank 0. It needs no key, and may start first."""
+    """The ledger's writer on a rank above 0. It sends its records to rank 0, so it needs no signing key.
+
+    It may start before rank 0 does.
+    """
 
     poll_seconds: float | None = POLL_SECONDS
 
@@ -174,7 +182,11 @@ class Member:
         self.staging = draft.rename(draft.with_name(f"rank-{hello.rank}-{time.time_ns()}-{os.getpid()}"))
 
     def deliver(self, own: Sequence[StagedBatch]) -> int:
-        """Posts batches to rank 0, and returns this rank's highest signed id. Raises LedgerError if rank 0 is gone."""
+        """Sends this rank's `own` batches to rank 0. Returns the id of this rank's last signed record, or -1 if none.
+
+        Raises LedgerError if rank 0 has refused this rank, or if batches are waiting and rank 0 has exited or did not
+        start in time.
+        """
         for staged in own:
             self._post(_Message(batch=staged.batch), staged.batch.last_id)
         if self._met_leader and not self._posted:

@@ -23,7 +23,10 @@ class StoredRecord:
 
 
 def read_records(reader: Reader, stored: StoredBatch, kinds: Collection[str]) -> Iterator[StoredRecord]:
-    """Yields a batch's records of the given kinds. It opens the text file only if they have extra fields there."""
+    """Yields those records of the batch `stored` whose kind, such as "step" or "event", is in `kinds`.
+
+    Each has its built-in columns and user-defined fields, but no prompt or answer. Raises DamageError for a bad file.
+    """
     batch = stored.batch
     if not any(kind in batch.counts.records for kind in kinds):
         return
@@ -60,7 +63,10 @@ def _values(column: pa.ChunkedArray) -> list[Any]:
 
 
 def as_logged(row: Mapping[str, Any], name: str) -> Any:
-    """Returns a column of a row of text as the value that was logged, decoding chat messages and other JSON."""
+    """Returns `row[name]` as it was logged, where `row` is from a batch's table of prompts, answers and other text.
+
+    A value that was stored as JSON, such as chat messages, is decoded. A missing column gives None.
+    """
     if name in (row.get("json_columns") or "").split(","):
         with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # an untrusted run may hold bad JSON
             return from_json(json.loads(row[name]))
@@ -68,7 +74,7 @@ def as_logged(row: Mapping[str, Any], name: str) -> Any:
 
 
 def seal_reason(reader: Reader) -> str | None:
-    """Returns why the run ended, or None if the run is open, gave no reason, or withholds its text."""
+    """Returns why the run ended, or None if it has not ended, gave no reason, or was published without that text."""
     if reader.history.seal is None:
         return None
     stored = reader.batches[-1]

@@ -44,7 +44,7 @@ class Reader:
         self._checked: set[int] = set()  # the indexes of the entries whose facts have passed the row checks
 
     def advance(self) -> list[Entry]:
-        """Checks and returns the entries that were committed since the last call."""
+        """Verifies and returns the entries signed since the last call, and adds them to `history` and `batches`."""
         signed = self.read(layout.CHECKPOINT, layout.MAX_NOTE_BYTES)
         if signed == self.signed and self.history.entries:
             return []
@@ -72,7 +72,7 @@ class Reader:
         return self.read(layout.entry_file(index), layout.MAX_MANIFEST_BYTES)
 
     def facts(self, stored: StoredBatch) -> pa.Table:
-        """Returns a batch's public columns, such as outcomes and rewards, after checking the file and its rows."""
+        """Returns a batch's columns other than text, such as outcomes and rewards, after checking the file and rows."""
         batch, data = stored.batch, self.data(stored.batch.facts_file)
         if stored.index in self._checked:  # the digest has just shown that it is the same file
             return parquet.decode_again(data)
@@ -83,14 +83,20 @@ class Reader:
         return facts
 
     def text_file(self, batch: LedgerBatch) -> str | None:
-        """Returns the name of a batch's text file, or of its excerpt if it is withheld, or None if neither exists."""
+        """Returns the name of the file with a batch's prompts and answers, or None if this copy has no text for it.
+
+        If a published copy leaves that file out but shows some of its rows, this names the file with those rows.
+        """
         if self.disclosure is None or batch.text_file not in self.withheld:
             return batch.text_file
         excerpt = self.disclosure.excerpts.get(batch.text or "")
         return excerpt and layout.excerpt_file(excerpt)
 
     def text(self, batch: LedgerBatch, facts: pa.Table) -> pa.Table | None:
-        """Returns a batch's prompts, answers and other text, checked against `facts`. None if this copy has none."""
+        """Returns a batch's prompts, answers and other text, or None if this copy of the ledger has none for it.
+
+        Each row is checked against its hash in `facts`, the table that the method `facts` returned for this batch.
+        """
         name = self.text_file(batch)
         if name is None:
             return None
@@ -119,7 +125,10 @@ class Reader:
 
 
 def read_file(path: Path, name: str, limit: int) -> bytes:
-    """Returns a regular file's bytes. Raises DamageError about `name` for a link, or more than `limit` bytes."""
+    """Returns the bytes of the file at `path`, which errors call `name`.
+
+    Raises DamageError if it is missing, unreadable, a link or other special file, or over `limit` bytes.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)  # a pipe must not block
         try:
@@ -140,7 +149,10 @@ def read_file(path: Path, name: str, limit: int) -> bytes:
 
 
 def list_files(folder: Path) -> dict[str, Stamp]:
-    """Returns every file in a ledger folder with its stamp. Raises DamageError for a link or a device."""
+    """Returns the inode, size and change times of every file in a ledger folder, by the file's relative name.
+
+    Raises DamageError for a link, a special file, or a folder that is nested too deep or cannot be listed.
+    """
     if folder.is_symlink():
         raise DamageError(folder.name, _LINK)
     return dict(_walk(folder, ""))

@@ -1,4 +1,4 @@
-"""Checks the rows of one batch against rules 5 and 6 of trust.py. Nothing here touches a file."""
+"""Checks that a batch's rows match their signed entry and hashes (rules 5 and 6 of trust.py). It touches no file."""
 
 from collections import Counter
 
@@ -20,7 +20,11 @@ _TRAINING = (Kind.ROLLOUT, Kind.STEP)
 
 
 def check_facts(facts: pa.Table, batch: LedgerBatch, world_size: int) -> None:
-    """Raises DamageError unless the rows match what the batch's entry declares, and obey the outcome rules."""
+    """Raises DamageError unless the rows in `facts` have the ids, rank and counts that their signed `batch` declares.
+
+    It also raises if a row's outcome, fault and reward do not go together, as when a grader error has a reward.
+    `world_size` is the number of ranks that were writing the run.
+    """
     name = batch.facts_file
     ids, ranks = (raw(_required(name, facts, label), np.int64) for label in ("id", "rank"))
     _required(name, facts, "time")
@@ -63,7 +67,10 @@ def check_facts(facts: pa.Table, batch: LedgerBatch, world_size: int) -> None:
 
 
 def check_text(name: str, text: pa.Table, facts: pa.Table, *, whole: bool) -> None:
-    """Raises DamageError unless the text matches the hashes in `facts`. Unless `whole`, rows may be missing."""
+    """Raises DamageError about the file `name` unless each row of `text` matches its record's hash in `facts`.
+
+    With `whole`, it also raises if a record that has such a hash has no row in `text`.
+    """
     ids = raw(_required(name, text, "id"), np.int64)
     _required(name, text, "salt")
     for label, kind in zip(text.column_names, text.schema.types, strict=True):
@@ -106,7 +113,7 @@ def _required(name: str, table: pa.Table, label: str) -> pa.Array:
 
 
 def _labels(table: pa.Table, label: str) -> tuple[list[str | None], NDArray[np.int64]]:
-    """Returns a column's distinct strings with None first, and each row's index in that list."""
+    """Returns the distinct strings of the column `label`, with None first, and each row's index in that list."""
     array = column(table, label)
     if array is None:
         return [None], np.zeros(table.num_rows, np.int64)

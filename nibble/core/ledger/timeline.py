@@ -22,7 +22,10 @@ class Rewind(NamedTuple):
 
 
 class Timeline:
-    """Is told of a run's rewinds and of the ends of its steps and evaluations, in any order. It touches no file."""
+    """Works out which records still count after a run went back to an earlier step or was resumed.
+
+    Give `add` the run's rewinds and the ends of its steps and evaluations, in any order. It touches no file.
+    """
 
     def __init__(self, history: History) -> None:
         self.rewinds: list[Rewind] = []
@@ -30,14 +33,14 @@ class Timeline:
         self._ends: defaultdict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)  # (rank, id)
 
     def add(self, kind: str, id: int, step: int, rank: int) -> None:
-        """Takes in one record of the kind `rewind`, `step` or `eval`."""
+        """Notes a record of the kind `rewind`, `step` (a step's end) or `eval`, which the process `rank` logged."""
         if kind == Kind.REWIND:
             self.rewinds.append(Rewind(id, step))
         else:
             self._ends[kind, step].append((rank, id))
 
     def is_undone(self, id: int, step: int) -> bool:
-        """Returns whether a rewind has undone the record that has this id and step."""
+        """Returns whether, after the record with this `id` was logged, training went back to before its `step`."""
         return any(id < rewind.id and step > rewind.step for rewind in self.rewinds)
 
     def is_undone_sql(self, id: str, step: str) -> str:
@@ -46,9 +49,10 @@ class Timeline:
         return f"({' OR '.join(undone) or 'false'})"
 
     def counted(self, kind: str, step: int) -> list[int]:
-        """Returns the ids of the `step` or `eval` records that count for a step, or [] if it has not ended.
+        """Returns the ids of the records of `kind` ("step" or "eval") that hold the valid metrics for `step`.
 
-        A later record in the list overrides the metrics of an earlier one.
+        The list is empty if the step has not ended on every rank, was not evaluated, or was undone by a rewind. A later
+        record in the list overrides the metrics of an earlier one.
         """
         sessions = self._history.sessions
         by_session = defaultdict(list)

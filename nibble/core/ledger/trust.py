@@ -36,12 +36,15 @@ from nibble.core.ledger.notes import Checkpoint, Note, PublicKey
 
 
 def origin(run: str) -> str:
-    """Returns the first line of a run's signed checkpoints, which ties them to that run."""
+    """Returns the line that is signed with each Merkle root, to tie that root to the run whose id is `run`."""
     return f"nibble/{run}"
 
 
 def disclosure_text(run: str, disclosure: bytes) -> str:
-    """Returns the text that is signed for a disclosure. It has two lines, so it cannot pass for a checkpoint."""
+    """Returns the text to sign for `disclosure`, the JSON list of files that a published copy of `run` leaves out.
+
+    The text has two lines, so that its signature cannot pass for that of a Merkle root, whose text has three.
+    """
     return f"nibble-disclosure/{run}\n{sha256(disclosure).hexdigest()}\n"
 
 
@@ -55,13 +58,16 @@ class LedgerSession:
     first_step: int | None = None
 
     def admits(self, batch: LedgerBatch) -> bool:
-        """Returns whether the batch's rank is in this session, and its ids are above those already used."""
+        """Returns whether `batch` may be appended next: its rank is one of the run's, and its record ids are new.
+
+        The ids must be above all that its rank has used, and above all from before the run was last resumed.
+        """
         lowest = self.last_ids.get(batch.rank, self.floor - 1) + 1
         return batch.rank < self.start.world_size and lowest <= batch.first_id <= batch.last_id
 
 
 class History:
-    """The ledger entries that the newest signed checkpoint covers. Discard it once it has raised DamageError."""
+    """A ledger's verified entries in order, with their Merkle tree. Discard it once it has raised DamageError."""
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
@@ -85,9 +91,10 @@ class History:
         return self.entries[-1] if isinstance(self.entries[-1], Seal) else None
 
     def advance(self, signed: bytes, manifest: Callable[[int], bytes]) -> None:
-        """Adds the entries that the signed checkpoint covers, or raises DamageError (rules 1 to 3).
+        """Appends the new entries covered by `signed`, the bytes of a ledger's signed size and Merkle root.
 
-        `manifest` returns the bytes of the entry at an index, and is called at most once for each index.
+        `manifest` returns the bytes of the entry at an index, and is called at most once for each index. Raises
+        DamageError if the signature, the root or the order of the entries is wrong.
         """
         first = (
             b"" if self.entries else manifest(0)
@@ -109,7 +116,7 @@ class History:
             self.append(entry, leaf)
 
     def append(self, entry: Entry, leaf: bytes) -> None:
-        """Adds one entry with its Merkle leaf hash, or raises DamageError if it may not come next (rule 3).
+        """Adds one entry with its Merkle `leaf` hash. Raises DamageError if the entry may not follow the last one.
 
         The writer calls this too, so it cannot sign what a verifier would refuse.
         """
@@ -155,7 +162,10 @@ class History:
 
 
 def open_checkpoint(signed: bytes, start: Start, name: str = CHECKPOINT) -> Checkpoint:
-    """Parses a signed checkpoint. Raises DamageError unless the key in `start` signed it for that run (rule 1)."""
+    """Verifies and returns a ledger's signed size and Merkle root, given the bytes `signed` of the file `name`.
+
+    Raises DamageError unless it was signed for the run whose first entry is `start`, by the key in that entry.
+    """
     try:
         note = Note.parse(signed)
         head = Checkpoint.parse(note.text)
@@ -180,7 +190,7 @@ def _check_position(entry: Entry, index: int, run: str) -> Entry:
 
 
 def _find_changed_entry(entries: Sequence[Entry], leaves: Sequence[bytes], head: Checkpoint) -> DamageError:
-    """Returns an error that names the changed entry, for entries that do not hash to the signed root.
+    """Returns an error that names the changed entry, when the entries' hashes `leaves` do not give the root in `head`.
 
     Each entry holds the hash of the one before, so the change is found by going back from the root.
     """
@@ -203,7 +213,10 @@ def check_signer(history: History, key: PublicKey) -> None:
 
 
 def check_extends(history: History, earlier: bytes, name: str) -> None:
-    """Raises DamageError unless the history extends the signed checkpoint `earlier`, which errors call `name`."""
+    """Raises DamageError unless `history` starts with the entries that were signed in `earlier`.
+
+    `earlier` is a saved copy of the ledger's `checkpoint` file, its signed size and root. Errors call it `name`.
+    """
     old = open_checkpoint(earlier, history.start, name)
     size = history.tree.size
     if old.size > size:
@@ -213,13 +226,17 @@ def check_extends(history: History, earlier: bytes, name: str) -> None:
 
 
 def check_digest(name: str, data: bytes) -> None:
-    """Raises DamageError unless `data` has the SHA-256 that is in the file's name (rule 4)."""
+    """Raises DamageError unless `data` has the SHA-256 that is part of its file's `name`."""
     if sha256(data).hexdigest() != layout.digest_in(name):
         raise DamageError(name, "was changed: its SHA-256 is not the one that was signed")
 
 
 def open_disclosure(history: History, data: bytes, signed: bytes) -> Disclosure:
-    """Parses a published copy's list of withheld files. Raises DamageError if it breaks rule 7."""
+    """Verifies and returns a published copy's list of withheld files, from its JSON `data` and its signature `signed`.
+
+    Raises DamageError unless the run's key signed the list for exactly this `history`, and it withholds only text or
+    source code.
+    """
     try:
         note = Note.parse(signed)
     except ValueError as error:
@@ -241,7 +258,10 @@ def open_disclosure(history: History, data: bytes, signed: bytes) -> Disclosure:
 
 
 def is_resuming(history: History, following: bytes) -> bool:
-    """Returns whether `following`, the first entry past the signed checkpoint, is a resume of this sealed run."""
+    """Returns whether the entry `following` validly resumes the run in `history`, which must not have finished.
+
+    `following` is the bytes of the first entry that is not signed yet, as a resume in progress leaves it.
+    """
     try:
         entry = parse_entry("", following)
     except DamageError:
@@ -251,7 +271,10 @@ def is_resuming(history: History, following: bytes) -> bool:
 
 
 def unlisted(present: Collection[str], listed: Collection[str], *, sealed: bool) -> list[str]:
-    """Returns the files that no entry lists. Raises DamageError if a sealed run has any (rule 8)."""
+    """Returns the file names in `present` that are not in `listed`, sorted.
+
+    If there are any and the run has ended (`sealed`), it raises DamageError instead.
+    """
     others = sorted(name for name in present if name not in listed)
     if sealed and others:
         more = f" (nor are {len(others) - 1:,} more: {', '.join(others[1:4])})" if others[1:] else ""

@@ -51,9 +51,10 @@ class Writer:
         self._thread.start()
 
     def put(self, record: Record, *, commit: bool = False) -> int:
-        """Queues a record and returns its id, waiting if the queue is full.
+        """Gives `record` an id and a time, queues it, and returns the id. It waits if the queue is full.
 
-        Raises LedgerError once closed or failed.
+        With `commit`, the background thread writes the queue at once. Raises LedgerError if the writer is closed or a
+        write has failed.
         """
         with self._mutex:
             if self._queued_size > QUEUE_SIZE and threading.current_thread() is not self._thread:
@@ -74,7 +75,7 @@ class Writer:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """Puts the records that are queued inside the block into one commit, unless they fill the queue."""
+        """Makes the records queued inside the block be written and signed together, unless they fill the queue."""
         with self._mutex:
             yield
             self._wake()
@@ -147,9 +148,10 @@ class Writer:
                     return
 
     def _take(self, pause: float) -> tuple[list[Record], Leaving | None]:
-        """Waits up to `pause` seconds, then empties the queue if a commit is due.
+        """Waits up to `pause` seconds for a request to write, then removes and returns the queued records.
 
-        Returns the records, and the status to close with if `close` has been called.
+        It returns none if no write was requested and they may still wait. The second result is the status and reason to
+        close with, or None if `close` has not been called.
         """
         with self._mutex:
             due = self._changed.wait_for(lambda: self._due, pause) or self._leaving
@@ -164,7 +166,10 @@ class Writer:
         return batches.stage(records, self._rank, self._destination.staging)
 
     def _stage_reason(self, reason: str | None) -> StagedBatch:
-        """Stages the seal's batch. The reason for ending may quote an error, so it is text that can be withheld."""
+        """Writes the run's last batch, which holds any queued records and the `reason` for ending, and returns it.
+
+        The reason may quote an error, so it is stored as text, which a published copy can leave out.
+        """
         record: Record = {"kind": Kind.REASON, "size": 0, "has_text": reason is not None, "error": reason}
         self._stamp(record)
         return self._stage([*self._queue, record])
