@@ -1,1 +1,1 @@
-"""Reads runs, to verify, query, watch, report on and publish them. Nothing here needs the training stack."""
+"""Reads runs, to verify, query, watch, report on and publish them. Nothing here imports torch or the trainer."""

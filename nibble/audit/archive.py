@@ -27,7 +27,10 @@ def is_archive_name(path: Path) -> bool:
 
 
 def pack(files: Iterable[tuple[str, bytes]], target: Path, name: str) -> None:
-    """Writes (name, bytes) pairs to the archive `target`, in the format that the suffix of `name` chooses."""
+    """Writes each (path, content) pair in `files` to the new archive `target`.
+
+    The suffix of the file name `name` chooses the format: zip, plain tar, or otherwise gzipped tar.
+    """
     if name.lower().endswith(".zip"):
         with zipfile.ZipFile(target, "x") as zipped:
             for member, data in files:
@@ -44,7 +47,10 @@ def pack(files: Iterable[tuple[str, bytes]], target: Path, name: str) -> None:
 
 
 def unpack(archive: Path, folder: Path) -> Path:
-    """Unpacks an archive into an empty folder, and returns its ledger's path. Raises DamageError if it is unsafe."""
+    """Unpacks an archive into the empty `folder`, and returns the path of the ledger folder that it held.
+
+    Raises DamageError if the archive is unreadable, unsafe to unpack, or does not hold exactly one ledger.
+    """
     budget = _Budget(archive)
     try:
         with archive.open("rb") as file:
@@ -104,7 +110,10 @@ def _zip_members(file: IO[bytes]) -> Iterator[_Member]:
 
 class _Header(tarfile.TarInfo):
     def _proc_member(self, tar: tarfile.TarFile) -> object:
-        """Raises ValueError for a huge or sparse header, which tarfile would otherwise read whole into memory."""
+        """Processes a tar member as tarfile does, but first raises ValueError for a huge or sparse header.
+
+        tarfile would otherwise read such a header whole into memory.
+        """
         is_extension = not (self.isreg() or self.isdir()) and self.size > 16_384
         if is_extension or self.type == tarfile.GNUTYPE_SPARSE:
             raise ValueError("it has an oversized header")

@@ -1,4 +1,4 @@
-"""Makes a copy of a run to hand to others: whole, or with its text withheld under a signed disclosure."""
+"""Makes a copy of a run to hand to others: whole, or without its text and with a signed list of what is withheld."""
 
 import os
 import tempfile
@@ -91,7 +91,10 @@ def _check_destination(reader: Reader, destination: Path) -> None:
 
 
 class _Copy:
-    """Produces the files of a published copy. Given a `signer`, it withholds all text but that of the ids in `keep`."""
+    """Produces the ledger files of a published copy, and scans them for secrets.
+
+    Given the run's signing key as `signer`, it withholds all text except that of the rollouts whose ids are in `keep`.
+    """
 
     def __init__(self, reader: Reader, signer: SigningKey | None, keep: np.ndarray) -> None:
         self._reader = reader
@@ -148,7 +151,7 @@ class _Copy:
 
 
 def _only(text: pa.Table, ids: np.ndarray) -> pa.Table:
-    """Returns the rows that have these ids. Dictionary columns are decoded, or they would leak other rows' prompts."""
+    """Returns the rows of `text` that have these ids, with dictionary columns decoded so that no other row leaks."""
     rows = text.filter(np.isin(text["id"], ids))
     fields = [
         (name, kind.value_type if pa.types.is_dictionary(kind) else kind)
@@ -158,7 +161,7 @@ def _only(text: pa.Table, ids: np.ndarray) -> pa.Table:
 
 
 class _Secrets:
-    """Collects the places where a copy has strings that look like secrets. It never repeats the strings."""
+    """Finds strings that look like secrets in a published copy, and warns of where they are without quoting them."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()

@@ -28,9 +28,9 @@ RunPath = str | os.PathLike[str]
 
 
 class StoredRun:
-    """The run in a folder or a published archive. Each call sees the run's newest commit.
+    """Reads the run in a folder or a published archive. Each call sees all that the run has written so far.
 
-    The run may grow between calls. If it is replaced or rolled back, they raise LedgerError until `verify` passes.
+    The run may grow between calls. If it is replaced or rolled back, calls raise LedgerError until `verify` passes.
     """
 
     def __init__(self, path: RunPath) -> None:
@@ -50,7 +50,7 @@ class StoredRun:
 
     @property
     def status(self) -> str:
-        """The status is `open` until the run is sealed, then `finished`, `stopped` or `failed`."""
+        """The run's status: `open` until its end is recorded, and then `finished`, `stopped` or `failed`."""
         seal = self._latest().history.seal
         return seal.status if seal else "open"
 
@@ -76,7 +76,7 @@ class StoredRun:
         return folder and max((folder / "checkpoints").glob("step-*"), default=None)
 
     def fingerprints(self) -> list[Fingerprints]:
-        """Returns the run's first fingerprints, then those of each resume that changed the settings or the code."""
+        """Returns the fingerprints of the settings and code at the start, then at each resume that changed either."""
         return read_fingerprints(self._latest())
 
     def verify(
@@ -121,7 +121,7 @@ class StoredRun:
         return folder is not None and disk.is_held(disk.rank_lock(folder, 0))
 
     def _latest(self) -> Reader:
-        """Returns a reader at the newest commit. It checks each data file only when that file is read."""
+        """Returns this object's shared ledger reader, brought up to date. It checks data files as it reads them."""
         with self._mutex:
             reader, self._reader = self._reader or Reader(self._location.ledger), None
             reader.advance()  # if it raises, the half-read history is dropped
@@ -129,28 +129,37 @@ class StoredRun:
             return reader
 
     def _own_reader(self) -> Reader:
-        """Returns a new reader at the newest commit, for a caller that advances it to follow the run."""
+        """Returns a new, up-to-date ledger reader, which the caller owns and may advance to follow the run."""
         with self._mutex:
             reader = Reader(self._location.ledger)
             reader.advance()
             return self._accept(reader)
 
     def _accept(self, reader: Reader) -> Reader:
-        """Returns the reader, or raises LedgerError unless its history extends what this object has read before."""
+        """Remembers the reader's history as the latest seen, and returns the reader.
+
+        Raises LedgerError unless that history extends the one that this object saw before.
+        """
         if not reader.history.starts_with(*self._seen):
             raise LedgerError(f"{self.path} no longer holds the run that was read from it before; verify it again")
         self._seen = reader.history.tree.size, reader.history.tree.root
         return reader
 
     def _verified(self, purpose: str) -> Reader:
-        """Checks every file, text included, and returns the reader.
+        """Checks every file of the ledger, text included, and returns its reader.
 
-        Raises LedgerError if the run is damaged, saying that it is therefore not `purpose`, such as "queried".
+        Raises LedgerError if the run is damaged. `purpose`, such as "queried", completes the error's message: "...
+        fails verification, so it is not queried".
         """
         return self._inspected(purpose, deep=True)[0]
 
     def _inspected(self, purpose: str, *, deep: bool) -> tuple[Reader, bool]:
-        """Checks the files that are new or were touched. Returns the reader, and whether the run is sealed."""
+        """Verifies the ledger, and returns its reader and whether the run is sealed. Raises LedgerError on damage.
+
+        `purpose`, such as "queried", completes the error's message: "... fails verification, so it is not queried". If
+        `deep` is true, all text is also decoded and checked against its signed hashes. Data files that passed an
+        earlier call with the same `deep`, and were not touched since, are not checked again.
+        """
         with self._mutex:
             found = inspect(self._location.ledger, deep=deep, earlier=self._inspections.get(deep))
             self._inspections[deep] = found
@@ -158,7 +167,10 @@ class StoredRun:
 
 
 def open_all(runs: Iterable[RunPath | StoredRun]) -> dict[str, StoredRun]:
-    """Opens several runs, keyed by the shortest unique ends of their paths. Raises LedgerError for a repeat."""
+    """Opens several runs, and returns them by name. A name is as many last parts of the path as make all unique.
+
+    Raises LedgerError if no run is given, or if one is given twice.
+    """
     given = [runs] if isinstance(runs, str | os.PathLike | StoredRun) else list(runs)
     opened = [run if isinstance(run, StoredRun) else StoredRun(run) for run in given]
     paths = [(run._location.run_folder or run.path).resolve() for run in opened]

@@ -21,7 +21,11 @@ _ERROR_LENGTH = 300  # characters of the example error that an alarm quotes
 
 class AlarmReader:
     def __init__(self, reader: Reader, *, text: bool = True, instead: Mapping[str, float] | None = None) -> None:
-        """Reads answers only if `text`, as reward hacking warnings need. `instead` overrides signed settings."""
+        """Prepares to compute alarms from the ledger of `reader`. Nothing is read until `catch_up` is called.
+
+        If `text` is false, answers are not read, so there are no warnings of reward hacking. `instead` overrides the
+        run's own monitor settings, by name.
+        """
         self.reader = reader
         self.entries = self._batches = 0  # how many of each have been read
         self._text = text
@@ -34,7 +38,11 @@ class AlarmReader:
         return self.reader.history.seal is not None
 
     def catch_up(self, after_each: Callable[[], None] = lambda: None) -> bool:
-        """Processes the reader's new entries, calling `after_each` for each. Returns whether there were any."""
+        """Feeds the detectors the ledger entries that are new in the reader, and returns whether there were any.
+
+        It does not advance the reader. `after_each` is called after each entry. Raises LedgerError if the run was
+        recorded for another version of the detector.
+        """
         entries = self.reader.history.entries[self.entries :]
         for entry in entries:
             time = datetime.fromisoformat(entry.time).timestamp()
@@ -50,7 +58,10 @@ class AlarmReader:
         return bool(entries)
 
     def alarms(self, now: float | None = None) -> list[Alarm]:
-        """Returns all alarms in the order raised. Given the Unix time `now`, it includes an ongoing silence."""
+        """Returns all alarms, in the order in which they were raised.
+
+        Given the current Unix time as `now`, it adds an alarm if an unsealed run has written nothing for too long.
+        """
         found = []
         for number, session in enumerate(self._sessions, 1):
             for alarm in session.alarms():
@@ -106,7 +117,10 @@ class AlarmReader:
         return None if error is None else redact(last_line(error))[:_ERROR_LENGTH] or "no message"
 
     def _checkpoint(self, sessions: int, bad_step: int) -> str | None:
-        """Returns the folder of the newest checkpoint before `bad_step`, in the run's first `sessions` sessions."""
+        """Returns the folder of the newest checkpoint from before the step `bad_step`, or None if there is none.
+
+        Only the run's first `sessions` sessions are searched. A session begins at the run's start and at each resume.
+        """
         earlier: Iterator[tuple[int, str]] = (
             pair for session in self._sessions[:sessions] for pair in session.checkpoints.items() if pair[0] < bad_step
         )

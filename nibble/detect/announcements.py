@@ -31,7 +31,7 @@ class Announcement:
 
 class Announcer:
     def __init__(self, known: Iterable[Alarm] = ()) -> None:
-        """Treats the alarms in `known` as already announced, and their recoveries too if they have ended."""
+        """Treats the alarms in `known` as already announced, and also the end of each that is no longer active."""
         self._announced = {announcement.key for announcement in _announcements(known)}
 
     def new(self, alarms: Iterable[Alarm]) -> list[Announcement]:

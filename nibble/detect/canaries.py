@@ -42,7 +42,10 @@ class _Round:
 
 
 class GraderWatch:
-    """Raises an alarm when one grader's scores for its canaries change. The caller counts the affected updates."""
+    """Raises an alarm when a grader's scores change for its canaries, which are earlier answers graded again.
+
+    Its alarms leave `updates` and `rollouts` as None, for the caller to fill in.
+    """
 
     def __init__(self, scope: str, alarm: float) -> None:
         self.alarms: list[Alarm] = []
@@ -92,7 +95,7 @@ class GraderWatch:
         return np.pad(counts, ((0, 0), (0, missing))) if missing else counts
 
     def _log_bayes_factors(self) -> Floats:
-        """Returns, for each remembered round, the log Bayes factor for a change of the grader just before it.
+        """Returns, for each remembered round of regrading, the log Bayes factor that the grader changed just before it.
 
         A change is taken to affect each canary with a probability of one half.
         """
@@ -105,7 +108,11 @@ class GraderWatch:
         return factors
 
     def _recover(self, step: int, healthy: Floats, before: Floats, new: Floats) -> None:
-        """Ends the active alarm once new rounds fit the healthy rates better than the incident's (Page's CUSUM)."""
+        """Extends the active alarm to `step`, or ends it once the scores look healthy again (Page's CUSUM).
+
+        Each array is [2, canaries], and counts how often each canary's score moved and stayed: `healthy` up to the
+        incident, `before` up to this round, and `new` in this round.
+        """
         then, during = ((counts + 0.5) / (counts.sum(0) + 1) for counts in (healthy, before - healthy))
         evidence = (new * np.log(then / during))[:, healthy.any(0)].sum()
         self._recovery = max(0.0, self._recovery + float(evidence))
@@ -130,7 +137,10 @@ class GraderWatch:
 
 
 def _at_any_rate(counts: Floats) -> Floats:
-    """Returns the log probability of each canary's counts of moves and stays, with Jeffreys' prior on its rate."""
+    """Returns the log probability of each canary's counts, with Jeffreys' prior on how often its score moves.
+
+    `counts[0]` is how often each score moved when the answer was graded again, and `counts[1]` how often it stayed.
+    """
     gammaln = np.vectorize(math.lgamma, otypes=[float])
     result: Floats = gammaln(counts + 0.5).sum(0) - gammaln(counts.sum(0) + 1) - math.log(math.pi)
     return result

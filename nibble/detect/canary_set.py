@@ -32,9 +32,9 @@ class CanarySet(Generic[T]):
         self._ranges: dict[str | None, tuple[float, float]] = {}
 
     def wants(self, env: str | None, reward: float) -> bool:
-        """Returns whether there is room for an answer with this reward.
+        """Returns whether the set has room for an answer with this reward in the environment `env`.
 
-        Call it for every reward, to learn the range.
+        It also updates the range of rewards seen, which divides high from low, so call it for every reward.
         """
         low, high = self._ranges.get(env, (math.inf, -math.inf))
         self._ranges[env] = min(low, reward), max(high, reward)
@@ -45,7 +45,10 @@ class CanarySet(Generic[T]):
         self._halves[env, self._is_high(env, reward)].append(Canary(rollout, env, reward, item))
 
     def round(self) -> list[Canary[T]]:
-        """Returns the canaries to grade now. Some are repeated, if they are new or if there are too few of them."""
+        """Returns the canaries to grade again now, and marks them as no longer new.
+
+        A canary is listed several times if it is new, or if the set is not yet full.
+        """
         chosen: list[Canary[T]] = []
         for (_, is_high), half in self._halves.items():
             chosen += itertools.islice(itertools.cycle(half), self._quota(is_high))

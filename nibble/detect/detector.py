@@ -74,7 +74,7 @@ class Detector:
 
     @property
     def alarmed(self) -> bool:
-        """Whether the probability of a fault is now at or above the threshold `alarm`."""
+        """Whether the probability that the failure rate has risen is now at or above the threshold `alarm`."""
         return self._log_odds >= self._threshold
 
     @property
@@ -83,9 +83,10 @@ class Detector:
         return self._onsets[self._likeliest][1]
 
     def update(self, failed: ArrayLike, sizes: ArrayLike) -> float:
-        """Takes one step's failure count and size for each prompt group, and returns the probability of a fault.
+        """Takes in one step, and returns the probability that the failure rate has risen at some step so far.
 
-        Raises ConfigError unless both are lists of whole numbers, of one length, with no more failures than rollouts.
+        For each prompt group, `failed` has the number of failed rollouts and `sizes` the number of all rollouts. Raises
+        ConfigError unless both are lists of whole numbers, of one length, with no more failures than rollouts.
         """
         k, n = _counts("failed", failed), _counts("sizes", sizes)
         if len(k) != len(n):
@@ -113,11 +114,14 @@ class Detector:
         return max(range(len(self._rates)), key=lambda place: self._onsets[place][0])
 
     def _open_onsets(self) -> list[tuple[float, int]]:
-        """Returns each past step that `since` could still become, with the log odds that the fault began there."""
+        """Returns (log odds, step) for each past step that could still turn out to be the likeliest first bad one."""
         return [(odds, step) for odds, step in self._onsets if step is not None and odds > math.log(self._hazard)]
 
     def _observe(self, tally: Tally, label: int) -> list[float]:
-        """Updates the odds with the step numbered `label`. Returns its log likelihood ratio for each broken rate."""
+        """Updates the odds of a fault with one step's failures. `label` is the number by which `since` names the step.
+
+        Returns the step's log likelihood ratio, broken over healthy, for each failure rate that is tried as broken.
+        """
         if not tally.size:  # or the hazard alone would raise an alarm on an idle host
             return [0.0] * len(self._rates)
         effect = self._fixed_effect or self._learn_effect(tally)

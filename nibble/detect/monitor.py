@@ -31,7 +31,8 @@ def follow(
 ) -> None:
     """Calls `on_alarms` with all alarms and warnings whenever they may have changed, until the run has ended.
 
-    The run has ended when it is sealed, or when `writing` returns False. `heartbeat` is called regularly meanwhile.
+    The run has ended when it is sealed, or when `writing`, which says whether a process still writes it, returns False.
+    `heartbeat` is called regularly meanwhile.
     """
     reported, last_commit = 0.0, time.monotonic()
     while True:
@@ -50,7 +51,11 @@ def follow(
 def watch_own_run(
     out: Path, webhook: str | None, show: Callable[[str], None], heartbeat: Callable[[], None] = lambda: None
 ) -> None:
-    """Follows the run in `out` to its end. Alarms go to its state file, to `show` and to the webhook."""
+    """Monitors the run in the folder `out` until it ends, and keeps its `monitor/state.json` up to date.
+
+    Each new alarm or warning is passed to `show` as text, and is posted to the URL `webhook` if one is given.
+    `heartbeat` is called regularly meanwhile.
+    """
     state_file, alarm_reader = StateFile(out), AlarmReader(Reader(out / LEDGER))
     known = state_file.read()
     to_show, to_send = Announcer(known.alarms + known.warnings), Announcer()
@@ -73,9 +78,10 @@ def watch_own_run(
 
 
 def main(connection: Connection) -> None:
-    """Runs the monitor process, which sends its parent lines to log, and None as a heartbeat.
+    """Runs the monitor process, which receives the run's folder and webhook from its parent over `connection`.
 
-    If the parent dies, the process still reads the rest of the ledger before it exits.
+    It sends back lines to log, and None as a heartbeat. If the parent dies, the process still reads the rest of the
+    ledger before it exits.
     """
     name_this_process("nibble-monitor")
     out, webhook = connection.recv()

@@ -25,7 +25,10 @@ _RELAPSE = 4  # to recover, a scope must look healthy against failure rates down
 
 @dataclass(frozen=True)
 class _PastWindow:
-    """The failure counts of an earlier window, without the rollouts that an active alarm already covered."""
+    """The failure counts of an earlier window (usually one step), by environment and host.
+
+    `counts` leaves out the rollouts that an active alarm already covered.
+    """
 
     number: int
     step: int
@@ -35,7 +38,7 @@ class _PastWindow:
 
 
 class _Incident:
-    """Tracks an alarm's damage, and ends the alarm once the failure rate looks healthy again (Page's CUSUM)."""
+    """Counts the steps and rollouts that an alarm covers, and ends it once failures are rare again (Page's CUSUM)."""
 
     def __init__(self, alarm: Alarm, detector: Detector) -> None:
         self.alarm = alarm
@@ -58,7 +61,11 @@ class _Incident:
 
 class Scopes:
     def __init__(self, alarm: float, healthy: float, error_text: ErrorText) -> None:
-        """Takes the probability at which to raise an alarm, and the share of rollouts that fail in a healthy run."""
+        """Starts with one detector, for the whole run. Others are added as environments and hosts appear.
+
+        `alarm` is the probability at which to raise an alarm, and `healthy` is the share of rollouts that fail in a
+        healthy run. `error_text(batch, id)` returns a rollout's error message, for an alarm to quote.
+        """
         self._alarm, self._healthy, self._error_text = alarm, healthy, error_text
         self._detectors = {RUN: Detector(alarm, healthy)}
         self._places: set[Place] = set()
@@ -84,7 +91,10 @@ class Scopes:
         return list(dict.fromkeys(steps.get(onset, self._past[0].step) for _, onset in sorted(onsets, reverse=True)))
 
     def observe(self, window: Window, entry: int) -> None:
-        """Gives a closed window, read from the ledger entry `entry`, to the detectors, and raises or ends alarms."""
+        """Gives the detectors a finished window (usually one step's rollouts), and raises or ends alarms.
+
+        `entry` is the index of the ledger entry being read, which a new alarm records.
+        """
         self._add_places(window.groups)
         counts = {
             place: (sum(k for k, _ in groups.values()), sum(n for _, n in groups.values()))
@@ -104,9 +114,10 @@ class Scopes:
             self._raise(max(crossed, key=lambda scope: self._detectors[scope]._log_odds), entry)
 
     def would_alarm(self, windows: Sequence[Window], usual_size: int) -> bool:
-        """Returns whether unfinished windows would raise an alarm even if the rest of the step's rollouts succeed.
+        """Returns whether the unfinished `windows` would raise an alarm even if the rest of their rollouts succeed.
 
-        Failures often end sooner than successes, so the start of a step is not a fair sample of the step.
+        A whole step is taken to have `usual_size` rollouts. Failures often end sooner than successes, so the start of a
+        step is not a fair sample of the step. No alarm is raised, and no detector's odds change.
         """
         if not any(window.errors for window in windows):
             return False
@@ -121,7 +132,10 @@ class Scopes:
         return False
 
     def _add_places(self, places: Iterable[Place]) -> None:
-        """Makes detectors for new environments and hosts. They may alarm only once the run has two of their kind."""
+        """Makes a detector for each new environment and host among the (environment, host) pairs in `places`.
+
+        An environment can get an alarm of its own only once the run has two environments, and likewise for hosts.
+        """
         if new := [place for place in places if place not in self._places]:
             self._places.update(new)
             for scope in (scope for place in new for scope in _scopes(place)):
@@ -144,7 +158,10 @@ class Scopes:
         return [scope for scope in _scopes(place) if scope in self._active]
 
     def _tallies(self, windows: Sequence[Window]) -> dict[str, Tally]:
-        """Returns the windows' sums by scope. Rollouts under an active alarm count only in that alarm's scope."""
+        """Returns the windows' failure counts by scope.
+
+        A rollout that an active alarm covers counts only in that alarm's scope.
+        """
         groups: defaultdict[str, dict[Hashable, Sequence[int]]] = defaultdict(dict)
         for window in windows:
             for place, here in window.groups.items():
@@ -166,7 +183,10 @@ class Scopes:
         return sorted(found - self._active.keys())
 
     def _raise(self, crossed: str, entry: int) -> None:
-        """Raises an alarm for whichever scope best explains the failures that set off the detector of `crossed`."""
+        """Records a new alarm for the scope that best explains the failures which set off the scope `crossed`.
+
+        The detectors of overlapping scopes are reset. `entry` is the index of the ledger entry being read.
+        """
         first = self._detectors[crossed]
         window = self._since(first)
         totals = {s: self._totals(s, window) for s in self._overlapping(crossed) if s in self._watched}
@@ -213,7 +233,7 @@ def _scopes(place: Place) -> tuple[str, ...]:
 
 
 def _log_likelihood_ratio(failed: int, size: int, healthy: float) -> float:
-    """Returns the log likelihood ratio of the observed failure rate over the healthy rate, or 0 if it is lower."""
+    """Returns the log likelihood ratio of the failure rate `failed / size` over `healthy`, or 0 if it is no higher."""
     if failed <= healthy * size:
         return 0.0
     rate = failed / size

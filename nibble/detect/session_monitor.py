@@ -1,4 +1,7 @@
-"""Feeds one session's records to the detectors. A resume starts a new session, as the fault may have been fixed."""
+"""Feeds the detectors the records of one session: the part of a run from its start, or a resume, to the next stop.
+
+Each session gets new detectors, since whatever raised an alarm may have been fixed before the run was resumed.
+"""
 
 import functools
 import math
@@ -75,7 +78,11 @@ class SessionMonitor:
         self._damage: dict[Alarm, Alarm] = {}  # alarms with their damage, cached for those that have ended
 
     def read(self, batch: int, entry: int, facts: pa.Table, text: pa.Table | None) -> None:
-        """Takes in one batch, given its number and its ledger entry. Without `text`, reward hacking goes unseen."""
+        """Feeds one batch of ledger records to the detectors, which may raise or end alarms.
+
+        `batch` is the batch's index, and `entry` is that of its ledger entry. `facts` has the records' numbers and
+        labels, and `text` their prompts and answers. If `text` is None, reward hacking is not looked for.
+        """
         self._entry = entry
         answers = (
             {} if text is None else {id: rest for id, *rest in column_values(text, ["id", "prompt", "completion"])}
@@ -108,10 +115,11 @@ class SessionMonitor:
         return [warning for watch in self._hacking.values() for warning in watch.warnings]
 
     def posteriors(self, *, latest: bool) -> dict[int, float]:
-        """Returns the probability of pollution at each step that was not undone.
+        """Returns the probability that the environment or grader was broken, for each step that was not undone.
 
-        It is the whole run's probability, or that of an alarm which covers the step if that is higher. An active
-        alarm covers every step since it was raised only in the run's `latest` session, since a resume ends it.
+        It is the whole run's probability, or that of an alarm which covers the step if that is higher. `latest` says
+        that the run has not been resumed since these steps. Only then does an active alarm cover every step since it
+        was raised, because a resume ends it.
         """
         found, alarms = {}, self._bayesian_alarms()
         for step, (last_id, posterior, over) in self._judgements.items():
@@ -125,7 +133,10 @@ class SessionMonitor:
         return [*self._scopes.alarms, *(alarm for grader in self._graders.values() for alarm in grader.alarms)]
 
     def clean_step(self) -> int:
-        """Returns the last step that has been judged. A future alarm begins after it, or at one of `suspect_steps`."""
+        """Returns the last step that the detectors have judged, less a few steps if the grader is being watched too.
+
+        The first bad step of any future alarm is expected to come after it, or to be one of `suspect_steps`.
+        """
         return self._judged - _CANARY_DELAY * bool(self._graders)
 
     def suspect_steps(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""Raises an alarm when a run has stopped writing. This is a heuristic, based on the gaps between commits."""
+"""Raises an alarm when a run has stopped writing. This is a heuristic, based on the gaps between ledger entries."""
 
 from collections import deque
 from dataclasses import replace
@@ -12,10 +12,16 @@ _ENOUGH = 5  # gaps that must be seen before any can be a silence
 
 
 class SilenceWatch:
-    """Watches the commits of one session, so that the time between a stop and a resume never counts as silence."""
+    """Raises an alarm when a run writes no ledger entry for far longer than usual.
+
+    A new one is made at each resume, so the time for which a run was stopped never counts as silence.
+    """
 
     def __init__(self, shortest: float, start: float, entry: int) -> None:
-        """Takes the shortest gap in seconds that may raise an alarm, and the session's first Unix time and entry."""
+        """Starts watching at the Unix time `start`, when the ledger entry with the index `entry` was written.
+
+        A gap of up to `shortest` seconds never raises an alarm.
+        """
         self.alarms: list[Alarm] = []
         self._shortest, self._last, self._entry = shortest, start, entry
         self._gaps: deque[float] = deque(maxlen=_RECENT)
@@ -27,7 +33,7 @@ class SilenceWatch:
         self._last, self._entry = time, entry
 
     def at(self, time: float, step: int) -> Alarm | None:
-        """Returns the alarm that is due if nothing is committed before the Unix time `time`, or None."""
+        """Returns the alarm, dated `step`, that is due if nothing is written until the Unix time `time`, or None."""
         gap = time - self._last
         if gap <= self._shortest or len(self._gaps) < _ENOUGH or gap <= _FAR_LONGER * max(self._gaps):
             return None

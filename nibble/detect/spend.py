@@ -11,7 +11,9 @@ def savings(
 ) -> float:
     """Returns the spend that an alarm avoids, in the currency of `rate`, which is the price of one GPU for an hour.
 
-    The hours count from the fault. Raises ConfigError if any argument is negative or not a finite number.
+    `hours_without_alarm` and `hours_to_alarm` are how long a fault goes unnoticed without the alarm and with it. The
+    hours saved are their difference less `recovery_hours`, and never below 0. Raises ConfigError if any argument is
+    negative or not a finite number.
     """
     given = {
         "gpus": gpus,

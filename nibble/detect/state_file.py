@@ -1,4 +1,4 @@
-"""Shares a run's alarms through a file, which the monitor writes and any rank reads without waiting."""
+"""Shares a run's alarms through a file, which the monitor writes and any training process reads without waiting."""
 
 import contextlib
 import dataclasses
@@ -45,7 +45,7 @@ class StateFile:
             draft.replace(self.path)
 
     def end_alarms(self) -> None:
-        """Marks every alarm as ended, as a resume does. They stay listed, so that none is announced again."""
+        """Marks every alarm in the file as ended, for a resume. They stay listed, so that none is announced again."""
         old = self.read()
         if old.entries:
             alarms = tuple(dataclasses.replace(alarm, active=False) for alarm in old.alarms)

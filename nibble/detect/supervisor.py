@@ -27,7 +27,7 @@ class MonitorSupervisor:
         self._thread.start()
 
     def finish(self) -> None:
-        """Waits for the monitor to read the sealed run. If the monitor is dead or hung, reads the run here instead."""
+        """Waits for the monitor process to read the ended run. If it is dead or hung, this process reads the rest."""
         self._ending.set()
         self._thread.join()
         if not self._caught_up:

@@ -21,7 +21,11 @@ _TIMEOUT = 10.0  # seconds for one attempt
 
 class Webhook:
     def __init__(self, url: str, run: str, sent: Path | None, say: Callable[[str], None]) -> None:
-        """`sent` is a file that lists the delivered alarms, so that a restart repeats none. `say` reports failures."""
+        """Starts the thread that posts alarms to `url`. `run` is the run's name in each message.
+
+        `sent`, if given, is a file that lists the delivered alarms, so that a restart repeats none. `say` is called
+        with a message when a delivery fails.
+        """
         self._url, self._run, self._sent, self._say = url, run, sent, say
         self._known = set(sent.read_text().splitlines()) if sent and sent.exists() else set()
         self._queue: queue.SimpleQueue[tuple[str, bytes] | None] = queue.SimpleQueue()

@@ -48,7 +48,10 @@ class Window:
 
 
 class Windows:
-    """Holds one session's open windows. Each method that can close windows returns those it closed, oldest first."""
+    """Holds the windows, usually one for each step, that are still collecting rollouts.
+
+    Each method that can close windows returns those that it closed, for the caller to give to the detectors.
+    """
 
     def __init__(self, world_size: int) -> None:
         self.open: dict[int, Window] = {}
@@ -63,7 +66,11 @@ class Windows:
         return max(self._sizes, default=_FIRST_SIZE)
 
     def open_for(self, rank: int, step: int) -> list[Window]:
-        """Makes sure that `open[step]` can take a rollout from `rank`. Returns the windows that this closes."""
+        """Makes sure that `self.open[step]` is a window that can take a rollout from the training process `rank`.
+
+        Returns the windows that this closes: those that every rank has moved past, one that has grown too large, or the
+        oldest if too many are open.
+        """
         closed = []
         if rank not in self._ending and step - 1 > self._done.get(rank, -1):
             closed = self._finish_through(rank, step - 1)

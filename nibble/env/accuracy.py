@@ -9,7 +9,11 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 def summarize(rewards: Sequence[Sequence[float | None]], threshold: float) -> dict[str, Any]:
-    """Returns accuracy, its 95% interval and pass@k from each prompt's rewards. None marks a failure, left out."""
+    """Returns the accuracy, its 95% interval, the mean reward and pass@k, from a list of rewards for each prompt.
+
+    An answer is correct if its reward is at least `threshold`. A reward of None marks a failed rollout, which is
+    counted in `failed` and otherwise left out. If all failed, the accuracy is None.
+    """
     valid = [kept for group in rewards if (kept := [reward for reward in group if reward is not None])]
     samples = sum(map(len, valid))
     counts = {"samples": samples, "failed": sum(map(len, rewards)) - samples}
@@ -30,7 +34,10 @@ def summarize(rewards: Sequence[Sequence[float | None]], threshold: float) -> di
 
 
 def _pass_at(groups: Sequence[Sequence[float]], threshold: float, samples: int) -> dict[str, float]:
-    """Returns pass@k and its interval for powers of two and `samples` (arXiv 2107.03374, equation 1)."""
+    """Returns pass@k and its 95% interval for k = 2, 4, 8, ... and k = `samples` (arXiv 2107.03374, equation 1).
+
+    `groups` has each prompt's rewards, which pass at `threshold` or above. `samples` is the most answers to a prompt.
+    """
     figures: dict[str, float] = {}
     for k in sorted({samples, *(2**power for power in range(1, samples.bit_length()))} - {1}):
         wrong = [(sum(reward < threshold for reward in group), len(group)) for group in groups if len(group) >= k]
@@ -42,7 +49,10 @@ def _pass_at(groups: Sequence[Sequence[float]], threshold: float, samples: int) 
 
 
 def _effective_size(accuracies: Sequence[float], samples: int) -> float:
-    """Returns how many independent answers the sample is worth, from per-prompt accuracies (Kish's design effect)."""
+    """Returns how many independent answers `samples` correlated ones are worth (Kish's design effect).
+
+    `accuracies` has each prompt's accuracy. The result is between the number of prompts and `samples`.
+    """
     mean, spread = statistics.fmean(accuracies), statistics.pvariance(accuracies)
     if spread == 0:  # nothing shows how alike a prompt's answers are, so assume the worst
         return len(accuracies)

@@ -31,7 +31,7 @@ class Game:
     def unmet(self, rows: Sequence[Row]) -> str | None:
         kind: Any = getattr(self.make, "func", self.make)
         if not inspect.isfunction(reset := inspect.getattr_static(kind, "reset", None)):
-            return None  # the preflight will try it
+            return None  # it is tried before training instead
         return NamedParameters.of(list(inspect.signature(reset).parameters.values())[1:], []).unmet(rows, "reset")
 
 
@@ -42,7 +42,7 @@ class Environment:
     game: Game | None = None
 
     def code(self) -> dict[str, object]:
-        """Returns the user's reward, tools and game by name, for the env fingerprint."""
+        """Returns the user's code for the run's fingerprint, under the keys `reward`, `tools` and `env` (the game)."""
         return {
             "reward": self.reward and self.reward.function,
             "tools": [tool.function for tool in self.tools] or None,
@@ -53,7 +53,7 @@ class Environment:
         return (self.reward and self.reward.unmet(rows)) or (self.game and self.game.unmet(rows)) or None
 
     def lacks_only_a_reference(self, row: Row) -> bool:
-        """Returns whether a missing reference is the only reason why the row cannot be graded."""
+        """Returns whether the row cannot be graded, but could be if it had a reference answer."""
         return not has_reference(row) and bool(self.unmet([row])) and not self.unmet([replace(row, reference="0")])
 
 

@@ -9,7 +9,10 @@ from nibble.core.outcomes import Fault, Outcome, floor
 
 @dataclass(frozen=True)
 class Grade:
-    """The result of grading one answer. After a model's timeout or crash, `with_floor` fills in `reward`."""
+    """The result of grading one answer: how it ended, whose fault any failure was, and the reward.
+
+    If the answer itself made the grader hang or crash, `reward` is None until `with_floor` fills it in.
+    """
 
     outcome: Outcome
     fault: Fault
@@ -18,7 +21,7 @@ class Grade:
     error: str | None = None
     seconds: float = 0.0
     incident: str | None = None  # what went wrong before a retry gave this grade
-    setup: bool = False  # the error is a `SetupError`, so no retry can succeed
+    setup: bool = False  # a `SetupError`, or code that cannot be loaded, so no retry can succeed
 
 
 @dataclass(frozen=True)
@@ -32,16 +35,22 @@ class Lost:
 
 
 def with_floor(grades: Sequence[Grade]) -> list[Grade]:
-    """Returns one group's grades, with the group's floor as the reward of each model fault that has no reward."""
+    """Returns one group's grades, with a reward filled in for each that has none through the model's own fault.
+
+    That reward is the minimum of 0 and the group's other rewards.
+    """
     lowest = floor(grade.reward for grade in grades)
     return [replace(g, reward=lowest) if g.fault is Fault.MODEL and g.reward is None else g for g in grades]
 
 
 def attribute(retry: Lost, control_passed: bool | None, otherwise: Outcome) -> Grade:
-    """Returns the grade of a task that gave no result twice. The model is at fault if the control task passed.
+    """Decides whose fault it is that a task hung or crashed twice, and returns the grade. `retry` is the second loss.
 
-    The control is a task that is known to work, and `control_passed` is None if none ran. `otherwise` is the outcome
-    of an infrastructure crash. Leaving out every such rollout would let a model escape penalties by hanging the grader.
+    `control_passed` says whether a task that should work succeeded in between. If so, the model is at fault, and if
+    not, the infrastructure is. If it is None, there is no such evidence: a timeout's fault is then unknown, and a crash
+    is the infrastructure's. `otherwise` is the outcome of a crash that is not the model's fault.
+
+    Leaving out every such rollout would let a model escape penalties by hanging the grader.
     """
     if control_passed:
         outcome = Outcome.TIMEOUT if retry.timed_out else Outcome.CRASHED

@@ -1,4 +1,4 @@
-"""Defines the base class of sandboxes and judges, through which the preflight finds and checks them."""
+"""Defines the base class of sandboxes and judges, by which they are found in a reward and tried before training."""
 
 from typing import Any
 

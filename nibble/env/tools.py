@@ -72,7 +72,10 @@ def arguments_model(function: Callable[..., Any]) -> type[BaseModel]:
 
 
 def check_arguments(model: type[BaseModel], arguments: Mapping[str, Any]) -> dict[str, Any] | str:
-    """Returns the arguments converted to the tool's parameter types, or a string that says what is wrong with them."""
+    """Returns a tool call's arguments converted to the tool's types, or a string that says what is wrong with them.
+
+    `model` describes the tool's parameters, and comes from `arguments_model`.
+    """
     try:
         checked = model.model_validate(arguments)
     except ValidationError as error:
@@ -81,7 +84,10 @@ def check_arguments(model: type[BaseModel], arguments: Mapping[str, Any]) -> dic
 
 
 def read_calls(text: str, names: Sequence[str]) -> list[Call]:
-    """Parses the tool calls in a model's turn: `<tool_call>` tags as in Qwen, or one bare object as in Llama 3."""
+    """Parses the tool calls in a model's turn: `<tool_call>` tags as in Qwen, or one bare object as in Llama 3.
+
+    A call that is malformed, or is to a tool that is not in `names`, is returned with its `problem` set.
+    """
     said = text.rpartition("</think>")[2].strip().removeprefix("<|python_tag|>")
     bodies = _TAGGED.findall(said) or (
         [said] if re.match(r'\{\s*"name"\s*:.*"(parameters|arguments)"', said, re.DOTALL) else []

@@ -25,7 +25,10 @@ def read_verl(path: Path) -> Log:
 
 
 def read_trl(path: Path, reward: str | None) -> Log:
-    """Reads a TRL dump, which has a column for each reward function. `reward` names those to sum, as in `a+b`."""
+    """Reads a TRL dump, which has a column for each reward function. `reward` names the columns to sum, as in `a+b`.
+
+    Without `reward`, raises LogError unless exactly one column could be the reward.
+    """
     rows = parquet_rows(path)
     numeric = [name for name in (rows[0] if rows else ()) if name not in _TRL and isinstance(rows[0][name], float)]
     if rows and reward is None and len(numeric) != 1:
@@ -51,7 +54,7 @@ def parquet_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def _decoded(value: Any, kind: pa.DataType) -> Any:
-    """Returns an Arrow value with its JSON-typed parts parsed, since Arrow gives those as text."""
+    """Returns a cell of the Arrow type `kind` with its JSON-typed parts parsed, since Arrow gives those as text."""
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):

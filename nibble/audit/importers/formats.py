@@ -29,7 +29,10 @@ def find_logs(source: Path) -> list[Path]:
 
 
 def recognise(path: Path, mapped: bool) -> str:
-    """Returns the name of a log's format. If the user `mapped` columns with --column, JSONL is a plain table."""
+    """Returns which of `FORMATS` a log file is in. Raises `LogError` if its suffix is not supported.
+
+    `mapped` says that the user named columns with --column, in which case a JSONL file is taken as a plain table.
+    """
     suffix = file_type(path)
     if suffix not in _SUFFIXES:
         raise LogError(f"cannot read {path.name}; give one of {', '.join(_SUFFIXES)}")

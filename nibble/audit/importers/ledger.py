@@ -106,7 +106,11 @@ def _record(recorder: LedgerRecorder, logs: Sequence[tuple[str, Log]], result: I
 
 
 def _log(recorder: LedgerRecorder, row: ImportedRollout, within: str | None) -> ImportedRollout | Unreadable:
-    """Records one row, and returns it or an `Unreadable`. `within` prefixes its group, to keep logs' groups apart."""
+    """Records one imported rollout, and returns it as recorded, or an `Unreadable` if the recorder refuses it.
+
+    A row with no group is grouped by its prompt. Otherwise `within`, the name of the row's log file, is prefixed to the
+    group if given, to keep the groups of different files apart.
+    """
     fields: dict[str, Any] = row.fields | {"source": row.place}
     if fields.get("group") is None and fields.get("prompt") is not None:
         fields["group"] = int(sha256(repr(fields["prompt"]).encode(errors="replace")).hexdigest()[:12], 16)

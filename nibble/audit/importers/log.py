@@ -35,7 +35,11 @@ class Log:
 def each_read(
     records: Iterable[tuple[str, Any] | Unreadable], read: Callable[[str, Any], Iterable[ImportedRollout]]
 ) -> Iterator[ImportedRollout | Unreadable]:
-    """Yields the rollouts that `read` finds in each record, or an `Unreadable` for a record of the wrong shape."""
+    """Calls `read(place, record)` on each record, and yields the rollouts that it returns.
+
+    A place says where the record is, as in "line 7 of results.jsonl". A record of the wrong shape yields an
+    `Unreadable` instead of raising.
+    """
     for record in objects(records):
         if isinstance(record, Unreadable):
             yield record
@@ -48,7 +52,7 @@ def each_read(
 
 
 def objects(rows: Iterable[PlacedRow | Unreadable]) -> Iterator[PlacedRow | Unreadable]:
-    """Yields the rows, with an `Unreadable` in place of each one that is not a JSON object."""
+    """Yields the (place, value) rows, with an `Unreadable` instead of each whose value is not a JSON object."""
     for row in rows:
         if isinstance(row, Unreadable) or isinstance(row[1], dict):
             yield row
@@ -67,7 +71,10 @@ def json_object(text: str | bytes, name: str) -> dict[str, Any]:
 
 
 def with_extras(fields: Fields, record: Mapping[str, Any], used: Iterable[str]) -> Fields:
-    """Returns `fields` plus the record's unused columns. A name that the recorder reserves gets a `source_` prefix."""
+    """Returns `fields` plus every column of `record` that is not named in `used`.
+
+    A column whose name has a meaning of its own in the ledger, such as `reward`, gets the prefix `source_`.
+    """
     skipped = set(used)
     return fields | {
         f"source_{name}" if name in _RESERVED_NAMES else name: value

@@ -38,7 +38,10 @@ def suspicion(fields: Fields) -> str | None:
 
 
 class SuspectCounts:
-    """Counts a log's rollouts, groups, rewards and suspects, to compare them with the log's own summary."""
+    """Counts an imported log's rollouts, groups and rewards, and its suspects, which are rollouts that look wrong.
+
+    `contradictions` compares the counts with the totals that the log itself claims.
+    """
 
     def __init__(self) -> None:
         self.rewards: list[float] = []  # as the log gave them

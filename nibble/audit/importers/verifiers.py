@@ -1,4 +1,4 @@
-"""Reads verifiers' `results.jsonl` (before 0.4) and `traces.jsonl`, which prime-rl writes too."""
+"""Reads the verifiers library's logs: `results.jsonl` (before 0.4), and `traces.jsonl`, which prime-rl writes too."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -53,7 +53,10 @@ def read_traces(path: Path) -> Log:
 
 
 def episode_fields(episode: Mapping[str, Any]) -> Iterator[Fields]:
-    """Yields the `Recorder.log` fields of each trainable trace in an episode. A bare trace counts as an episode."""
+    """Yields the keyword arguments of `Recorder.log` for each trace (one agent's rollout) in a verifiers episode.
+
+    Traces of agents that are not trainable are skipped, unless there are no others. `episode` may also be one trace.
+    """
     task, env = episode["task"], episode.get("env") or {}
     common = {
         "group": (episode.get("group") or {}).get("id") or task.get("key") or task["data"].get("idx"),

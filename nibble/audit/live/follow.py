@@ -1,4 +1,4 @@
-"""Follows a run as it is written, reading each entry once."""
+"""Follows a run as it is written, reading each ledger entry once."""
 
 import contextlib
 import time
@@ -24,9 +24,10 @@ _POLL_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class RunChanges:
-    """What a run committed between two polls. Rows have the shape of rows of the SQL tables of the same names.
+    """The steps, evaluations and events that a run wrote to its ledger between two polls, and its status.
 
-    A step that was logged without the metrics `reward` and `failed_rollouts` gets them from its rollouts.
+    Each row is a dict with the columns of the SQL table `steps`, `evals` or `events`. A step that was logged without
+    the metrics `reward` and `failed_rollouts` gets them from its rollouts.
     """
 
     steps: list[Row]
@@ -63,7 +64,7 @@ class Follower:
             time.sleep(_POLL_SECONDS)
 
     def recent_answer(self) -> tuple[str, float | None] | None:
-        """Returns the last turn and the reward of a recent rollout, or None if no answer has been seen yet."""
+        """Returns the text of a recent rollout's last turn and its reward, or None if no answer has been seen yet."""
         seen, answer = self._recent
         fresh = (
             stored for stored in reversed(self.reader.batches[seen:]) if Kind.ROLLOUT in stored.batch.counts.records
@@ -83,7 +84,10 @@ class Follower:
         return answer
 
     def poll(self) -> RunChanges:
-        """Returns what was committed since the last poll and still counts. The first poll covers the run so far."""
+        """Returns what the run has written since the last poll. The first poll covers the whole run so far.
+
+        Steps and evaluations that were undone, because the run went back to an earlier step, are left out.
+        """
         self.reader.advance()
         known_rewinds = len(self._timeline.rewinds)
         events: list[Row] = []
@@ -114,13 +118,16 @@ class Follower:
         )
 
     def _rows(self, table: str, ended: set[tuple[str, int]]) -> Iterator[Row]:
-        """Yields the table's row for each (kind, step) in `ended` that belongs in the table and still counts."""
+        """Yields the rows of the SQL table `table` for the (record kind, step) pairs in `ended`, in step order.
+
+        Pairs whose kind belongs in another table are skipped, and so are steps that were undone.
+        """
         for kind, step in sorted(ended):
             if kind == TABLES[table].kind and (ids := self._timeline.counted(kind, step)):
                 yield _row(table, [self._ends[id] for id in ids])
 
     def _read_rollouts(self, stored: StoredBatch) -> None:
-        """Keeps the id and reward of each of a batch's rollouts, and whether it failed."""
+        """Remembers the id and reward of each rollout in a ledger batch, and whether it failed, until its step ends."""
         if Kind.ROLLOUT in stored.batch.counts.records:
             names = ["kind", "id", "step", "reward", "fault"]
             for kind, id, step, reward, fault in column_values(self.reader.facts(stored), names):
@@ -128,7 +135,10 @@ class Follower:
                     self._rollouts[step].append((id, reward, is_failure(fault)))
 
     def _summarize_rollouts(self, step: int) -> Row:
-        """Returns the mean reward and the number of failures among the rollouts of a step that has just ended."""
+        """Returns the `reward` (a mean) and `failed_rollouts` of a step that has ended, and forgets its rollouts.
+
+        A key is left out if no rollout had a reward, or if none failed.
+        """
         counted = [
             rollout for rollout in self._rollouts.pop(step, []) if not self._timeline.is_undone(rollout[0], step)
         ]

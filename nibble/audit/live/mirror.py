@@ -1,4 +1,4 @@
-"""Copies a run's numbers to another dashboard. It only reads the ledger, so training never waits for it."""
+"""Copies a run's metrics to TensorBoard, wandb or Trackio. It only reads the ledger, so training never waits for it."""
 
 import contextlib
 import importlib
@@ -54,7 +54,10 @@ def _tensorboard(run: StoredRun, folder: str | None) -> Iterator[Send]:
 
 @contextlib.contextmanager
 def _tracker(run: StoredRun, name: str, project: str) -> Iterator[Send]:
-    """Starts a run in Weights & Biases or Trackio, and yields a function that sends it one step's numbers."""
+    """Starts a run in the tracker `name` ("wandb" or "trackio"), and yields a function that logs a step's metrics.
+
+    The tracker's run is finished on exit. Raises NibbleError if it cannot start.
+    """
     tracker = importlib.import_module(name)
     try:
         session = tracker.init(project=project, name=run.path.name, config=run.config)

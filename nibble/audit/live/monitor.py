@@ -16,9 +16,11 @@ _WEBHOOK_SECONDS = 30.0  # how long to wait, once the run has ended, for the las
 def monitor(
     run: StoredRun, instead: Mapping[str, float], webhook: str | None, show: Callable[[str], None]
 ) -> list[Alarm]:
-    """Verifies a run, passes each alarm and warning to `show` as it comes, and returns them all at the end.
+    """Verifies a run and follows it to its end, then returns all its alarms and warnings.
 
-    `instead` overrides the run's signed monitor settings. Nothing is written to the run's folder.
+    Each is passed to `show` as text when it is found, and is posted to the URL `webhook` if one is given. `instead`
+    overrides the run's own monitor settings, by name. Nothing is written to the run's folder. Raises LedgerError if the
+    run is damaged.
     """
     run._verified("monitored")
     alarm_reader, announcer = AlarmReader(run._own_reader(), instead=instead), Announcer()

@@ -58,7 +58,7 @@ class RunProgress:
             self._judged, self.posteriors = alarm_reader.entries, dict(alarm_reader.posteriors())
 
     def update(self, changes: RunChanges, alarms: list[Announcement]) -> list[str]:
-        """Takes in one poll's changes, and returns the lines that tell of them and of `alarms`, in step order."""
+        """Updates the progress with one poll's changes, and returns lines to print for them and `alarms`, by step."""
         lines = []  # (step, order within the step, text)
         if (kept := changes.rewound_to) is not None and kept < self.last.get("step", 0):
             lines.append((kept, -1, f"went back to update {kept}; the later updates are undone"))

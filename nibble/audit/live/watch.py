@@ -25,10 +25,10 @@ _ELSEWHERE = "To stop it, press Ctrl-C where it was started, or send that proces
 
 
 def watch(run: StoredRun, alive: Callable[[], bool], *, notices: bool = True, stopping: str = _ELSEWHERE) -> None:
-    """Shows what the run has done so far and then follows it, until it has ended or Ctrl-C is pressed.
+    """Prints what the run has done so far and then follows it, until it has ended or Ctrl-C is pressed.
 
-    `alive` says whether a process is writing the run. Without `notices`, alarms and events are not printed. `stopping`
-    tells a user who leaves the view how to stop the run itself.
+    `alive` returns whether a process is writing the run. If `notices` is false, alarms and events are not printed.
+    `stopping` is the sentence printed after Ctrl-C, which says how to stop the run itself.
     """
     follower = Follower(run, alive)
     progress = RunProgress(run.path.name, follower.reader)
@@ -77,7 +77,7 @@ def _screen() -> Iterator[Screen]:
 
 
 def _notebook_cell() -> Callable[[RenderableType], None]:
-    """Returns a function that redraws one notebook output. rich's own live display would need ipywidgets."""
+    """Creates a notebook output, and returns a function that redraws it. rich's `Live` would need ipywidgets."""
     ipython: Any = sys.modules["IPython"]
     handle, last = ipython.display.display({"text/plain": ""}, raw=True, display_id=True), None
 

@@ -19,7 +19,10 @@ DERIVED = {
 
 
 def alarm_table(name: str, run: str, reader: Reader | None) -> pa.Table:
-    """Computes one run's `alarms` or `warnings` table from its ledger. With no `reader`, the table is empty."""
+    """Computes the table `name` ("alarms" or "warnings") from one run's ledger. With no `reader`, it is empty.
+
+    `run` is the run's name, for the column `run`. If it is empty, the table has no such column.
+    """
     rows = []
     if reader is not None:
         alarm_reader = AlarmReader(reader, text=name == "warnings")

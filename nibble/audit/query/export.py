@@ -30,7 +30,10 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet runs a cell 
 
 
 def choose_format(as_csv: bool, as_json: bool, output: Path | None) -> str:
-    """Returns the format that the options of `nibble sql` ask for. Raises ConfigError for two, or an unknown one."""
+    """Returns "csv", "json", "parquet" or by default "table", from the options --csv, --json and --output.
+
+    Raises ConfigError if they ask for two formats, or if the suffix of `output` names none.
+    """
     formats = {name for name, asked in (("csv", as_csv), ("json", as_json)) if asked}
     formats |= {output.suffix.lower().removeprefix(".")} if output else set()
     if len(formats) > 1:
@@ -102,7 +105,10 @@ WRITERS: dict[str, Callable[..., None]] = {"table": write_table, "csv": write_cs
 
 
 def save(result: duckdb.DuckDBPyRelation, path: Path) -> None:
-    """Writes the result to a .csv, .json or .parquet file. A query that fails leaves an existing file as it was."""
+    """Writes a query's result to a .csv, .json or .parquet file, replacing any file at `path`.
+
+    Raises QueryError if the query or the write fails, and then leaves an existing file as it was.
+    """
     try:
         with tempfile.TemporaryDirectory(prefix=".nibble-", dir=path.parent) as scratch:
             draft = Path(scratch, path.name)

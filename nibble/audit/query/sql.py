@@ -1,10 +1,10 @@
-"""Runs a query over verified runs, in a DuckDB that can reach nothing but their listed files.
+"""Runs a query over verified runs, in a DuckDB that can read nothing but the data files of their ledgers.
 
-The query reads private copies, each made from bytes whose digest has just been checked. So a file that changes after
+The query reads temporary copies, each made from bytes whose digest has just been checked. So a file that changes after
 the run was verified cannot change the result.
 
-DuckDB is handed Arrow datasets and no paths: it would expand wildcards in a path, and take a column from a
-folder named `key=value`.
+DuckDB is handed Arrow datasets and no paths: it would expand wildcards in a path, and take a column from a folder named
+`key=value`.
 """
 
 import contextlib
@@ -42,7 +42,8 @@ class QueryError(NibbleError):
 def execute(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.DuckDBPyRelation]:
     """Runs one read-only query, and yields its result, which must be fetched inside the `with` block.
 
-    Given runs by name, every table has a `run` column. Raises QueryError if the query fails.
+    `runs` is one run's reader, or several readers by name, in which case every table has a `run` column. Raises
+    QueryError if the query fails, or is not a single statement that reads.
     """
     with database(runs, query) as db:
         statements = db.extract_statements(query)
@@ -56,7 +57,11 @@ def execute(runs: Reader | Mapping[str, Reader], query: str) -> Iterator[duckdb.
 def database(
     runs: Reader | Mapping[str, Reader], query: str, *, rollout_text: bool = True
 ) -> Iterator[duckdb.DuckDBPyConnection]:
-    """Yields a DuckDB connection with no file access, and a view of each table that `query` mentions."""
+    """Yields a DuckDB connection with no file access, and a view over `runs` of each table that `query` mentions.
+
+    The query is not run. If `rollout_text` is false, the text columns of `rollouts` are null, which saves copying them.
+    A DuckDB error inside the `with` block is raised as QueryError.
+    """
     with tempfile.TemporaryDirectory(prefix="nibble-") as scratch, duckdb.connect(config=_settings(scratch)) as db:
         try:
             _create_views(db, {"": runs} if isinstance(runs, Reader) else runs, query, Path(scratch), rollout_text)
@@ -79,7 +84,7 @@ def _hint(error: duckdb.Error) -> str:
 
 
 def to_frame(result: duckdb.DuckDBPyRelation) -> pd.DataFrame:
-    """Returns the result as a DataFrame, with lists, JSON and escaped strings as the values that were logged."""
+    """Returns a query's result as a DataFrame, with lists, JSON and escaped strings decoded to the logged values."""
     types = [str(kind) for kind in result.types]
     frame: pd.DataFrame = result.df()
     for index, kind in enumerate(types):
@@ -140,7 +145,7 @@ def _create_views(
 
 
 def _hide(db: duckdb.DuckDBPyConnection, name: str, rows: ds.Dataset | pa.Table) -> str:
-    """Registers rows with DuckDB in a schema that SHOW TABLES does not list, and returns their SQL name."""
+    """Registers `rows` with DuckDB as `name`, in a schema that SHOW TABLES omits. Returns the qualified SQL name."""
     db.from_arrow(rows).create_view(name)
     return f"files.{name}"
 
@@ -150,7 +155,10 @@ def _holding(reader: Reader, kind: Kind) -> list[LedgerBatch]:
 
 
 def _checked_copy(reader: Reader, name: str, scratch: Path) -> str:
-    """Copies a data file into a private folder, and returns the copy's path. Raises DamageError if the file changed."""
+    """Copies the ledger's data file `name` into the folder `scratch`, unless it is there, and returns the copy's path.
+
+    Raises DamageError if the file does not match its signed digest, and QueryError if it cannot be copied.
+    """
     path = scratch / Path(name).name  # a data file is named by its digest
     try:
         if not path.exists():
@@ -163,7 +171,12 @@ def _checked_copy(reader: Reader, name: str, scratch: Path) -> str:
 def _register(
     db: duckdb.DuckDBPyConnection, name: str, number: int, reader: Reader, scratch: Path, named_groups: bool, text: bool
 ) -> RegisteredRun:
-    """Gives DuckDB the files that the table `name` needs from one run. Its text files are left out unless `text`."""
+    """Copies the files that the table `name` needs from one run into `scratch`, and registers them with DuckDB.
+
+    Returns what `tables.view` needs to build the table. `number` keeps this run's SQL names apart from those of other
+    runs. `named_groups` says whether any queried run names its groups with strings. The files that hold prompts and
+    answers are included only if `text` is true.
+    """
 
     def dataset(names: list[str | None], columns: Mapping[str, pa.DataType]) -> ds.Dataset:
         paths = [_checked_copy(reader, name, scratch) for name in dict.fromkeys(names) if name]

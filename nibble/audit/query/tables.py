@@ -11,7 +11,11 @@ MERGED = ("steps", "evals")  # the tables that merge several records into one ro
 
 @dataclass(frozen=True)
 class Table:
-    """One SQL table: the kind of record that it shows, and its columns as expressions over facts `f` and text `t`."""
+    """Defines one SQL table: the kind of ledger record that it shows, and the SQL expression of each built-in column.
+
+    In an expression, `f` is the ledger's facts (numbers and labels), `t` is its text (prompts, answers and errors), and
+    `s` is a rollout's settlement, the later record that says whether it was trained on.
+    """
 
     kind: Kind
     columns: Mapping[str, str]  # each fixed column's expression
@@ -23,7 +27,7 @@ class Table:
         return [*self.columns, *self.also]
 
     def needs_text(self, fields: Iterable[str]) -> bool:
-        """Returns whether any fixed column, or any of the logged `fields`, is stored in the text files."""
+        """Returns whether the ledger's text files are needed, for a built-in column or for the extra `fields`."""
         fixed = any(expression.startswith("t.") for expression in self.columns.values())
         return fixed or any(split_field(field)[0] not in (*FACT_TYPES, "null") for field in fields)
 
@@ -97,7 +101,7 @@ _SQL_TYPES = (
 
 @dataclass(frozen=True)
 class RegisteredRun:
-    """The SQL names of one run's registered files, and what else `view` must know of the run to build a table."""
+    """The names under which DuckDB knows one run's data, and the other details that `view` needs to build a table."""
 
     facts: str  # this and the next three are the SQL names of registered data
     text: str
@@ -118,7 +122,11 @@ def literal(text: str) -> str:
 
 
 def column_name(name: str, taken: set[str]) -> str:
-    """Returns `name`, prefixed with `extra_` until it differs from all in `taken`, and adds the result to `taken`."""
+    """Returns `name`, prefixed with `extra_` as often as it takes to make it a column name that is not in use.
+
+    SQL ignores case, so `taken` holds the names in use in lower case. The result is compared with them in lower case,
+    and is added to `taken` in lower case, but is returned with its own case.
+    """
     while name.lower() in taken:
         name = f"extra_{name}"
     taken.add(name.lower())
@@ -126,7 +134,11 @@ def column_name(name: str, taken: set[str]) -> str:
 
 
 def view(name: str, source: RegisteredRun, fields: Iterable[str], reserved: Iterable[str] = ()) -> str:
-    """Returns the SELECT statement for one run's table, with a column for each extra field (`type:name`)."""
+    """Returns the SELECT statement that makes the table `name` from one run's registered data.
+
+    Each of the logged extra `fields`, written `type:name`, adds a column. It is renamed with the prefix `extra_` if its
+    name is that of a built-in column or is in `reserved`.
+    """
     table = TABLES[name]
     fixed = {**table.columns, **table.also}
     if "reason" in fixed:

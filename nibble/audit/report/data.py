@@ -1,4 +1,4 @@
-"""Loads a verified run once, so that its summary and its HTML report describe the same commit."""
+"""Loads a verified run once, so that its summary and its HTML report agree even if the run is still being written."""
 
 import contextlib
 from collections.abc import Iterator
@@ -40,7 +40,10 @@ class ReportData:
 
 @contextlib.contextmanager
 def load_report_data(run: StoredRun, *, warnings: bool = False) -> Iterator[ReportData]:
-    """Verifies a run and yields its data. With `warnings`, a small run's answers are read for reward hacking."""
+    """Verifies a run and yields the data for its report. Raises LedgerError if the run is damaged.
+
+    If `warnings` is true and the run has at most `_READS_TEXT` rollouts, its answers are searched for reward hacking.
+    """
     reader, sealed = run._inspected("reported on", deep=False)
     verdict = verdict_of(reader, sealed=sealed, problems=[])
     alarm_reader = AlarmReader(reader, text=(read_text := warnings and verdict.rollouts <= _READS_TEXT))

@@ -34,7 +34,10 @@ def asset(name: str) -> str:
 
 
 def describe(name: str, data: ReportData, report: Report, runs: int) -> dict[str, Any]:
-    """Returns all that the page shows of one run, with no local paths. `runs` is how many runs share the page."""
+    """Returns the data that the HTML report shows for one run, which is called `name` there instead of by its path.
+
+    `runs` is how many runs share the page, and so share its space for rollouts.
+    """
     return {
         "name": name,
         "text": str(dataclasses.replace(report, path=name)),

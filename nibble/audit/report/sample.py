@@ -20,7 +20,10 @@ _SHORTEST = 100  # characters that a text is never cut below
 
 
 def sample(data: ReportData, budget: int) -> dict[str, Any]:
-    """Returns the rollouts to embed, and a sentence on how they were chosen. Text is cut to fit `budget` bytes."""
+    """Returns the rollouts to embed in a report as `rows`, and a sentence on how they were chosen as `how`.
+
+    Long texts are cut until the rows fit in `budget` bytes of JSON, or until they are down to about 100 characters.
+    """
     total = data.verdict.rollouts
     if total <= _ALL:
         rows = data.rows("select * exclude (time, error_class) from facts order by id")
@@ -82,7 +85,10 @@ def _notes(extras: str) -> dict[str, Any]:
 
 
 def _cut(value: Any, limit: int) -> Any:
-    """Shortens each string in `value` to about `limit` characters. It cuts the middle, as results are at the end."""
+    """Returns nested data with each string cut to about `limit` characters, and long lists in dicts shortened too.
+
+    The middle is what is removed, since an answer's result is at its end.
+    """
     if isinstance(value, str) and len(value) > limit:
         return f"{value[: limit // 2]}\n[… {len(value) - limit:,} characters cut …]\n{value[-limit // 2 :]}"
     if isinstance(value, dict):

@@ -22,9 +22,10 @@ def report_page(runs: Mapping[str, StoredRun], assumptions: Assumptions) -> tupl
 
 
 def write_beside(run: StoredRun, given: Path | None, name: str, text: str) -> Path:
-    """Writes `text` to `given`, or else to the file `name` in the run's folder, and returns the path.
+    """Writes `text` to the path `given`, or by default to the file `name` in the run's folder. Returns the path.
 
-    Raises NibbleError if the file cannot be written, or would be inside the ledger, which an added file breaks.
+    If `given` is a folder, the file is `name` in it. A run with no folder, such as an archive, defaults to the current
+    directory. Raises NibbleError if the file cannot be written, or would be inside the ledger, which would break it.
     """
     path = (given or (run._location.run_folder or Path.cwd()) / name).expanduser().absolute()
     path = path / name if path.is_dir() else path
@@ -40,7 +41,10 @@ def write_beside(run: StoredRun, given: Path | None, name: str, text: str) -> Pa
 
 
 def add_pages(copy: StoredRun, name: str) -> None:
-    """Adds the report, badge and index to a published copy. They are made from the copy, so leak no withheld text."""
+    """Writes the report, the index page, the file list and, if the run is sealed, the badge into a published copy.
+
+    `name` is the run's name on the pages. They are made from the copy, so they cannot leak withheld text.
+    """
     with load_report_data(copy, warnings=True) as found:
         report = build_report(found, Assumptions())
         pages = {"report.html": render([describe(name, found, report, 1)])}

@@ -161,7 +161,7 @@ def build_report(data: "ReportData", assumed: Assumptions) -> Report:
 
 
 def _hours(entries: Sequence[Entry]) -> float:
-    """Returns the hours from the first entry to the last, without the idle time before each resume."""
+    """Returns the hours from the first ledger entry to the last, without the idle time before each resume."""
     gaps = (
         datetime.fromisoformat(later.time) - datetime.fromisoformat(earlier.time)
         for earlier, later in pairwise(entries)
@@ -185,7 +185,7 @@ def gpu_price(config: Any) -> float:
 
 
 def setting(config: Any, *path: str) -> Any:
-    """Returns the setting at a path of nested keys, or None. A user's own loop may record settings of any shape."""
+    """Returns the value in `config` at a path of nested keys, or None if there is none, whatever shape `config` has."""
     for name in path:
         config = config.get(name) if isinstance(config, Mapping) else None
     return config

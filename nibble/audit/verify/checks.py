@@ -56,9 +56,9 @@ def verify(
 
 
 def require_intact(found: Inspection, name: str, purpose: str) -> Reader:
-    """Returns the inspection's reader, or raises LedgerError if the inspection found damage.
+    """Returns the inspection's ledger reader, or raises LedgerError if the inspection found damage.
 
-    The error says that the run `name` is therefore not `purpose`, such as "queried".
+    The error reads "`name` fails verification, so it is not `purpose`", where `purpose` is a word such as "queried".
     """
     if found.problems or found.reader is None:
         more = f" (and {len(found.problems) - 1:,} more)" if found.problems[1:] else ""
@@ -70,7 +70,10 @@ def require_intact(found: Inspection, name: str, purpose: str) -> Reader:
 
 
 def _earlier_checkpoint(since: Path) -> bytes:
-    """Returns the signed checkpoint of an earlier copy, given its folder, its archive or that one file."""
+    """Returns the bytes of the `checkpoint` file, which signs a ledger's history, from an earlier copy of a run.
+
+    `since` is the copy's folder, its archive, or that file itself.
+    """
     if since.is_file() and not is_archive_name(since):
         return read_file(since.resolve(), str(since), layout.MAX_NOTE_BYTES)
     copy = Location(since)

@@ -1,4 +1,4 @@
-"""Compares the settings and code of two runs, and says what the comparison cannot see."""
+"""Compares the settings and code of two runs, and notes any that were withheld or missed by their fingerprints."""
 
 import dataclasses
 import itertools
@@ -18,7 +18,11 @@ _GAPS_SHOWN = 10
 
 @dataclass(frozen=True)
 class Change:
-    """Compares two digests of settings, or two of code. `differences` is None if the source code is withheld."""
+    """The comparison of two fingerprints, both of settings or both of code, whose digests are `old` and `new`.
+
+    `partial` says that either missed something. `differences` has a sentence for each change, or is None if the digests
+    differ and the source code is withheld.
+    """
 
     old: str
     new: str
@@ -41,7 +45,7 @@ class Resume:
 
 @dataclass(frozen=True)
 class Side:
-    """One of the two compared runs. Its latest fingerprints are compared, and `resumes` lists its earlier changes."""
+    """One of two compared runs: what limits the comparison, and each resume that changed its settings or code."""
 
     path: str
     sealed: bool

@@ -12,7 +12,7 @@ from nibble.core.ledger.reader import Reader
 
 @dataclass(frozen=True)
 class Fingerprints:
-    """The settings (`config`) and the reward and tool code (`env`) of one period of a run."""
+    """The fingerprints of a run's settings (`config`) and reward and tool code (`env`), until either next changed."""
 
     config: Fingerprint
     env_digest: str
@@ -22,7 +22,7 @@ class Fingerprints:
 
 
 def read_fingerprints(reader: Reader) -> list[Fingerprints]:
-    """Returns the run's first fingerprints, then those of each resume that changed the settings or the code."""
+    """Returns the fingerprints of a run's settings and code: at its start, then at each resume that changed one."""
     starts = [session.start for session in reader.history.sessions]
     refs = {ref.digest: ref for start in starts for ref in (start.config, start.env)}
 
@@ -42,7 +42,7 @@ def read_fingerprints(reader: Reader) -> list[Fingerprints]:
 
 
 def read_config(reader: Reader) -> dict[str, Any]:
-    """Returns the settings of the run's latest session. Raises DamageError if their manifest is malformed."""
+    """Returns the settings that the run was last started or resumed with. Raises DamageError if they are malformed."""
     name = reader.history.sessions[-1].start.config.file
     try:
         return dict(json.loads(reader.data(name))["settings"])

@@ -22,7 +22,11 @@ class WeightsCheck:
 
 
 def check_weights(reader: Reader, run_folder: Path | None) -> WeightsCheck:
-    """Finds the checkpoint files that were changed, deleted or added. A published copy has no `run_folder`."""
+    """Compares the checkpoint files in `run_folder` with the digests in the ledger, and returns what it found.
+
+    A changed, added or unreadable file is a problem, but a deleted one is only listed as absent. If `run_folder` is
+    None, as for an archive, every file is absent.
+    """
     found = WeightsCheck()
     digests: dict[str, str | None] = {}  # a file that was saved twice is held to its later digest
     parents: defaultdict[int, set[str]] = defaultdict(set)  # by step
@@ -56,7 +60,10 @@ def check_weights(reader: Reader, run_folder: Path | None) -> WeightsCheck:
 
 
 def _files_and_links(run_folder: Path, folder: str, problems: list[DamageError]) -> Iterator[str]:
-    """Yields the name of everything under `folder` but real folders. One that cannot be listed goes in `problems`."""
+    """Yields the path, relative to `run_folder`, of each file and symbolic link under its subfolder `folder`.
+
+    If a folder exists but cannot be listed, an error is appended to `problems`.
+    """
 
     def unlisted(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError | NotADirectoryError):

@@ -42,7 +42,10 @@ class Chat:
         return self._render([first | {"content": f"{first['content']}\n\n{instructions}"}, *rest])
 
     def render_reply(self, messages: Messages) -> str:
-        """Renders tool or user messages as the text between the end of the model's turn and the start of its next."""
+        """Renders tool or user messages as the text between the end of the model's turn and the start of its next.
+
+        Raises ValueError if the chat template leaves out the model's earlier turns.
+        """
         escaped = [message | {"content": self._escape(str(message.get("content") or ""))} for message in messages]
         if any(message["role"] == "tool" for message in escaped) and not self._knows_tools:
             results = "\n".join(f"<tool_response>{message['content']}</tool_response>" for message in escaped)

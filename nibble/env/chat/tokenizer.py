@@ -1,4 +1,4 @@
-"""Turns rows into token ids through the model's chat template, and sampled tokens back into text."""
+"""Turns a dataset's prompts into token ids through the model's chat template, and sampled tokens back into text."""
 
 import contextlib
 import re
@@ -32,7 +32,10 @@ class Prompt:
 
 class Tokenizer:
     def __init__(self, source: str, revision: str | None = None) -> None:
-        """Loads the tokenizer of a hub id or a folder. Raises `ModelError` if the model cannot be trained."""
+        """Loads the tokenizer of the model `source`, which is a Hugging Face id or a folder.
+
+        Raises `ModelError` if it cannot be loaded, or if the model is not a causal language model.
+        """
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -77,7 +80,7 @@ class Tokenizer:
         return text
 
     def save(self, folder: Path) -> None:
-        """Saves the tokenizer in a checkpoint folder, and in its merged model if it has one."""
+        """Saves the tokenizer in a checkpoint folder, and in its subfolder `merged` if it has one."""
         for model in (folder, *folder.glob("merged")):
             self._tokenizer.save_pretrained(model)
 
@@ -101,7 +104,11 @@ class Tokenizer:
 def encode_dataset(
     tokenizer: Tokenizer, env: str | None, dataset: Dataset, tools: Schemas, limit: int
 ) -> tuple[list[Prompt], str | None]:
-    """Returns the prompts of at most `limit` tokens, and a warning about the rest. Raises an error if none fits."""
+    """Tokenizes the prompts of the environment `env`, with the schemas of its `tools`.
+
+    Returns the prompts that have at most `limit` tokens, and a warning about the longer ones, or None if there are
+    none. Raises `DatasetError` if no prompt is short enough, or if one cannot be tokenized.
+    """
     rows = zip(dataset.numbers or range(len(dataset.rows)), dataset.rows, strict=True)
     prompts = [Prompt(row, env, number, tokenizer.encode(row.prompt, row.place, tools)) for number, row in rows]
     long = [prompt for prompt in prompts if len(prompt.tokens) > limit]

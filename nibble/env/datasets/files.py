@@ -12,7 +12,10 @@ from nibble.env.datasets.rows import PROMPT_NAMES
 
 
 def read_records(path: Path) -> Iterator[PlacedRow]:
-    """Yields each row of a dataset file with its place. Raises `DatasetError` at the first that cannot be read."""
+    """Yields (place, row) for each row of a dataset file, where a place reads like "line 7 of train.jsonl".
+
+    Raises `DatasetError` if the file is missing or of an unknown type, or at the first row that cannot be read.
+    """
     if not path.is_file():
         raise DatasetError(_missing_file_message(path))
     if file_type(path) == ".txt":

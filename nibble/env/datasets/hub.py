@@ -27,7 +27,10 @@ SHORT_NAMES = {
 
 
 def is_name(text: str) -> bool:
-    """Returns whether `text` is a short name, a hub id or a folder. A file's path is never sent to the hub."""
+    """Returns whether `text` names a dataset for `load`: a short name such as `gsm8k`, a hub id or a folder.
+
+    It returns False for what looks like a file's path, so that such a path is never sent to the hub.
+    """
     name = text.partition(":")[0]
     if os.path.isfile(text) or Path(name).suffix.lower() in (*TABLE_SUFFIXES, ".txt", ".gz", ".xlsx"):  # noqa: PTH113
         return False
@@ -48,7 +51,11 @@ def choose_split(splits: Sequence[str], held_out: bool) -> str:
 
 
 def load(text: str, held_out: bool) -> Iterable[dict[str, Any]]:
-    """Returns the rows of NAME, NAME:SPLIT or NAME:CONFIG:SPLIT. With `held_out`, the default is the test split."""
+    """Returns the rows of the dataset that `text` names, as NAME, NAME:SPLIT or NAME:CONFIG:SPLIT.
+
+    The default split is `train`, or `test` or `validation` if `held_out` is true. Raises `DatasetError` if the dataset
+    or the split cannot be loaded.
+    """
     name, *choices = [text] if Path(text).expanduser().is_dir() else text.split(":", 2)
     named = SHORT_NAMES.get(name.lower()) or HubDataset(str(Path(name).expanduser()))
     loaded = _fetch(name, named.id, choices[0] if len(choices) == 2 else named.config)

@@ -22,7 +22,11 @@ class Dataset:
 
 
 def load_dataset(source: object, *, held_out: bool = False) -> Dataset:
-    """Returns the rows of `source`, from its test split if `held_out`. Raises `DatasetError` if they are unusable."""
+    """Loads `source`, which is a list of rows, a data frame, a file, a folder or a dataset's name on the hub.
+
+    If it has splits, `held_out` picks the test or validation split instead of the training split. Raises `DatasetError`
+    if it cannot be read, is empty, or has a row with no usable prompt.
+    """
     rows = _unify_references([make_row(record, place) for place, record in _records(source, held_out)])
     if not rows:
         raise DatasetError("has no rows; give at least one prompt")

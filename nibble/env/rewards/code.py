@@ -50,7 +50,12 @@ class CodeReward:
         row: Mapping[str, Any] | None = None,
         sandbox: Sandbox | None = None,
     ) -> float:
-        """Scores an answer. Raises `ModelTimeoutError` or `ModelCrashError` at a limit, or `SandboxError`."""
+        """Runs the answer's program against `tests` and returns its score, from 0 to 1.
+
+        Without `tests`, they come from a tests column in `row`, or else from `reference`. `sandbox` replaces the
+        reward's own for this call. Raises `ModelTimeoutError` or `ModelCrashError` if the program exceeds one of the
+        sandbox's limits, `SandboxError` if the sandbox fails, and ValueError if the tests are malformed.
+        """
         row, sandbox = row or {}, sandbox or self._sandbox
         scripts, io_tests = _read_tests(_tests_of(row, reference) if tests is None else tests, row)
         program = _program(answer)
@@ -109,7 +114,10 @@ def _read_tests(tests: Any, columns: Mapping[str, Any]) -> tuple[list[str], list
 
 
 def _checked(script: str, entry_point: object) -> str:
-    """Returns a test script, with a call to `check` added if needed. Raises ValueError if it could never fail."""
+    """Returns a test script, with a call to `check(entry_point)` added if it defines `check` and never calls it.
+
+    Raises ValueError if the script is not Python, asserts nothing, or needs that call and `entry_point` is no name.
+    """
     try:
         compile(script, "test", "exec")
     except (SyntaxError, ValueError) as error:

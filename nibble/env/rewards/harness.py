@@ -132,7 +132,7 @@ _ERRORS = {
 
 
 class Handle:
-    """A proxy for an object in the answer's process. It never equals a plain value, whatever its `__eq__` says."""
+    """A proxy for an object in the answer's process. It never equals a plain value, whatever that object claims."""
 
     def __init__(self, answer: AnswerProcess, number: int) -> None:
         vars(self).update(_answer=answer, _number=number)
@@ -155,7 +155,10 @@ def _forward(action: str) -> Callable[..., Any]:
 
 
 def _between_handles(action: str) -> Callable[..., Any]:
-    """Returns an operator that works only between two handles, so that the answer cannot rig `f(x) - 2 < 1e-6`."""
+    """Returns a `Handle` method for the binary operator `action`, such as "sub", that accepts only another handle.
+
+    With a plain value as the other operand, the answer could rig a test such as `f(x) - 2 < 1e-6`.
+    """
     return lambda self, other: self._answer.ask(action, self, other) if isinstance(other, Handle) else NotImplemented
 
 

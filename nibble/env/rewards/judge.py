@@ -115,7 +115,10 @@ class Judge(Service):
         best: dict[int, dict[str, Any]] = {}
 
         def keep_fullest(content: object) -> None:
-            """Keeps the reply that scores the most answers. Scores from different replies are not comparable."""
+            """Keeps this reply's scores in `best` if it scores more answers than any earlier reply did.
+
+            Raises ValueError, to get a retry, unless it scores all. Scores from different replies are not comparable.
+            """
             nonlocal best
             found = read_ranking(content, len(answers), self._scale)
             best = max(best, found, key=len)
@@ -130,7 +133,10 @@ class Judge(Service):
         return [best.get(order.index(index) + 1, failure) for index in range(len(answers))]
 
     def check(self) -> list[str]:
-        """Sends a test request and returns any warnings. Raises `SetupError` if it cannot connect or is refused."""
+        """Sends the judge a test request, and returns a list with a warning if it gave no score.
+
+        Raises `SetupError` if the endpoint cannot be reached, or refuses the request.
+        """
         try:
             asyncio.run(self("4", prompt="What is 2 + 2?"))
         except JudgeError as error:
@@ -140,7 +146,11 @@ class Judge(Service):
         return []
 
     async def _ask(self, instructions: str, shown: dict[str, Any], read: Callable[[object], T]) -> T:
-        """Asks the judge and returns `read(reply)`. Retries if `read` raises ValueError, then raises `JudgeError`."""
+        """Sends the judge the system prompt template `instructions` and the data `shown`. Returns `read(reply text)`.
+
+        It retries if the request fails or `read` raises ValueError, and raises `JudgeError` when it gives up. Raises
+        `SetupError` at once for HTTP 401, 403 or 404.
+        """
         system = instructions.format(rubric=self._rubric, low=self._scale[0], high=self._scale[1])
         # As JSON, so that no answer can close a tag and write on as if it were the task or another answer.
         present = {name: value for name, value in shown.items() if value is not None}
@@ -171,7 +181,10 @@ class Judge(Service):
                 raise JudgeError(f"the judge gave no score in {attempts} attempts: {error}") from error.__cause__
 
     def _read_reply(self, reply: httpx.Response, read: Callable[[object], T]) -> T:
-        """Returns `read(reply text)`. Raises `SetupError` for HTTP 401, 403 or 404, and otherwise `RequestError`."""
+        """Returns `read(text)` for the text of the chat completion in `reply`.
+
+        Raises `SetupError` for HTTP 401, 403 or 404, and `RequestError` for any other HTTP error or an unusable reply.
+        """
         status = None if reply.is_success else reply.status_code
         try:
             if reply.is_success:

@@ -26,7 +26,7 @@ class RewardError(NibbleError):
 
 @dataclass(frozen=True)
 class NamedParameters:
-    """The parameters of a function that are filled by name from a row."""
+    """The parameters of a reward, or of a game's `reset`, that are filled by name from a dataset row's columns."""
 
     required: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
@@ -83,7 +83,11 @@ class Reward:
     grouped: bool = False  # it takes all the answers to a prompt, and scores each
 
     def __call__(self, answer: Any, row: Row, messages: Messages | list[Messages] | None = None) -> Any:
-        """Calls the reward with the columns that it asks for. A group reward takes lists of answers and messages."""
+        """Calls the user's reward on `answer`, with the columns of `row` that it names, and returns its result as is.
+
+        `messages` is the whole conversation, by default the prompt and then the answer. For a reward that scores a
+        whole group, `answer` and `messages` are lists with an item for each rollout.
+        """
         if messages is None:
             each = [
                 [*row.messages, {"role": "assistant", "content": a}] for a in (answer if self.grouped else [answer])
@@ -145,7 +149,11 @@ def load_reward(source: object) -> Reward:
 
 
 def load_named(name: str) -> object:
-    """Runs the file in `path.py:name` and returns its attribute `name`. Raises `RewardError` if either step fails."""
+    """Runs the Python file in a string `path.py:attribute`, and returns that attribute of it.
+
+    The file's folder is added to `sys.path`. Raises `RewardError` if the string is malformed, or if the file is
+    missing, raises an error or lacks the attribute.
+    """
     file, _, attribute = name.rpartition(":")
     if not file.endswith(".py") or not attribute:
         raise RewardError(f"got {name!r}; write path.py:name")
@@ -172,7 +180,10 @@ def load_named(name: str) -> object:
 
 
 def each_score(returned: object, count: int, name: str) -> list[Any]:
-    """Returns a group reward's result as a list. Raises `NotAScoreError` unless it has exactly `count` scores."""
+    """Returns as a list what the reward called `name` returned for a group of `count` answers.
+
+    Raises `NotAScoreError` unless it is a list, tuple or array of exactly `count` items.
+    """
     scores = returned.tolist() if hasattr(returned, "tolist") else returned
     if not isinstance(scores, list | tuple):
         raise NotAScoreError(f"{name} returned 1 value for {count} answers; return a list with a score for each")

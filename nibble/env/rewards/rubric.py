@@ -50,7 +50,11 @@ class Rubric:
         return {"parts": functions, "weights": self._weights, "vetoed": self._vetoed}
 
     def __call__(self, answer: Any, /, reference: object = None, **given: Any) -> Any:
-        """Scores an answer, or a list of them if a part is a group reward. Await the result if a part is async."""
+        """Returns a dict of the weighted sum, as `reward`, and each part's score. Await it if any part is async.
+
+        Each part gets those of `reference` and `given` that it names. If any part scores a whole group, `answer` is a
+        list, and so is the result, with an exception in place of each answer whose scoring failed.
+        """
         given |= {} if reference is None else {"reference": reference}
         answers = answer if self._grouped else [answer]
         returned: dict[tuple[str, int | None], Any] = {}

@@ -1,4 +1,4 @@
-"""Reads a judge's reply. Only a whole JSON object with a score on the scale counts: nothing is guessed or clamped."""
+"""Reads the score in a judge model's reply. One that is malformed or off the scale is refused, not guessed at."""
 
 import contextlib
 import json
@@ -7,12 +7,19 @@ from typing import Any
 
 
 def read_verdict(content: object, scale: tuple[float, float]) -> dict[str, Any]:
-    """Returns the `reward`, scaled from 0 to 1, and `reasoning` in a judge's reply. Raises ValueError without one."""
+    """Returns the `reward` and `reasoning` in a judge's reply text, with its score mapped from `scale` onto [0, 1].
+
+    Raises ValueError if the reply has no score, or one outside `scale`, which is (lowest, highest).
+    """
     return _scaled(_last_json(content, "score"), scale)
 
 
 def read_ranking(content: object, count: int, scale: tuple[float, float]) -> dict[int, dict[str, Any]]:
-    """Returns the valid verdicts in a judge's ranking, by answer id from 1. An id that appears twice is left out."""
+    """Returns the `reward` (0 to 1) and `reasoning` of each answer in a judge's reply, by id from 1 to `count`.
+
+    An id is left out if it appears twice or has no score within `scale`. Raises ValueError if the reply is neither JSON
+    nor text with a JSON object that has `scores`.
+    """
     reply = _last_json(content, "scores")
     entries = reply.get("scores") if isinstance(reply, dict) else reply
     entries = [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
@@ -26,7 +33,10 @@ def read_ranking(content: object, count: int, scale: tuple[float, float]) -> dic
 
 
 def _last_json(content: object, key: str) -> Any:
-    """Parses a judge's reply as JSON, or else its last object with `key`, since an earlier one may quote the answer."""
+    """Returns a judge's reply parsed as JSON, or else the last JSON object in it that has `key`.
+
+    The last is taken since an earlier one may quote the answer. Raises ValueError if there is none.
+    """
     text = content.rpartition("</think>")[2].strip() if isinstance(content, str) else ""
     if not text:
         raise ValueError("its reply is empty")

@@ -90,9 +90,10 @@ class Sandbox(Service):
         return policy | {"isolation": "bubblewrap" if self._isolated else "none"}
 
     def run(self, code: str, *, stdin: str = "", files: Mapping[str, str | bytes] | None = None) -> Execution:
-        """Runs Python source as `main.py`, in a new folder that holds `files`.
+        """Runs the Python source `code` as `main.py`, in a new folder that holds `files` (contents by relative path).
 
-        Whatever the program does is in the result. `SandboxError` is raised only when the sandbox itself fails.
+        The program's own failures are in the result, and are not raised. Raises `SandboxError` if the sandbox itself
+        fails, `SetupError` if it is not set up to work, and ValueError for a path in `files` that is not allowed.
         """
         if not self._checked:
             self.check()

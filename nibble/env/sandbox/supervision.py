@@ -17,9 +17,11 @@ _POLL_SECONDS = 0.02
 def watch(
     process: "subprocess.Popen[bytes]", ready_pipe: IO[bytes], stdin: bytes, limits: Limits, helpers: int
 ) -> Execution:
-    """Runs a started process to its end or a limit. Raises ChildProcessError if the program never starts.
+    """Feeds `stdin` to a started process, and returns its output once it exits or exceeds one of `limits`.
 
-    A byte on `ready_pipe` says that it has started. `helpers` is how many processes belong to the sandbox itself.
+    The caller must kill a process that exceeded a limit. A byte on `ready_pipe` says that the sandbox is up and the
+    program has started, and ChildProcessError is raised if none comes. `helpers` is how many processes belong to the
+    sandbox itself, which do not count against the limit on processes.
     """
     assert process.stdin and process.stdout and process.stderr  # noqa: PT018
     read = {stream.fileno(): bytearray() for stream in (process.stdout, process.stderr, ready_pipe)}

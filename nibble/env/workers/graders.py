@@ -38,7 +38,12 @@ class GraderLimits:
 
 @dataclass(frozen=True)
 class Calibration:
-    """What the preflight learned about the user's code, for the run's own graders to start from."""
+    """What trying the user's reward before training showed, for the run's own graders to start from.
+
+    `known_good` has a task that was graded successfully for each environment, which is run after a hang or crash to see
+    whether the grader still works. `concurrency` is the most gradings at once, which a judge may have lowered.
+    `warm_up` is the extra time that a new worker process is allowed for its first task.
+    """
 
     known_good: dict[Hashable, Task]
     concurrency: int
@@ -67,7 +72,11 @@ class Graders:
         log: Path,
         pools: Callable[[], Sequence[Workers]] | None = None,
     ) -> None:
-        """Creates a worker pool for grading and one for turns. If given, `pools` creates them on other machines."""
+        """Starts the event loop's thread, and creates one worker pool for rewards and one for tools and games.
+
+        The workers' output goes to the file `log`. If `pools` is given, it is called to create the two pools instead,
+        as for workers on other machines.
+        """
         self.limits = limits
         self.known_good: dict[Hashable, Task] = {}  # a task that worked, by environment or by environment and tool
         self._loop = asyncio.new_event_loop()
@@ -85,7 +94,7 @@ class Graders:
         return Calibration(self.known_good, self.grading.concurrency, self.grading.warm_up)
 
     def start(self, calibration: Calibration) -> None:
-        """Takes over what the preflight learned, and starts the grading processes ahead of their first task."""
+        """Adopts a calibration that was measured before training, and starts the grading processes ahead of need."""
         self.known_good = calibration.known_good
         self.grading.concurrency, self.grading.warm_up = calibration.concurrency, calibration.warm_up
         self._loop.call_soon_threadsafe(self.grading.fill)
@@ -123,7 +132,12 @@ class Graders:
 
     @_from_any_loop
     async def grade(self, task: GradingTask, *, grouped: bool = False) -> list[Grade]:
-        """Returns a grade for each answer. After a hang or crash, it grades a known-good answer and then retries."""
+        """Returns a grade for each answer in the task. A failure is returned as a grade, and is not raised.
+
+        After a hang or crash it grades an answer that should work, and then retries, to find whose fault it was.
+        `grouped` says that the reward scores the answers together, so that no single answer can be blamed for a hang or
+        crash.
+        """
         attempt = partial(_attempt, self.grading, self.limits.grading_seconds)
         reply, seconds, incident = await attempt(task)
         if isinstance(reply, Lost):
@@ -146,7 +160,11 @@ class Graders:
 
     @_from_any_loop
     async def call(self, task: ToolCall) -> tuple[ToolReply | Grade, str | None]:
-        """Calls a tool. Returns its reply or the grade that ends the rollout, and the cause of any retry."""
+        """Calls a tool, and retries once if it hangs or crashes.
+
+        Returns the tool's reply, or a `Grade` if a failure ends the rollout. The second value says what went wrong if
+        the reply came from a retry, and is otherwise None.
+        """
         attempt = partial(_attempt, self._turns, self.limits.turn_seconds)
         reply, _, incident = await attempt(task)
         if isinstance(reply, Lost) or (isinstance(reply, ToolReply) and reply.refused):
@@ -167,7 +185,10 @@ class Graders:
 
     @_from_any_loop
     async def play(self, task: GameReset | GameStep) -> Observation | Grade:
-        """Resets or steps a game. A game has state, so a lost move is not tried again, and its fault is unknown."""
+        """Resets or steps a game, and returns its observation, or a `Grade` if a failure ends the rollout.
+
+        A game has state, so a move that hangs or crashes is not retried, and is not blamed on the model.
+        """
         reply, _ = await _run(self._turns, task, self.limits.turn_seconds, pin=task.episode)
         if isinstance(reply, Lost):
             return unattributed(replace(reply, cause=f"the game gave no result: {reply.cause}"), Outcome.SANDBOX_ERROR)
@@ -175,7 +196,7 @@ class Graders:
         return reply
 
     def end_game(self, episode: int) -> Future[None]:
-        """Closes a game's instance in the background. The caller need not wait for the future."""
+        """Closes the game instance numbered `episode` in the background. The caller need not wait for the future."""
 
         async def close() -> None:
             await _run(self._turns, GameClose(episode), self.limits.turn_seconds, pin=episode)
@@ -194,9 +215,10 @@ async def _run(pool: Workers, task: Task, seconds: float, max_tasks: int | None 
 async def _attempt(
     pool: Workers, seconds: float, task: Task, after: Lost | None = None
 ) -> tuple[Any, float, str | None]:
-    """Runs a task, and runs it again with fewer neighbours whenever its worker dies while holding several tasks.
+    """Runs a task with a time limit of `seconds`. If its worker dies while holding several tasks, runs it again.
 
-    Returns the reply, its seconds, and the cause of any rerun. `after` is the earlier failure, if this is a retry.
+    Each rerun shares its worker with fewer tasks. Returns the reply or `Lost`, the seconds taken, and the cause of any
+    rerun. `after` is the failure that led to this attempt, if any. If that killed a worker, the task runs alone.
     """
     # A task that has killed a worker runs alone.
     max_tasks = None if after is None else 1 if after.tasks_lost else pool.concurrency

@@ -41,7 +41,11 @@ def by_value(function: object) -> bytes:
 
 
 def pack(environments: Environments) -> PickledEnvironments:
-    """Pickles environments, by value if possible, since an import would see later edits. May raise `RewardError`."""
+    """Pickles the environments for worker processes. Raises `RewardError` if they cannot be pickled.
+
+    The user's modules are pickled by value if possible, since importing them would pick up later edits. Otherwise the
+    result carries the code's fingerprint, which the worker checks after importing them.
+    """
     with contextlib.suppress(Exception), _user_modules_by_value():  # pickling runs the user's code
         return PickledEnvironments(cloudpickle.dumps(environments), None)
     try:

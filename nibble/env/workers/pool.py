@@ -88,9 +88,11 @@ class Pool:
         self._next_poll = self._loop.call_later(0, self._watch)
 
     async def run(self, task: Task, seconds: float, *, max_tasks: int | None = None, pin: Hashable = None) -> Reply:
-        """Returns a task's reply, or `Lost`, and its seconds. Raises `RewardError` if the user's code cannot load.
+        """Runs a task in a worker, with a time limit of `seconds`. Returns its reply and the seconds that it took.
 
-        Tasks with the same `pin` go to one worker until `unpin`. `max_tasks` limits the tasks in that worker.
+        The reply is `Lost` if the task timed out or its worker died. Tasks with the same `pin` go to one worker until
+        `unpin` is called. `max_tasks` is the most tasks that the worker may hold at once, this one included. Raises
+        `RewardError` if no worker can load the user's code.
         """
         job = _Job(task, seconds, max_tasks or self.concurrency, pin, self._loop.create_future())
         if max_tasks or pin in self._pinned:  # a retry or a game's next move has queued once already

@@ -1,4 +1,7 @@
-"""Tries an environment before any weights load, to find problems that stop the run and others that merit a warning."""
+"""Runs the preflight: a trial of the user's reward, game, sandboxes and judges before any weights are loaded.
+
+It finds problems, which stop the run, and warnings, which do not.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -26,7 +29,10 @@ class Findings:
 
 
 async def check_services(graders: Graders) -> Findings:
-    """Loads the user's code in a worker and checks each sandbox and judge in it. Returns the problems and warnings."""
+    """Loads the user's code in a worker and tries each sandbox and judge in it. Returns the problems and warnings.
+
+    It also lowers the grading pool's concurrency to the lowest that any of them allows.
+    """
     try:
         reply, _ = await graders.grading.run(CheckServices(), _SERVICE_SECONDS)
     except RewardError as error:

@@ -28,7 +28,10 @@ _ATTEMPTS = 3  # the most nodes that one task is tried on
 
 
 def pool_sizes(workers: int) -> list[int]:
-    """Splits `workers` among nodes and returns each node's count. Two or more are used, so one can be lost."""
+    """Splits `workers` processes among machines, and returns each machine's count.
+
+    Two or more workers are spread over at least two machines, so that grading survives the loss of one.
+    """
     count = max(min(workers, 2), -(-workers // _WORKERS))
     return [len(range(first, workers, count)) for first in range(count)]
 
@@ -60,7 +63,11 @@ class RemoteGraders:
         start: Callable[[int], Worker],
         report: Callable[[str], None],
     ) -> None:
-        """Starts the nodes; call it on the graders' loop. `start(n)` launches node n, and `report` logs its loss."""
+        """Starts a grader process on each node (machine). Call it on the event loop of `Graders`.
+
+        `start(n)` launches the process of node n, and `report` is called with a message when a node is lost. The
+        workers' output goes to files in the folder `logs`.
+        """
         self._code, self._limits, self._logs, self._start, self._report = code, limits, logs, start, report
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         self._sizes = pool_sizes(limits.workers)
@@ -138,7 +145,7 @@ class RemoteGraders:
 
 
 class _CombinedPool:
-    """Presents the grading pools, or the turn pools, of all nodes as a single pool."""
+    """Presents one pool from every node as a single pool: pool 0 runs rewards, and pool 1 runs tools and games."""
 
     def __init__(self, nodes: RemoteGraders, pool: int, concurrency: int) -> None:
         self.concurrency, self.warm_up = concurrency, 0.0
@@ -146,7 +153,7 @@ class _CombinedPool:
         self._slots: asyncio.Semaphore | None = None
 
     async def run(self, task: Task, seconds: float, *, max_tasks: int | None = None, pin: Hashable = None) -> Reply:
-        self._slots = self._slots or asyncio.Semaphore(self.concurrency)  # by now the preflight has set it
+        self._slots = self._slots or asyncio.Semaphore(self.concurrency)  # `concurrency` is final by now
         async with self._slots:
             return await self._nodes.run(_Request(-1, self._pool, task, seconds, max_tasks, pin, self.warm_up))
 
@@ -161,7 +168,10 @@ class _CombinedPool:
 
 
 def main(connection: Connection) -> None:
-    """Runs one node. It sends None when it is ready, and then answers each request with its number and reply."""
+    """Runs the grader pools of one machine, after receiving the user's code, the limits and a log's path.
+
+    It sends None over `connection` when it is ready, and then answers each request with (its number, the reply).
+    """
     die_with_parent()
     signal.signal(signal.SIGTERM, lambda *_: None)  # the driver acts on it
     name_this_process("nibble-graders")

@@ -1,4 +1,4 @@
-"""Runs inside a worker process. A plain reward runs on the main thread, outside any event loop, one at a time.
+"""Runs the user's code in a worker process. Synchronous rewards run one at a time, outside any event loop.
 
 Async work runs on one loop between those calls, so that async rewards overlap and keep their clients.
 """
@@ -21,7 +21,11 @@ WAITING = "waiting"  # sent ahead of a reply, to say that the task is awaiting a
 
 
 def main(connection: Connection) -> None:
-    """Loads the user's code and sends None, or an error message. Then serves (number, task, seconds) requests."""
+    """Runs a worker process, which receives the user's code over `connection` and loads it.
+
+    If that fails, it sends the error message and returns. Otherwise it sends None, and then answers each request
+    (number, task, time limit in seconds) with (number, reply, seconds taken).
+    """
     die_with_parent()
     name_this_process("nibble-grader")
     code, parent_pipe = connection.recv()
