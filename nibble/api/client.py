@@ -25,7 +25,11 @@ class Client:
     def train(
         self, groups: Groups, *, steps: int | None = None, on_step: Callable[[dict[str, Any]], None] | None = None
     ) -> dict[str, Any]:
-        """Trains one update of `steps` gradient steps and returns its metrics. `on_step` gets each step's metrics."""
+        """Trains one update on `groups`, each a list of rollouts, and returns its metrics once it has ended.
+
+        `steps` is the number of gradient steps, by default `batch.minibatches`, and `on_step` gets the metrics of each.
+        Raises `NibbleError` if the server refuses the request or cannot be reached, or if the update fails.
+        """
         with self._open("/train", {"groups": groups, "steps": steps}) as reply:
             for line in map(json.loads, reply):
                 if line.get("status") == "failed":

@@ -1,4 +1,4 @@
-"""Checks a call to `train` from top to bottom, and turns it into all that a trainer needs."""
+"""Checks the arguments of a call to `train`, and turns them into the `Job` that a backend runs."""
 
 import itertools
 import os
@@ -100,7 +100,10 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
 
 
 def _with_loss_functions(given: Settings, problems: Problems) -> tuple[Settings, dict[str, Any]]:
-    """Loads the user's own advantage and objective. Returns settings that hold them pickled, and the functions."""
+    """Loads the user's own `loss.advantage` and `loss.objective` functions. Mistakes go into `problems`.
+
+    Returns settings in which those functions are pickled, and the functions themselves by name.
+    """
     from nibble.env.workers.pickling import by_value
 
     functions = {
@@ -159,7 +162,7 @@ def _unused_settings(given: Settings, specs: EnvironmentSpecs) -> Iterator[tuple
 
 
 def read_flags(arguments: Mapping[str, Any], problems: Problems) -> tuple[bool, bool]:
-    """Returns the values of `resume` and `allow_changes`."""
+    """Returns the arguments `resume` and `allow_changes`, each False if not given. Mistakes go into `problems`."""
     resume, allow_changes = (problems.load(name, _flag, arguments.get(name)) or False for name in _FLAGS)
     if resume and arguments.get("out") is None:
         problems["resume"] = "there is no run to go on with; give its folder as out"
@@ -175,7 +178,10 @@ def _flag(value: object) -> bool:
 
 
 def run_folder(out: object, resume: bool) -> Path:
-    """Returns `out` as an absolute path. Raises `NibbleError` if a run cannot be written there."""
+    """Returns `out` as an absolute path. Raises `NibbleError` if a new run cannot be written there.
+
+    With `resume`, a folder that already holds a ledger is accepted too.
+    """
     if not isinstance(out, str | os.PathLike) or not str(out).strip():
         raise NibbleError(f"got {out!r:.60}; it must be a folder's path")
     path = Path(out).expanduser().absolute()

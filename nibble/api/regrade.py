@@ -139,7 +139,10 @@ def _task(group: list[dict[str, Any]], data: Dataset | None) -> GradingTask:
 
 
 def _matches_fingerprint(reward: Reward, recorded: Fingerprint | None) -> bool | None:
-    """Returns whether `reward` is one of the rewards in a run's env fingerprint, or None if that records no code."""
+    """Returns whether `reward` is one of a run's rewards, going by its `recorded` environment fingerprint.
+
+    Returns None if there is no fingerprint, or if it records no code.
+    """
     theirs = json.loads(recorded.manifest) if recorded else {}
     if not theirs.get("roots"):
         return None

@@ -1,4 +1,4 @@
-"""Defines the public `Run`, which adds publishing, reports and live views to a stored run."""
+"""Defines the `Run` that users get, which adds publishing, reports and live views to `StoredRun`."""
 
 import os
 import subprocess
@@ -93,7 +93,10 @@ class Run(StoredRun):
         return write_beside(self, None if out is None else Path(out), "report.html", page)
 
     def mirror(self, to: str, project: str | None = None) -> None:
-        """Starts a process that copies metrics to `tensorboard`, `wandb` or `trackio` until the run ends."""
+        """Starts a process that copies the run's metrics to a tracker until the run ends, and returns at once.
+
+        `to` is "tensorboard", "wandb" or "trackio", and `project` says where in that tracker the metrics go.
+        """
         from nibble.audit.live.mirror import check
 
         check(to)
@@ -133,7 +136,10 @@ def open(path: RunPath) -> Run:
 
 
 def sql(runs: Iterable[RunPath | Run], query: str) -> "pd.DataFrame":
-    """Verifies several runs and queries them together. Each table has a `run` column, with the run's folder name."""
+    """Verifies several runs, and returns the result of one SQL query over them all.
+
+    Each table has an extra `run` column, with the name of the run's folder.
+    """
     from nibble.audit.query.sql import execute, to_frame
 
     opened = open_all(runs)

@@ -28,14 +28,14 @@ from nibble.trainer.shutdown import Ended, Shutdown
 
 @dataclass(frozen=True)
 class Refused:
-    """The job cannot run, and nothing was created."""
+    """Tells the user's process why the job cannot run. Nothing was created."""
 
     problems: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Started:
-    """The ledger is open."""
+    """Tells the user's process that the job passed its checks and its ledger is open."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,11 @@ class Logged:
 
 
 def run_job(job: Job, backend: Backend, shutdown: Shutdown, on_started: Callable[[], None]) -> Ended:
-    """Runs a job in this process, and returns how it ended. Raises `ConfigError` if it cannot start."""
+    """Has `backend` check a job, opens the ledger, trains, and seals the ledger. Returns how the run ended.
+
+    `on_started` is called once the ledger is open, and SIGTERM then asks `shutdown` to stop the run. Raises
+    `ConfigError` if the job cannot start.
+    """
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(backend.close, job)
         try:
@@ -75,7 +79,10 @@ def run_job(job: Job, backend: Backend, shutdown: Shutdown, on_started: Callable
 
 
 def _train(job: Job, backend: Backend, session: Session, warnings: list[str]) -> Ended:
-    """Returns how the training ended. An exception fails the run, even one that was already stopping."""
+    """Records the warnings, has the backend train, and returns how the run ended.
+
+    An exception is not raised but returned as a failure, even if the run was already stopping.
+    """
     try:
         (job.out / "logs").mkdir(exist_ok=True)
         for warning in warnings:

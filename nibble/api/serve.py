@@ -70,7 +70,11 @@ class _Serving(Bundled):
 
 
 def serve(job: Job, listener: socket.socket, token: str | None) -> None:
-    """Serves until SIGINT or SIGTERM, and seals the run as `stopped`. Raises `RunError` if the run fails."""
+    """Serves on `listener` until SIGINT or SIGTERM, and then seals the run as `stopped`.
+
+    Clients must give `token`, unless it is None. Raises `ConfigError` if the run cannot start, and `RunError` if it
+    fails.
+    """
     backend, shutdown = _Serving(), Shutdown("the server was stopped")
     backend.listener, backend.token = listener, token
 
@@ -85,7 +89,10 @@ def serve(job: Job, listener: socket.socket, token: str | None) -> None:
 
 
 def prepare(arguments: Mapping[str, Any], adapters: Sequence[str]) -> Job:
-    """Returns the server's job, or raises `ConfigError` with every problem. It loads no weights and creates nothing."""
+    """Returns the job for `nibble serve`, or raises `ConfigError` with every problem in the arguments.
+
+    `adapters` names the LoRA adapters to serve, if any. It loads no weights and creates nothing.
+    """
     given, mistakes = read_settings(arguments)
     problems, machine = Problems(mistakes), this_machine()
     problems |= dict(ignored(_Serving(), "nibble serve", given, arguments))

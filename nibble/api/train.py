@@ -91,12 +91,15 @@ class TrainingRun(Run):
         return self
 
     def watch(self) -> None:
-        """Shows progress until the run ends. Ctrl-C leaves the view, and not the run."""
+        """Shows progress until the run ends. Ctrl-C closes the view, and the run goes on."""
         # While the run lasts, its warnings and alarms come from the trainer itself.
         watch(self, self._alive, notices=self._done.is_set(), stopping="Ctrl-C again, or run.stop(), stops it.")
 
     def stop(self) -> Self:
-        """Ends the run after the update in hand, with a checkpoint and a sealed ledger. Blocks until then."""
+        """Stops the run after its current update, and blocks until it has saved a checkpoint and sealed its ledger.
+
+        Ctrl-C during the wait stops it without the checkpoint.
+        """
         self._process.terminate()
         while not self._done.is_set():
             try:

@@ -1,4 +1,4 @@
-"""Trainers: nibble's own, others' under `nibble.train`, and recorders for those that users already run."""
+"""The backends that `nibble.train` can train with, and recorders for trainers that users launch themselves."""
 
 from nibble.backends.protocol import Backend, Session
 

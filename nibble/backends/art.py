@@ -19,7 +19,10 @@ _ENDINGS = (
 
 
 def log_groups(recorder: LedgerRecorder, groups: Iterable[Any], *, step: int, **metrics: Any) -> None:
-    """Records one step's `TrajectoryGroup`s and ends the step. Call it before a judge rescales their rewards."""
+    """Records the rollouts and exceptions in ART's `TrajectoryGroup`s, and ends `step` with `metrics`.
+
+    Call it before a judge rescales their rewards. Raises `RecordError` if an item is not such a group.
+    """
     groups = list(groups)
     if not all(hasattr(group, "trajectories") for group in groups):
         raise RecordError("give the TrajectoryGroups as gathered; a judge gives None for one that it fails on")

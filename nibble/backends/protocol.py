@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 
 class Backend:
-    """A trainer. `problems` is called in the user's process, and the other methods, in order, in the run's own."""
+    """The base class of a trainer that `nibble.train` can use.
+
+    `problems` is called in the user's process. `check`, `train` and `close` follow in that order, in the process that
+    is started for the run.
+    """
 
     # The settings that it acts on, by dotted name or by section, with `tools`, `env`, `envs` and `resume`.
     # nibble refuses any other that the user gives. None means all of them.
@@ -25,7 +29,7 @@ class Backend:
     fixed: ClassVar[Mapping[str, Any]] = {}  # values that always hold with it, whatever nibble's defaults are
 
     def problems(self, settings: "Settings") -> Iterable[tuple[str, str]]:
-        """Yields each field that cannot work, with the cause and the fix. It must be quick, and import little."""
+        """Yields (setting, problem and fix) for each setting that cannot work. It must be quick, and import little."""
         return ()
 
     def check(self, job: "Job") -> Iterable[str]:
@@ -33,7 +37,11 @@ class Backend:
         return ()
 
     def train(self, job: "Job", session: "Session") -> "Ended | None":
-        """Returns when all updates are made, or at a checkpoint once `session.stopping`. An exception fails the run."""
+        """Makes the job's updates. Once `session.stopping` is true, it should save a checkpoint and return early.
+
+        Returns how the run ended, or None for "stopped" if a stop was requested and "finished" if not. An exception
+        fails the run.
+        """
         raise NotImplementedError
 
     def close(self, job: "Job") -> None:
@@ -59,7 +67,11 @@ class Session:
         log.warning(line)
 
     def grade(self, groups: Sequence[tuple["Row", Sequence[str]]]) -> list[list["Grade"]]:
-        """Scores each row's answers as the bundled trainer does: in other processes, and with faults attributed."""
+        """Scores the answers of each (dataset row, answers) pair with the job's reward, and returns their grades.
+
+        The reward runs in grader processes, which the first call starts. If it fails on an answer, that answer's grade
+        says so, and whether the model or the infrastructure was at fault.
+        """
         from nibble.env.grades import with_floor
         from nibble.env.workers.graders import Graders
         from nibble.env.workers.tasks import GradingTask

@@ -13,7 +13,7 @@ _SERVE = "have verifiers run it against `nibble serve`"
 
 
 def log_episodes(recorder: LedgerRecorder, episodes: Iterable[Any], *, step: int, **metrics: Any) -> None:
-    """Records one step's `Episode`s or `Trace`s, with their typed errors as outcomes, and ends the step."""
+    """Records the `Episode`s or `Trace`s of `step`, with their errors as outcomes, and ends it with `metrics`."""
     for episode in episodes:
         for fields in episode_fields(episode.model_dump(mode="json")):
             recorder.log(step=step, **fields)

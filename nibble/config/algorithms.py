@@ -42,7 +42,7 @@ def with_preset(settings: Settings) -> Settings:
 
 
 def algorithm_clashes(s: Settings) -> Iterator[tuple[str, str]]:
-    """Yields (setting, problem) for each setting that the chosen algorithm or objective would ignore or break on."""
+    """Yields (setting, problem) for each setting that the chosen algorithm, objective or LoRA rank cannot use."""
     usual = with_preset(Settings(algorithm=s.algorithm))
 
     def changed(section: str, *names: str) -> Iterator[str]:

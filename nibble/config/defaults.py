@@ -13,7 +13,7 @@ _MIN_UPDATES = 25  # enough for a small dataset to show whether it is learned
 
 
 def default_lr(parameters: int) -> float:
-    """Returns the learning rate for a model of this size: 1e-5 at 135M parameters, falling by a power law to 1e-6."""
+    """Returns the default learning rate: 1e-5 up to 135M parameters, falling by a power law to 1e-6."""
     lr = 1e-5 * (135e6 / max(parameters, 1)) ** 0.75
     return float(f"{min(max(lr, 1e-6), 1e-5):.0e}")
 
@@ -25,7 +25,10 @@ def uses_bf16(s: Settings, machine: Machine) -> bool:
 
 
 def with_defaults(settings: Settings, model: Model | None, rows: int, machine: Machine) -> Settings:
-    """Returns the settings with their defaults filled in, for a dataset of `rows`. `model` is None if not found."""
+    """Returns the settings with the algorithm's preset and every default filled in, except the planner's choices.
+
+    `rows` is the number of training prompts, and `model` is None if the model was not found.
+    """
     settings = with_preset(settings)
     gpus = machine.gpus if settings.gpus is None else settings.gpus
     context = (model and model.context) or 2**20

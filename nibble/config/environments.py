@@ -61,7 +61,10 @@ class EnvironmentSpec:
 
     @property
     def has_canaries(self) -> bool:
-        """Whether an earlier answer can be graded again alone, which a group reward or a game rules out."""
+        """Whether an earlier answer can be graded again alone, as a canary that shows if the grader has changed.
+
+        That needs a reward for single answers, and no game.
+        """
         return self.has_reward and not self.grouped and not self.has_game
 
     def identity(self) -> dict[str, Any]:
@@ -76,7 +79,11 @@ EnvironmentSpecs = Mapping[str | None, EnvironmentSpec]
 def load_environments(
     arguments: Mapping[str, Any], evaluation: Any, problems: Problems
 ) -> tuple[dict[str | None, EnvironmentSpec], dict[str | None, Environment]]:
-    """Returns each environment's spec and its code, by name (None without `envs`). Mistakes go into `problems`."""
+    """Loads the environments in the arguments of `train`, with the setting `eval.dataset` as `evaluation`.
+
+    Returns their specs and their code, each by name. Without `envs`, the only name is None. Mistakes go into
+    `problems`.
+    """
     specs, environments = {}, {}
     for name, (given, held_out) in _by_name(arguments, evaluation, problems).items():
         prefix, eval_field = ("", "eval.dataset") if name is None else (f"envs.{name}.", f"eval.dataset.{name}")
@@ -112,7 +119,10 @@ def load_environments(
 
 
 def _with_references(dataset: Dataset, environment: Environment, field: str, warnings: list[str]) -> Dataset:
-    """Returns the dataset without rows that lack a reference the reward needs, if they are few, and adds a warning."""
+    """Returns the dataset without the rows that lack a reference answer which the reward needs.
+
+    It adds a warning about `field` to `warnings`. If more than 5% of the rows lack one, it changes nothing.
+    """
     empty = {number: row for number, row in enumerate(dataset.rows) if environment.lacks_only_a_reference(row)}
     if not 0 < len(empty) <= _MOST_LEFT_OUT * len(dataset.rows):
         return dataset

@@ -79,9 +79,9 @@ def _read(path: str) -> str:
 
 
 def _gpus() -> tuple[int, list[Gpu], str | None]:
-    """Returns how many GPUs torch counts, those that it can use, and why it cannot use them all.
+    """Returns how many GPUs torch counts, a list of those that it can use, and why it cannot use all, or None.
 
-    A CPU build of torch, or CUDA_VISIBLE_DEVICES, makes them fewer than are plugged in.
+    With a CPU build of torch, or with CUDA_VISIBLE_DEVICES, torch may count fewer than the machine has.
     """
     try:
         ctypes.CDLL("libcuda.so.1")

@@ -87,7 +87,10 @@ def _in_folder(folder: Path) -> Model:
 
 
 def _template(path: Path) -> bytes:
-    """Returns a file's bytes from its chat template on, since tokenizer_config.json first lists unused tokens too."""
+    """Returns a file's bytes after the key "chat_template", or all of them if it has no such key.
+
+    The part of tokenizer_config.json before that key lists special tokens that the template may never use.
+    """
     return path.read_bytes().rpartition(b'"chat_template"')[2]
 
 

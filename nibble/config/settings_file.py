@@ -75,7 +75,7 @@ def _resolve(file: Path, value: Any, is_code: bool) -> Any:
 
 
 def _beside(file: Path, name: str) -> str:
-    """Returns the path of `name` beside the settings file if it exists there, or else `name` unchanged."""
+    """Returns the path of `name` in the folder of `file` if it exists there, or else `name` unchanged."""
     return str(file.parent / name) if name and (file.parent / name).exists() else name
 
 

@@ -1,4 +1,4 @@
-"""Lets a run that an earlier release of nibble began go on from the same call."""
+"""Lets a run that an earlier release of nibble began be resumed with the same arguments."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,10 @@ _SPLIT = ("placement.learners", "placement.engines", "placement.tensor_parallel"
 
 
 def without_new_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns a run's settings as the config fingerprint holds them."""
+    """Returns `config` without each setting in `_ADDED` that is None or has the value listed there.
+
+    The config fingerprint of a run that began before those settings existed then stays the same.
+    """
     for name in _ADDED:
         section, _, key = name.partition(".")
         if key in config.get(section, {}) and config[section][key] in (None, _ADDED[name]):
@@ -27,10 +30,10 @@ def without_new_defaults(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_earlier_defaults(given: Settings, out: Path, allow_changes: bool, also: tuple[str, ...] = ()) -> Settings:
-    """Returns the settings for a resume, with the defaults that the run has had so far if another release began it.
+    """Returns `given` with the earlier defaults of the run in `out`, if another release of nibble began that run.
 
-    With `allow_changes` the hardware may be different, so the planner then chooses afresh. `also` names more
-    settings whose defaults depend on the hardware.
+    Only settings that the user left unset are filled in. With `allow_changes` the hardware may be different, so those
+    that depend on it are left to be chosen afresh. `also` names more settings of that kind.
     """
     stored = _settings_of_an_earlier_release(out)
     if stored is None or stored.get("algorithm") != given.algorithm:

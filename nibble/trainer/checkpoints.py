@@ -23,7 +23,7 @@ def folder(out: Path, step: int) -> Path:
 
 
 def snapshot(out: Path, step: int) -> Path:
-    """Returns where weights are kept while they are being evaluated, in case the run stops before that is done."""
+    """Returns the folder that keeps the weights of `step` while they are evaluated, so that a resume can finish."""
     return out / "checkpoints" / f".evaluating-{step:06d}"
 
 
@@ -70,12 +70,12 @@ def draft(final: Path) -> Path:
 
 
 def delete_old(job: Job, *, live: bool) -> None:
-    """Deletes the checkpoints that are no longer needed. Every trainer, and the server, does so through this.
+    """Deletes the job's checkpoints that are no longer needed, and any that were left half written.
 
-    It keeps the newest `schedule.keep_checkpoints`, and any that an alarm names. While the run is `live`, it also
-    keeps those that the next alarm could name: from steps not yet judged, and from before a suspect step.
-    A checkpoint that came by
-    time does not count toward the number to keep, and goes once there is a newer one.
+    It keeps the newest `schedule.keep_checkpoints`, and any that an alarm names as the one to go back to. While the run
+    is `live`, it also keeps a few that the next alarm could name: from steps that the monitor has not judged, and from
+    before a suspect step. A checkpoint that was saved only because of `schedule.checkpoint_minutes` does not count
+    toward the number to keep.
     """
     out, monitor = job.out, StateFile(job.out).read()
     folders = saved(out)

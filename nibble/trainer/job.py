@@ -40,7 +40,7 @@ class Job:
 
     @property
     def plan(self) -> Plan:
-        """The placement of a run on the bundled trainer."""
+        """The run's `placement`: how its learner and engines use the devices. Only the bundled trainer has one."""
         assert self.placement is not None
         return self.placement
 

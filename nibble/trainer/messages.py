@@ -84,7 +84,7 @@ class Answer:
 
     @classmethod
     def join(cls, pieces: Sequence["Answer"]) -> "Answer":
-        """Returns one answer with the tokens of all the pieces. It ends as the last piece does."""
+        """Returns one answer with the tokens of all the pieces, and the last piece's ids, `complete` and `error`."""
         if len(pieces) == 1:
             return pieces[0]
         return replace(
@@ -106,7 +106,7 @@ class Answer:
         return int(self.own.sum())
 
     def first(self, count: int) -> "Answer":
-        """Returns a single turn cut to its first `count` tokens."""
+        """Returns a copy with only the first `count` tokens. The answer must be a single turn of the model's."""
         arrays = self.tokens[:count], self.logprobs[:count], self.versions[:count]
         return Answer(self.request, self.index, *arrays, self.complete, self.kept and self.kept[:count], self.error)
 
@@ -118,21 +118,21 @@ class Generate:
 
 @dataclass(frozen=True)
 class Generated:
-    """Answers that have ended, each whole."""
+    """An engine's message with answers that have ended, each with all its tokens."""
 
     answers: list[Answer]
 
 
 @dataclass(frozen=True)
 class Streamed:
-    """The newest tokens of unfinished answers."""
+    """An engine's message with the tokens that unfinished answers have gained since its last such message."""
 
     pieces: list[Answer]
 
 
 @dataclass(frozen=True)
 class Cancel:
-    """Asks an engine to end one answer now. It arrives in `Generated`, as far as it had got."""
+    """Asks an engine to end one answer now. The answer comes back in `Generated`, with the tokens that it had."""
 
     request: int
     index: int
@@ -180,7 +180,10 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class Broadcast:
-    """The learner offers its weights now, by NCCL or in shared memory, and changes none until all engines have them."""
+    """Tells the orchestrator that the learner is offering its weights now, by NCCL or in shared memory.
+
+    The learner changes none of them until all engines have them.
+    """
 
     layout: Layout
     rendezvous: Rendezvous | None  # None where the last NCCL group still holds
@@ -213,7 +216,7 @@ class LoadWeights:
 
 @dataclass(frozen=True)
 class WeightsLoaded:
-    """An engine holds this version. It is also an engine's first message, with the version `UNKNOWN`."""
+    """Says that an engine holds this version of the weights. Its first message is one, with the version `UNKNOWN`."""
 
     version: int
     probe: Floats  # the engine's log-probabilities of `WorkerSetup.probe`
@@ -265,7 +268,7 @@ class Save:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Asks the learner to save only what it would need to publish these weights again. It replies with `Ready`."""
+    """Asks the learner to save its weights while they are evaluated, for a resume. It replies with `Ready`."""
 
     folder: Path
 

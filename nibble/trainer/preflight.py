@@ -1,4 +1,4 @@
-"""The last checks before launch, which need the tokenizer or a grader process, and the prompts that pass them."""
+"""Checks a job before launch, by trying the user's code in a grader process and by tokenising the prompts."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from nibble.trainer.job import Job
 
 @dataclass
 class Inputs:
-    """What the checks before launch found out, for the trainer to use."""
+    """The tokenizer, the tokenised prompts and the other results of the checks before launch."""
 
     tokenizer: Tokenizer
     calibration: Calibration | None = None  # None for a server, which has no graders
@@ -28,7 +28,10 @@ class Inputs:
 
 
 def try_user_code(job: Job, meanwhile: Callable[[], None] = lambda: None) -> Findings:
-    """Tries each reward and game in a grader process, while `meanwhile` runs. It leaves no thread or process behind."""
+    """Tries each reward and game in a grader process, and returns the problems and warnings that it found.
+
+    `meanwhile` is called on this thread during the trial. No thread or process is left behind.
+    """
     graders = Graders(job.code, job.grader_limits, Path(os.devnull))
     with contextlib.closing(graders), ThreadPoolExecutor(1) as thread:
         findings = thread.submit(_try_environments, job, graders)
@@ -37,7 +40,10 @@ def try_user_code(job: Job, meanwhile: Callable[[], None] = lambda: None) -> Fin
 
 
 def check_inputs(job: Job, findings: Findings) -> Inputs:
-    """Tokenises the datasets. Raises `ConfigError` with every problem, those in `findings` included."""
+    """Loads the tokenizer, and returns it with the job's tokenised prompts and any warnings.
+
+    Raises `ConfigError` with every problem, including those that `try_user_code` gave in `findings`.
+    """
     problems: list[str] = []
     try:
         inputs = Inputs(Tokenizer(job.model.source, job.model.revision), findings.calibration)

@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Ended:
-    """How a run ended, as its seal will say."""
+    """How a run ended, as the last entry in its ledger will say."""
 
     status: Literal["finished", "stopped", "failed"]
     reason: str | None = None
@@ -14,7 +14,7 @@ class Ended:
 
 
 class Shutdown:
-    """Its methods only set attributes, so a signal handler or any thread may call them."""
+    """Holds requests to end a run. Its methods only set attributes, so a signal handler or thread may call them."""
 
     def __init__(self, stop_reason: str = "asked to stop") -> None:
         """`stop_reason` is what the seal says if the user asks the run to stop."""
@@ -36,9 +36,10 @@ class Shutdown:
         self.stop(self._stop_reason)
 
     def stop(self, reason: str, *, early: bool = False, evaluate: bool = False) -> None:
-        """Ends the run after the update in hand. With `evaluate`, the last weights are evaluated first.
+        """Asks the run to end after its current update. With `evaluate`, the last weights are evaluated first.
 
-        The first reason stands, so a Ctrl-C does not hide an alarm that had already stopped the run.
+        `early` says that the user did not ask for this. The first `reason` stands, so a Ctrl-C does not hide an alarm
+        that had already stopped the run.
         """
         self.evaluates_last_weights = evaluate and not self._failure
         self._stop = self._stop or Ended("stopped", reason, early)

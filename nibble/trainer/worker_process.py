@@ -14,7 +14,7 @@ from nibble.trainer.messages import Failed, Progress, WorkerSetup
 
 
 class Heartbeat:
-    """Call it to tell the orchestrator that a worker has made progress. It sends rarely, so a call is cheap."""
+    """A callable that tells the orchestrator that a worker has made progress. It sends rarely, so calls are cheap."""
 
     def __init__(self, send: Callable[[object], None], setup: WorkerSetup) -> None:
         self._send, self._seconds, self._last = send, setup.settings.schedule.stall_seconds / 10, 0.0
@@ -33,7 +33,11 @@ def plain_failure(error: Exception) -> Failed:
 def worker_process(
     connection: Connection, explain: Callable[[Exception, WorkerSetup], Failed] | None = None
 ) -> Iterator[WorkerSetup]:
-    """Sets up this process and yields its `WorkerSetup`. An exception in the block is sent as a `Failed` message."""
+    """Sets up a worker's signals and log file, and yields the `WorkerSetup` that arrives on `connection`.
+
+    An exception in the block is not raised but sent as a `Failed` message, which `explain` builds if it is given. Only
+    `EOFError` and `ConnectionError` are raised.
+    """
     die_with_parent()
     # A cluster sends SIGTERM to every process, and only the orchestrator should act on it.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""`backend="trl"`: the same five fields on TRL's trainers, with nibble's graders, ledger and monitor."""
+"""Implements `backend="trl"`, which runs a `nibble.train` call on TRL with nibble's graders, ledger and monitor."""
 
 import itertools
 import os
@@ -93,7 +93,10 @@ class Trl(Backend):
         prompts = self._prompts = [*inputs.prompts, *inputs.held_out]
 
         def dataset(chosen: Sequence["Prompt"], first: int, least: int) -> Any:
-            """TRL drops an incomplete batch, so a dataset with less than one is repeated."""
+            """Returns the prompts as a dataset with rows numbered from `first`, or None if there are no prompts.
+
+            They are repeated until there are at least `least` rows, since TRL drops an incomplete batch.
+            """
             rows = [
                 {"prompt": p.row.messages if inputs.tokenizer.chat else p.row.prompt, "row": first + number}
                 | {"reference": None if p.row.reference is None else str(p.row.reference)}
@@ -170,7 +173,7 @@ def _checkpoint_callback(job: Job, session: Session) -> Any:
     from transformers import TrainerCallback
 
     class CheckpointCallback(TrainerCallback):
-        """Stops when asked, and gives checkpoints the names that they have under every backend."""
+        """Stops TRL when the run is asked to stop, renames and records each checkpoint, and deletes old ones."""
 
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             if session.stopping:

@@ -157,7 +157,11 @@ class Recording:
         return table
 
     def _failures(self, count: int) -> list[Grade | BaseException | None]:
-        """Returns each answer's failure or None. A reward that returns None has not failed: it does not apply."""
+        """Returns the failure of each of the last batch's `count` answers, or None for one that did not fail.
+
+        A failure is an exception, a `Grade` with a fault, or a score that is not finite. A reward that returns None has
+        not failed, since to TRL that means that it does not apply.
+        """
 
         def failure(item: Any) -> Grade | BaseException | None:
             if isinstance(item, Grade):
@@ -246,7 +250,10 @@ class Recording:
 
 
 def _fill_in_floors(table: Any, weights: Any, floored: Any, group_size: int) -> None:
-    """Overwrites each `floored` row of `table` [answers, reward functions], so that it sums to its group's floor."""
+    """Gives each answer in the mask `floored` a total reward of 0, or its group's lowest total if that is less.
+
+    `table` is [answers, reward functions] and is changed in place. `weights` weighs its columns in a total.
+    """
     for group, rows in zip(table.split(group_size), floored.split(group_size), strict=True):
         totals = (group * weights).nansum(1).tolist()
         lowest = floor(totals)

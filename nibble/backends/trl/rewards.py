@@ -34,7 +34,10 @@ class WrappedReward:
         self.function = functools.update_wrapper(call_async if is_async else call, inner, updated=())
 
     def _scores_for_trl(self, result: Sequence[Any]) -> list[Any]:
-        """Stores `result` and returns its scores. Raises an exception in it, unless failures are left out as None."""
+        """Stores a reward function's `result` in `returned`, and returns it as the plain scores that TRL expects.
+
+        An exception among the results becomes None with `leave_out_failures`, and is raised otherwise.
+        """
         self.returned = list(result)
         errors = [item for item in self.returned if isinstance(item, BaseException)]
         if errors and not self._leave_out:

@@ -38,7 +38,7 @@ class AdapterEngines:
         self._engines[request.adapter].add(request)
 
     def load_adapters(self, folder: Path, version: int) -> None:
-        """Loads each adapter's new weights from the subfolder of `folder` that has the adapter's name."""
+        """Loads each adapter's weights from the subfolder of `folder` with its name, and labels them `version`."""
         first_load = not self._factors
         for name, engine in self._engines.items():
             self._factors[name] = read_lora_factors(folder / name, self._lora, self._model.device, self._model.dtype)

@@ -37,7 +37,10 @@ class BlockTables:
         return len(self._free_blocks) - int(np.count_nonzero((self._prompts > 0) & (self._answers % BLOCK == 0)))
 
     def start(self, trees: Sequence[PromptTree]) -> tuple[list[int], Longs]:
-        """Allocates a seat and blocks to each branch. Returns the seats, and each token's slot in `Pack` order."""
+        """Allocates cache blocks to each tree's prompt, and blocks and a seat (a row of `tables`) to each branch.
+
+        Returns the seats, and the cache slot of every token: each prompt's first, and then those of its branches.
+        """
         seats, slots = [], []
         for tree in trees:
             shared = self._take(blocks_for(len(tree.prompt)))

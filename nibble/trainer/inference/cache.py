@@ -86,7 +86,7 @@ class PagedCache:
         self._pool[1, layer][blocks, :, offsets] = values.float()
 
     def reader(self, sequences: Sequence[tuple[Span, Span]]) -> "CacheReader":
-        """Returns a reader for one decoding step. `sequences` must list every cached (prompt, answer) pair."""
+        """Returns a reader for one decoding step. `sequences` must hold the (prompt, answer) spans of all answers."""
         rows: dict[Span, list[int]] = {}
         for row, spans in enumerate(sequences):
             for span in spans:
@@ -148,7 +148,7 @@ class CacheReader:
         self._rows = torch.cat([side.readers.flatten() for side in sides])
 
     def attend(self, layer: Layer, queries: Tensor, kv_heads: int) -> Tensor:
-        """Returns attention over the cache [sequences, heads, dim], for one query of each sequence in that shape."""
+        """Returns one layer's attention over the cache. It and `queries` are [sequences, heads, dim]."""
         count, heads, dim = queries.shape
         padded = torch.cat([queries, queries[:1]]).mul_(layer.scale).view(count + 1, kv_heads, -1, dim)
         parts = [side.attend(layer, padded) for side in self._sides]

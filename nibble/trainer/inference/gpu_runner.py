@@ -31,7 +31,10 @@ _GRAPH_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 896)
 
 class GpuRunner:
     def __init__(self, model: Any, blocks: int, most_running: int, longest: int) -> None:
-        """Changes `model` in place. Runs at most `most_running` sequences, each of at most `longest` tokens."""
+        """Prepares `model` in place for nibble's attention, and allocates a KV cache of `blocks` blocks.
+
+        At most `most_running` sequences can run at once, each of at most `longest` tokens.
+        """
         prepare(model)
         self.model, self._device = model, model.device
         layers, heads, dim = cache_shape(model)
@@ -95,7 +98,11 @@ class GpuRunner:
         copy_parameters(self.model, weights)
 
     def _decode(self, step: Tensor) -> Tensor:
-        """Returns hidden states [rows, width] after one more token of each sequence. `step` is [5, rows]."""
+        """Feeds the model one token of each sequence, caches its keys and values, and returns hidden states.
+
+        `step` is [5, rows]: tokens, rows in the block tables, positions, prompt lengths and cache slots. The result is
+        [rows, width].
+        """
         tokens, seats, positions, prompts, slots = step
 
         def attend(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -29,10 +29,16 @@ class Runner(Protocol):
         """Returns whether the cache has room for these prompts and for every running sequence's next token."""
 
     def start(self, trees: Sequence[PromptTree], keys: Sequence[AnswerKey]) -> Tensor:
-        """Starts a sequence for each branch of the trees. Returns their next-token logits [keys, vocabulary]."""
+        """Starts a sequence for each branch of the trees, under the matching item of `keys`.
+
+        Returns their next-token logits [keys, vocabulary].
+        """
 
     def extend(self, keys: Sequence[AnswerKey], tokens: Sequence[int]) -> Tensor:
-        """Appends one token to every running sequence. Returns their next-token logits [keys, vocabulary]."""
+        """Appends one of `tokens` to each sequence in `keys`, which must list all that are running.
+
+        Returns their next-token logits [keys, vocabulary].
+        """
 
     def release(self, key: AnswerKey) -> None: ...
 

@@ -127,7 +127,10 @@ class TorchEngine:
 
     @torch.no_grad()
     def step(self) -> list[Answer]:
-        """Starts waiting answers if there is room, or else extends the running ones. Returns those that ended."""
+        """Samples one token for each waiting answer that can start, or if none can, for each running answer.
+
+        Returns the answers that ended. If the KV cache is full, the youngest answers go back to the queue.
+        """
         if groups := self._admit():
             batch = [sequence for group in groups for sequence in group]
             self._running += batch
@@ -150,7 +153,10 @@ class TorchEngine:
         return list(ended.values())
 
     def shrink(self) -> int:
-        """Halves the batch after a step ran out of memory. Returns the new limit, or 0 if one answer was too many."""
+        """Halves the number of answers that may run at once, after a step ran out of memory, and returns it.
+
+        The running answers lose their KV cache and are queued again. 0 means that even one answer was too many.
+        """
         self._max_running = min(self._max_running, len(self._running)) // 2
         self._waiting.extendleft(reversed(self._running))
         self._running = []

@@ -60,7 +60,10 @@ def main(connection: Connection) -> None:
 
 
 def _step(engine: TorchEngine | AdapterEngines, connection: Connection) -> None:
-    """Decodes one step and sends the results. If memory runs out, fewer answers run at once from then on."""
+    """Decodes one step and sends the results to the orchestrator.
+
+    If memory runs out, fewer answers run at once from then on. The error is raised if one answer was too many.
+    """
     try:
         ended = engine.step()
     except (RuntimeError, MemoryError) as error:

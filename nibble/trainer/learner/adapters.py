@@ -38,7 +38,10 @@ class Adapter:
         return context
 
     def merged(self, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
-        """Yields the base model's parameters by name, with the adapter added in. Call it inside `using_masters`."""
+        """Yields the base model's parameters by name, unsharded and with the adapter added in.
+
+        Call it inside `Trainable.using_masters`, so that the adapter's fp32 weights are used.
+        """
         for name, parameter in self._model.named_parameters():
             path, adapted, kind = name.partition(".base_layer.")
             if adapted and kind == "weight":
@@ -60,9 +63,10 @@ class Adapter:
 
 
 def _linear_layers(model: Any, wanted: list[str] | None) -> list[str]:
-    """Returns the full names of the text model's linear layers to adapt. Raises `NibbleError` for an unknown one.
+    """Returns the full names of the text model's linear layers whose last part is in `wanted`, or all for None.
 
-    Given "all-linear" or a short name, peft would also adapt fused experts, which `Adapter.merged` cannot merge.
+    The output head is left out. Raises `NibbleError` for a name that matches no layer. Given "all-linear" or a short
+    name, peft would also adapt fused experts, which `Adapter.merged` cannot merge.
     """
     head = model.get_output_embeddings()
     linear = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}

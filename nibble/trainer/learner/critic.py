@@ -13,7 +13,10 @@ from nibble.trainer.learner.scoring import Example, hidden_for
 
 
 class ValueModel(nn.Module):
-    """Predicts how far an answer's reward is from its `baseline`. The prediction starts at 0."""
+    """Predicts at each token how far the answer's reward will be from `Example.baseline`, a mean of rewards.
+
+    The prediction starts at 0.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -31,7 +34,10 @@ class ValueModel(nn.Module):
 
 
 def advantages_and_returns(items: Sequence[Example], values: Tensor, settings: Critic) -> tuple[Tensor, Tensor]:
-    """Returns the advantages [tokens] and the critic's target returns [tokens], given its `values` [tokens]."""
+    """Returns GAE advantages [tokens] for these answers, and the returns [tokens] that the critic is to learn.
+
+    `values` has the critic's value at each token that the model sampled, answer after answer.
+    """
     pieces = values.detach().cpu().split([item.answer.length for item in items])
     rewards = zip(pieces, (item.advantage for item in items), strict=True)  # under PPO, that field is the reward
     each = [gae(piece.numpy(), reward, settings.gamma, settings.lam) for piece, reward in rewards]

@@ -12,9 +12,10 @@ from nibble.core.errors import NibbleError
 
 
 def token_weights(lengths: Sequence[int], normalize: str, max_new_tokens: int) -> list[float]:
-    """Returns, for each answer, the weight of one of its tokens in the loss. `lengths` covers a whole gradient step.
+    """Returns, for each answer, the weight of one of its tokens in the loss, under the setting `loss.normalize`.
 
-    The denominators cover the whole step, so how it is cut into micro-batches cannot change the gradient.
+    `lengths` must have the token count of every answer in a gradient step, so that how the step is cut into
+    micro-batches cannot change the gradient.
     """
     if normalize == "sequence":
         return [1 / (length * len(lengths)) for length in lengths]

@@ -54,7 +54,8 @@ def split_update(groups: Sequence[TrainingGroup], settings: Settings, ranks: int
 def largest_work(settings: Settings, prompt_tokens: int, answer_tokens: int, budget: int) -> RankWork:
     """Returns dummy work with the passes that need the most memory: a full micro-batch, and the longest answer.
 
-    A short pass comes first, after which the optimiser can allocate its state.
+    `prompt_tokens` and `answer_tokens` are those of the longest rollout, and `budget` is the most tokens in a
+    micro-batch. A short pass comes first, after which the optimiser can allocate its state.
     """
 
     def answers(count: int, length: int) -> list[Example]:
@@ -86,7 +87,10 @@ def _items(groups: Sequence[TrainingGroup], numbers: range, settings: Settings) 
     overall = statistics.fmean(value for group in groups for value in group.advantages)
 
     def baseline(number: int, index: int) -> float:
-        """Returns the critic's baseline. A group's mean omits the answer's own reward, which would add bias."""
+        """Returns the mean reward to which the critic's prediction is added, for answer `index` of group `number`.
+
+        It is the mean of the update, or of the group's other answers: the answer's own reward would add bias.
+        """
         rewards = groups[number].advantages
         by_group = settings.critic.baseline == "group" and len(rewards) > 1
         return (sum(rewards) - rewards[index]) / (len(rewards) - 1) if by_group else overall
@@ -101,7 +105,10 @@ def _items(groups: Sequence[TrainingGroup], numbers: range, settings: Settings) 
 def assign_to_ranks(
     items: Sequence[Example], ranks: int, budget: int, share_prompts: bool
 ) -> list[list[list[Example]]]:
-    """Returns each rank's micro-batches, as many for each. Those that run at the same time are of similar size."""
+    """Cuts the answers into micro-batches of about `budget` tokens at most, and returns those of each rank.
+
+    Every rank gets as many, with `FILLER` for any that it lacks. Those that run at the same time are of similar size.
+    """
     batches = list(micro_batches(items, budget, share_prompts))
     lone = [batch for batch in batches if len(batch) == 1]
     heap = [(-_tokens(batch), number, batch) for number, batch in enumerate(batches) if len(batch) > 1]

@@ -19,7 +19,7 @@ from nibble.trainer.models.weights import load_model
 
 
 class Policies:
-    """Holds a `Learner` for each policy, by adapter name. A lone policy has the name None, and no subfolder."""
+    """Holds a `Learner` for each policy, by adapter name. If there is only one policy, its name is None."""
 
     def __init__(
         self, model: Any, setup: WorkerSetup, dtype: torch.dtype, ranks: Ranks, notify: Callable[[Notice], None]
@@ -41,7 +41,7 @@ class Policies:
             self.learners[None].compile()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields a lone policy's whole weights. Several adapters reach the engines only through `save`."""
+        """Yields the unsharded weights of the only policy, by name. With several adapters, use `save` instead."""
         return self.learners[None].weights()
 
     def move_into(self, tensors: Mapping[str, Tensor]) -> None:
@@ -56,14 +56,17 @@ class Policies:
         return ((learner, folder / (name or "")) for name, learner in self.learners.items())
 
     def save(self, folder: Path, *, last: bool = False, with_state: bool = False) -> None:
-        """Saves each policy's weights or adapter. `with_state` adds the optimiser's state and the critic."""
+        """Saves each policy's weights or adapter in `folder`.
+
+        `last` adds the model merged with its adapter, and `with_state` adds the optimiser's state and the critic.
+        """
         for learner, own in self.in_folder(folder):
             learner.save(own, last=last)
             if with_state:
                 learner.save_state(own / checkpoints.STATE)
 
     def restore(self, folder: Path) -> None:
-        """Loads a checkpoint or a snapshot. An adapter that the checkpoint lacks is new, and stays untrained."""
+        """Loads each policy from a checkpoint, or from weights kept for an evaluation. One not found is unchanged."""
         has_state = not checkpoints.is_snapshot(folder) or bool(self._setup.settings.lora.rank)
         for learner, own in self.in_folder(folder):
             if own.is_dir():

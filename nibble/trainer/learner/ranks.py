@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """The learner's ranks, here just one. With several, every rank must make the same calls in the same order."""
+    """A learner with one rank, and the base class for several, which must all make the same calls in order."""
 
     size, leader = 1, True
 

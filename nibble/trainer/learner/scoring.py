@@ -31,7 +31,10 @@ class Example:
 
 
 def micro_batches(items: Sequence[Example], budget: int, share_prompts: bool) -> Iterator[list[Example]]:
-    """Yields batches of at most `budget` tokens, or of one longer answer. A group that fits a batch is not split."""
+    """Yields the answers in order, in batches of at most `budget` tokens. A longer answer is a batch by itself.
+
+    With `share_prompts`, neighbours with the same prompt count it once, and stay together if they fit one batch.
+    """
     batch: list[Example] = []
     size = 0
     for group in _by_prompt(items, share_prompts):

@@ -24,9 +24,10 @@ _TIMEOUT = timedelta(hours=1)  # for the leader, which loads and saves the whole
 
 
 def join_process_group(file: Path, rank: int, size: int, device: torch.device) -> None:
-    """Joins this rank to torch's process group. On a cluster, `file` passes on rank 0's address.
+    """Joins this process to torch's process group, as `rank` of `size`. All ranks must be given the same `file`.
 
-    Ranks on one machine use the file itself as their store, so that they open no outside port.
+    On a cluster, rank 0 writes its address there. Ranks on one machine use the file itself as their store, so that they
+    open no outside port.
     """
     stores: Any = dist  # whose stubs do not export them
     if (address := os.environ.get(NODE_ADDRESS)) is None:

@@ -19,7 +19,7 @@ class Trainable:
     """Holds a module's fp32 master weights, their gradients and their AdamW optimiser."""
 
     def __init__(self, module: nn.Module, settings: Optimizer, lr: float, dtype: torch.dtype) -> None:
-        """Makes masters of the module's trainable fp32 parameters, and rounds the module's own to `dtype`."""
+        """Keeps the module's trainable fp32 parameters as master weights, and gives the module copies in `dtype`."""
         self.parameters: dict[str, Tensor] = {n: p for n, p in module.named_parameters() if p.requires_grad}
         self._untouched: set[str] = set()  # masters whose gradient is left from an earlier step
         self.masters = self._make_masters(dtype)
@@ -84,7 +84,10 @@ class Trainable:
                 parameter.data = rounded[name]
 
     def state(self, *, weights: bool) -> dict[str, Any]:
-        """Returns AdamW's live tensors by parameter name, to save or load into. `weights` adds the masters."""
+        """Returns AdamW's state by parameter name, with the fp32 master weights too if `weights`.
+
+        The tensors are not copies, so a checkpoint can be loaded into them. Any missing state is created as zeros.
+        """
         adam: Any = self._optimizer.state
         for master in self.masters.values():
             if not adam[master]:

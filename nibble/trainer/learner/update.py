@@ -61,7 +61,11 @@ class Learner:
         load_another: Callable[[], Any] | None = None,
         checkpointing: Checkpointing = _DEFAULT_CHECKPOINTING,
     ) -> None:
-        """Changes `model`, which must be fp32, in place. `load_another` returns a copy for a critic or KL reference."""
+        """Sets `model`, which must be fp32, up in place for training with matrix products in `dtype`.
+
+        `load_another` returns a copy of the starting model, for a critic or a KL reference. `notify` gets a notice when
+        a gradient step is skipped or memory runs out.
+        """
         self.model, self._settings, self._notify = model, settings, notify
         # From the last update: the critic's mean advantage by (group, answer), and the groups whose step was skipped.
         self.advantages: dict[tuple[int, int], float] = {}
@@ -102,7 +106,7 @@ class Learner:
         self._compiled = all([compile_layers(model) for model in self._models])  # noqa: C419 - each must be called
 
     def move_into(self, tensors: Mapping[str, Tensor]) -> None:
-        """Keeps the policy's weights in these tensors, by name, so that publishing them takes no copy."""
+        """Moves the policy's trainable weights into `tensors`, by name, so that engines can read them there."""
         self._parts["policy"].move_into(tensors)
 
     def rehearse(self, prompt_tokens: int, answer_tokens: int, *, optimizer: bool = True) -> None:
@@ -191,7 +195,11 @@ class Learner:
         state_dict_saver.save(self._state(), storage_writer=writer, no_dist=self._ranks.size == 1)
 
     def restore(self, folder: Path, saved_model: Callable[[], Any], *, state: bool = True) -> None:
-        """Loads what `save_state` wrote to `folder`, if `state`, and without LoRA the weights of `saved_model()`."""
+        """Restores the learner from a checkpoint.
+
+        With `state`, it loads from `folder` the optimiser's state, the critic and any LoRA adapter. Without LoRA, the
+        policy's weights are copied from the model that `saved_model()` returns.
+        """
         if state:
             state_dict_loader.load(self._state(), checkpoint_id=folder, no_dist=self._ranks.size == 1)
         if self._adapter is None:
@@ -204,7 +212,11 @@ class Learner:
         return {name: part.state(weights=name != "policy" or not whole) for name, part in self._parts.items()}
 
     def _fit_in_memory(self, work: Callable[..., T], step: GradientStep, *more: Any) -> T:
-        """Returns `work(micro_batches, *more)` for a step, halving the micro-batches whenever memory runs out."""
+        """Cuts a gradient step's answers into micro-batches, and returns `work(micro_batches, *more)`.
+
+        If memory runs out, it halves the size of micro-batches for good, and tries again. The error is raised if
+        nothing more can be saved, or if there are several ranks.
+        """
         if self._ranks.size > 1:  # the other ranks wait inside this pass, so one rank cannot retry alone
             return work(step.batches, *more)
         [items] = step.batches
@@ -224,7 +236,11 @@ class Learner:
             self._notify(Notice("out_of_memory", message))
 
     def _backward(self, batches: list[list[Example]], start: _Proximal | None) -> dict[str, float]:
-        """Accumulates one gradient step's gradient on the masters. Returns the loss, and metrics summed over tokens."""
+        """Accumulates one gradient step's gradient in fp32. Returns the loss, and metrics summed over tokens.
+
+        `start` has the answers' log-probabilities and values from before the update. It is None for the update's first
+        gradient step, when the current weights still give those.
+        """
         for part in self._parts.values():
             part.zero_grad()
         totals: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.model.device))

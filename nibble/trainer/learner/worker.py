@@ -85,7 +85,10 @@ def _update(learner: Learner, command: m.Update, send: Callable[[object], None])
 
 
 def _rehearse(policies: Policies, setup: m.WorkerSetup, *, optimizer: bool) -> None:
-    """Has each learner try its largest passes, so that a run which does not fit in memory fails at once."""
+    """Has each learner try its largest passes, so that a run which does not fit in memory fails at once.
+
+    With `optimizer`, each optimiser also allocates its state. No weight changes.
+    """
     prompt_tokens, answer_tokens = setup.largest
     if not setup.gpus:  # on the CPU, a pass over an answer that fills a generous limit could take hours
         answer_tokens = min(answer_tokens, max(1, setup.settings.batch.micro_tokens - prompt_tokens))

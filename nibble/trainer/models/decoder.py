@@ -92,9 +92,10 @@ def recomputing(model: Any, fraction: float) -> Iterator[None]:
 def hidden_states(
     model: Any, tokens: Tensor, positions: Tensor, attend: Attend, each_sequence: EachSequence | None = None
 ) -> Tensor:
-    """Returns the head's input [tokens, width] for a prepared model, from tokens and positions [tokens].
+    """Returns the last hidden states [tokens, width] of a model that has been through `prepare`.
 
-    Only a recurrent model needs `each_sequence`.
+    `tokens` and `positions` are [tokens], and `attend` computes every layer's attention. Only a model with recurrent
+    layers needs `each_sequence`, which applies such a layer to each packed sequence by itself.
     """
     body = body_of(model)
     embedded, packed = body.embed_tokens(tokens[None]).float(), _Pass(attend, each_sequence)

@@ -85,7 +85,10 @@ class _Flash(torch.autograd.Function):
 
 
 def suits_cudnn(segments: Sequence[Segment], device: torch.device) -> bool:
-    """Returns whether to use cuDNN: only on Hopper, for long answers to short prompts, if results need not repeat."""
+    """Returns whether cuDNN should compute attention for these segments, in place of FlashAttention.
+
+    It should only on Hopper, for long answers to short prompts, and with torch's deterministic mode off.
+    """
     if torch.cuda.get_device_capability(device)[0] != 9 or torch.are_deterministic_algorithms_enabled():
         return False
     answers = [segment for segment in segments if segment.prefix]

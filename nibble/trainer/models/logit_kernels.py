@@ -29,7 +29,10 @@ def write_gradient(logits: Tensor, normalizers: Tensor, targets: Tensor, grad: T
 
 
 def draw(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
-    """Samples from each row of logits [rows, vocabulary]. Returns tokens and log-probabilities as fp64 [2, rows]."""
+    """Samples a token from each row of logits [rows, vocabulary], given a uniform random number [rows] for each.
+
+    Returns the tokens and their log-probabilities, as one fp64 tensor [2, rows].
+    """
     rows, size = logits.shape
     tiles = triton.cdiv(size, _TILE)
     masses, drawn = logits.new_empty(rows, tiles, dtype=torch.float32), logits.new_empty(2, rows, dtype=torch.float64)
@@ -52,9 +55,10 @@ def _log_sum_exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _invert(weights: tl.tensor, places: tl.tensor, uniform: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the index where the running sum of `weights` passes `uniform` times their total, and how far into it.
+    """Returns the index at which the running sum of `weights` passes `uniform` times their total.
 
-    Sums are rounded, so the index is the last one with any weight that starts at or before that point.
+    Also returns how far into that weight the point lies, as a fraction. `places` holds the indices. Sums are rounded,
+    so the index is the last one with any weight that starts at or before the point.
     """
     starts = tl.cumsum(weights, 0) - weights
     point = uniform * tl.sum(weights, 0)

@@ -43,7 +43,10 @@ def head_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: fl
 
 
 def chunks(rows: int, vocabulary: int, cuda: bool) -> list[slice]:
-    """Returns slices of the rows whose logits are computed together. The last is full, since its logits are reused."""
+    """Cuts `rows` rows into slices whose logits fit in memory together, on a GPU if `cuda`.
+
+    Only the first slice may be short, since the backward pass reuses the logits of the last.
+    """
     size = max(1, LOGITS_AT_ONCE[cuda] // vocabulary)
     return [slice(max(0, stop - size), stop) for stop in reversed(range(rows, 0, -size))]
 

@@ -78,7 +78,10 @@ class Pack:
         return torch.cat([piece for attention, *own in parts for piece in attention(layer, *own)])
 
     def each_sequence(self, work: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Applies a causal function of one sequence, such as a recurrent layer, to a pack's rows [tokens, width]."""
+        """Applies `work`, a causal function such as a recurrent layer, to each prompt joined with one of its branches.
+
+        `x` and the result are [rows, width], in the pack's layout.
+        """
         pieces = []
         for tree, rows in zip(self._trees, x.split(self._sizes), strict=True):
             prompt, *branches = rows.split([tree.prompt, *tree.lengths])

@@ -1,1 +1,1 @@
-"""The process that decides what runs when. It hears from engines, graders and learner, and runs no model."""
+"""Decides what runs when. The orchestrator directs the engines, the graders and the learner, and runs no model."""

@@ -1,4 +1,4 @@
-"""The trainer's side of the monitor: it grades the canaries, and pauses or stops the run on an alarm.
+"""Pauses or stops the run on the monitor's alarms, and grades canaries: earlier answers, to see if a grader changed.
 
 One handler lasts for the whole run, so a pause and the canaries outlive a learner that is lost.
 """
@@ -40,13 +40,16 @@ class AlarmHandler:
             listener(True)
 
     async def watch(self, run: RunContext) -> None:
-        """Does what `monitor.on_alarm` says, for as long as the run lasts."""
+        """Polls the monitor's alarms, and pauses, unpauses or stops the run as `monitor.on_alarm` says.
+
+        It runs until it is cancelled, but returns at once if that setting is "warn" or the run has no monitor.
+        """
         while self._job.monitored and self._job.settings.monitor.on_alarm != "warn":
             self._act_on_alarms(run)
             await asyncio.sleep(_POLL_SECONDS)
 
     async def wait_for_monitor(self, run: RunContext) -> None:
-        """Lets the monitor judge all that has been recorded, and then acts on its alarms."""
+        """Waits up to 20 s for the monitor to judge all that is recorded, then pauses or stops the run on an alarm."""
         run.logger.recorder.event(PROBE, step=run.next_step)
         await asyncio.to_thread(run.logger.recorder.flush)
         entries = Checkpoint.parse(Note.parse((self._job.out / LEDGER / CHECKPOINT).read_bytes()).text).size
@@ -74,7 +77,7 @@ class AlarmHandler:
                     await asyncio.gather(self.grade_canaries(run, run.next_step), run_groups(failing))
 
     def observe(self, rollout: RolloutState) -> None:
-        """Is shown each recorded rollout, and keeps some of the first as canaries."""
+        """Notes whether a recorded rollout failed, and may keep it as a canary, whose answer is graded again later."""
         grade, env = rollout.grade, rollout.group.prompt.env
         assert grade is not None
         assert rollout.ledger_id is not None

@@ -6,25 +6,28 @@ from nibble.trainer.orchestrator.batches import TrainingBatch
 
 
 class BatchSource(Protocol):
-    """`DatasetSource` makes batches by running rollouts. A server's `JobQueue` gets them from its clients."""
+    """Supplies the update loop with batches: `DatasetSource` from its rollouts, `JobQueue` from HTTP clients."""
 
     async def feed(self) -> None:
-        """Runs beside the update loop, and is cancelled when that ends."""
+        """Does the source's background work, such as starting rollouts, until the update loop ends and cancels it."""
 
     def take_batch(self) -> TrainingBatch | None:
         """Returns the batch for the next update, or None if there is none yet."""
 
     def finish_batch(self) -> dict[str, Any]:
-        """Is called when the learner has trained on that batch. Returns more metrics for the step."""
+        """Notes that the learner has trained on the batch from `take_batch`. Returns more metrics for that update."""
 
     def report(self, metrics: dict[str, Any]) -> None:
-        """Is given all the metrics of the step, once it is recorded."""
+        """Receives all the metrics of an update, once they are in the ledger."""
 
     def position(self) -> dict[str, Any]:
         """Returns what a resume needs in order to go on after the last finished batch. Checkpoints hold it."""
 
     def has_promised_work(self) -> bool:
-        """Whether a run that was asked to stop must first go on for work that has been accepted."""
+        """Returns whether a run that was asked to stop must first finish work that it has accepted from clients."""
 
     def abandon(self, reason: str, engine_error: str | None) -> None:
-        """Records every rollout that will now not be trained on, with `reason`. The engines have stopped by then."""
+        """Records each rollout that the source still holds as not trained on, with `reason`.
+
+        It is called after the engines have stopped. `engine_error` says why the run has no engine left, or is None.
+        """

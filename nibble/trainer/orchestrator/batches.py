@@ -31,7 +31,11 @@ class TrainingBatch:
 
     @classmethod
     def of(cls, groups: list[list[Sample]], version: int, settings: Settings) -> "TrainingBatch":
-        """Computes the advantages. Each group must have at least one rollout with a reward."""
+        """Returns a batch of these groups with their advantages, for a policy that has had `version` updates.
+
+        Each group must have a rollout with a reward. Raises `RunError` if a rollout is staler than
+        `schedule.max_staleness`, or if the user's own advantage function fails.
+        """
         rewards = [[None if s.reward is None else s.reward - s.penalty for s in group] for group in groups]
         if settings.algorithm == "ppo":
             batch = cls(groups, rewards, not is_tie([reward for group in rewards for reward in group]), version)
@@ -48,7 +52,10 @@ class TrainingBatch:
         return self.version - min(int(answer.versions[0]) for _, answer in sample.sequences)
 
     def to_update(self) -> Update:
-        """Returns the learner's command. Each sequence is trained with its rollout's advantage."""
+        """Returns the command that has the learner train on this batch, without the rollouts that have no reward.
+
+        Each (prompt, answer) pair of a rollout gets that rollout's advantage.
+        """
         groups = []
         for group, advantages in zip(self.groups, self.advantages, strict=True):
             trained = [(sample, value) for sample, value in zip(group, advantages, strict=True) if value is not None]
@@ -58,7 +65,11 @@ class TrainingBatch:
         return Update(groups, self.version + 1, self.minibatches, self.adapter)
 
     def final_advantages(self, from_critic: Sequence[Sequence[float]] | None) -> list[list[float | None]]:
-        """Returns each rollout's advantage. Under PPO that is the critic's, for the rollout's first sequence."""
+        """Returns each rollout's advantage, by group, with None for a rollout that has no reward.
+
+        Under PPO, `from_critic` has the learner's mean advantage for each (prompt, answer) pair that it was sent, by
+        group, and a rollout gets that of its first pair. Otherwise it is None, and `advantages` is returned.
+        """
         if from_critic is None:
             return self.advantages
         final: list[list[float | None]] = []

@@ -28,13 +28,20 @@ class CheckpointRecorder:
         return bool(self._unfinished)
 
     def is_due(self, update_seconds: float) -> bool:
-        """Whether to save now: by the count of updates, or because one more update would pass the time limit."""
+        """Returns whether the newest update is unsaved, and should get a checkpoint now.
+
+        It should at every multiple of `schedule.checkpoint_every`, or if another update of `update_seconds` would end
+        `schedule.checkpoint_minutes` or more after the last checkpoint.
+        """
         by_count = self._run.updates_made % self._schedule.checkpoint_every == 0
         by_time = time.monotonic() - self._saved_at + update_seconds >= 60 * self._schedule.checkpoint_minutes
         return self.saved < self._run.updates_made and (by_count or by_time)
 
     def record(self, step: int, *, last: bool) -> None:
-        """Puts the digests of a checkpoint that the learner has written in the ledger, and deletes old ones."""
+        """Starts to hash the saved checkpoint of `step` into the ledger, and to delete old ones, in the background.
+
+        `last` says that it is the run's final checkpoint.
+        """
         job, folder = self._run.job, checkpoints.folder(self._run.job.out, step)
 
         def work() -> None:
@@ -47,7 +54,10 @@ class CheckpointRecorder:
         self._start(work)
 
     def record_snapshot(self, version: int) -> None:
-        """Puts a snapshot's digest in the ledger. Without it, a resume does not use the snapshot."""
+        """Starts to hash the weights that were saved for the evaluation of `version` into the ledger.
+
+        A resume uses those weights only if the ledger has their digest.
+        """
         folder, recorder = checkpoints.snapshot(self._run.job.out, version), self._run.logger.recorder
         self._start(lambda: recorder.event("snapshot", step=version, message=checkpoints.digest(folder)))
 
@@ -55,7 +65,7 @@ class CheckpointRecorder:
         self._start(lambda: shutil.rmtree(checkpoints.snapshot(self._run.job.out, version), ignore_errors=True))
 
     async def close(self) -> None:
-        """Waits for the work in hand, and raises whatever went wrong in any of it."""
+        """Waits until the background hashing and deleting are done, and raises the last error in them, if any."""
         await self._run.changes.until(lambda: not self.busy)
         self._thread.shutdown()
         if self._error:

@@ -16,7 +16,7 @@ from nibble.trainer.weight_sync.coordinator import WeightSync
 
 @dataclass(eq=False)
 class RunContext:
-    """A new one is made whenever the learner is lost, since all the engines are then replaced too."""
+    """The parts of a run that its coroutines share. If the learner is lost, the new workers get a new context."""
 
     job: Job
     tokenizer: Tokenizer
@@ -34,5 +34,5 @@ class RunContext:
 
     @property
     def next_step(self) -> int:
-        """The number of the next update to begin. Rollouts and events are recorded under it."""
+        """The number of the next update to begin, or at most the last. Rollouts and events are recorded under it."""
         return min(self.updates_begun + 1, self.job.settings.schedule.updates)

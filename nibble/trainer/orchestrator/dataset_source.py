@@ -18,7 +18,7 @@ from nibble.trainer.preflight import Inputs
 
 
 class DatasetSource:
-    """The `BatchSource` of `nibble.train`."""
+    """The `BatchSource` of `nibble.train`, which makes batches by running rollouts on the dataset's prompts."""
 
     def __init__(
         self, inputs: Inputs, run: RunContext, start: ResumePoint, alarms: AlarmHandler, evaluations: EvaluationSchedule
@@ -31,7 +31,7 @@ class DatasetSource:
         alarms.follow_pauses(self._buffer.set_paused)
 
     async def feed(self) -> None:
-        """Starts whatever can start, each time the state of the run changes."""
+        """Starts the evaluations and training groups that may start, after each change in the run, until cancelled."""
         run = self._run
         run.tasks.start(self._alarms.probe_while_paused(run, self._probe))
         # A synchronous run starts work only on idle engines, so that timing cannot change what shares a batch.
@@ -55,7 +55,7 @@ class DatasetSource:
         return {"dropped_groups": dropped}
 
     def report(self, metrics: dict[str, Any]) -> None:
-        """The ledger is the only reader of a dataset run's metrics."""
+        """Does nothing, since only a server has clients that wait for an update's metrics."""
 
     def position(self) -> dict[str, Any]:
         return asdict(self._position)
@@ -98,14 +98,17 @@ class DatasetSource:
         self._run.changes.announce()
 
     async def _probe(self, with_new_groups: bool) -> None:
-        """Returns once no group is running. A paused run uses it to see whether its rollouts still fail."""
+        """Waits until no group is running. With `with_new_groups`, it first starts up to an update's worth of them.
+
+        A paused run uses it to see whether its rollouts still fail.
+        """
         version = self._run.weight_sync.serving_version
         if with_new_groups and version != UNKNOWN:
             self._start_training(self._buffer.new_groups(version, self._run.job.settings.batch.prompts))
         await self._run.changes.until(lambda: not self._running)
 
     async def _end_if_hopeless(self) -> None:
-        """Ends a run in which every rollout fails, or every group ties."""
+        """Fails the run if every rollout has failed for long, or stops it if every group's rewards have long tied."""
         run = self._run
         if self._buffer.outage and not run.shutdown.ending and run.job.settings.monitor.on_alarm != "warn":
             await self._alarms.wait_for_monitor(run)  # the user has said what is to happen in an outage

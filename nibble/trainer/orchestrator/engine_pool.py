@@ -47,7 +47,7 @@ class EnginePool:
         return [engine for engine, load in self._loads.items() if load]
 
     async def generate(self, pending: PendingAnswer) -> Answer:
-        """Returns the answer once it has ended."""
+        """Queues `pending` for an engine, and returns its answer once that has ended. It replaces `pending.on_end`."""
         ended: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         pending.on_end = lambda answer: None if ended.cancelled() else ended.set_result(answer)
         self.submit(pending)
@@ -74,7 +74,10 @@ class EnginePool:
             self._end(pending, pending.so_far)
 
     async def abort(self, reason: str) -> None:
-        """Ends every answer as far as it had got, with `reason` as its error."""
+        """Ends every unfinished answer with the tokens that it has, and with `reason` as its error if it has none.
+
+        It waits up to 10 s for the engines to return them. The pool sends no request after this.
+        """
         self._abort_reason = reason
         for engine in self.busy_engines:
             self._workers[engine].send(Abort())
@@ -91,7 +94,10 @@ class EnginePool:
         asyncio.get_running_loop().call_soon(self._send_queued)
 
     def leave(self, engine: int) -> int:
-        """Queues the answers of a lost engine again, and returns their number. Streamed ones keep their tokens."""
+        """Stops using a lost engine, queues its unfinished answers again, and returns how many it had.
+
+        An answer that streams goes on from the tokens that had arrived, and one that was cancelled ends.
+        """
         lost = [self._take(key) for key, pending in list(self._sent.items()) if pending.engine == engine]
         self._loads.pop(engine, None)
         for pending in lost:
@@ -104,7 +110,7 @@ class EnginePool:
         return len(lost)
 
     def receive_tokens(self, pieces: list[Answer]) -> None:
-        """Takes the newest tokens of answers that stream."""
+        """Appends each streamed piece to its unfinished answer, and calls that answer's `on_tokens`."""
         for piece in pieces:
             if pending := self._sent.get((piece.request, piece.index)):
                 pending.so_far = Answer.join([pending.so_far, piece])

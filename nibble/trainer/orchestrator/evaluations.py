@@ -15,11 +15,11 @@ class EvaluationSchedule:
 
     @property
     def complete(self) -> bool:
-        """Whether the weights of the run's last update have been evaluated, if they are to be."""
+        """Whether the weights of the run's last update have been evaluated, or the run has no held-out prompts."""
         return not self._has_prompts or self.evaluated >= self._run.job.settings.schedule.updates
 
     def is_due(self, version: int) -> bool:
-        """Whether this version still needs its evaluation. It stays due while that is running."""
+        """Returns whether this version of the weights is to be evaluated, and that evaluation has not finished."""
         if not self._has_prompts or self.evaluated >= version or self.given_up:
             return False
         settings = self._run.job.settings

@@ -34,7 +34,7 @@ class LearnerClient:
         return reply
 
     async def call(self, command: m.Command) -> Reply:
-        """Sends a command and returns the learner's reply. If the learner is lost, the caller is cancelled."""
+        """Sends a command and returns the learner's reply. If the learner dies, the calling task is cancelled."""
         self.command, self._reply = command, asyncio.get_running_loop().create_future()
         self._send(command)
         with self._stopwatch.timing(_ACTIVITIES.get(type(command), "wait")):

@@ -1,4 +1,4 @@
-"""Puts a run's parts together and runs the update loop, from the last checkpoint again whenever the learner is lost."""
+"""Puts a run's parts together and runs the update loop. A lost learner is restarted from the last checkpoint."""
 
 import contextlib
 from collections.abc import Callable
@@ -33,7 +33,7 @@ MakeSource = Callable[[RunContext, ResumePoint, AlarmHandler, EvaluationSchedule
 
 
 class Orchestrator:
-    """Call `check`, `run` and `close` in that order, on the main thread."""
+    """Runs a job on the bundled trainer. Call `check`, `run` and `close` in that order, on the main thread."""
 
     def __init__(self, job: Job, workers: WorkerGroup) -> None:
         self._job, self._workers = job, workers
@@ -41,7 +41,10 @@ class Orchestrator:
         self._has_run = False
 
     def check(self, inputs: Inputs) -> list[str]:
-        """Makes the last checks before the ledger is opened. Returns warnings, or raises `NibbleError`."""
+        """Checks vLLM, reserves any cluster, and finds the checkpoint to resume from, before the ledger is opened.
+
+        Returns warnings for the user, or raises `NibbleError` if the run cannot start.
+        """
         job, self._inputs = self._job, inputs
         self._vllm = supported_version(job.settings, job.plan, job.model) if job.plan.engine == "vllm" else None
         self._workers.reserve_cluster()
@@ -50,7 +53,11 @@ class Orchestrator:
         return [*job.plan.warnings, *inputs.warnings]
 
     async def run(self, recorder: LedgerRecorder, shutdown: Shutdown, make_source: MakeSource) -> Ended:
-        """Trains until the run ends, and returns how it did. Raises whatever made it fail."""
+        """Trains on batches from the source that `make_source` builds, and returns how the run ended.
+
+        If the learner is lost, new workers go on from the last checkpoint. Raises `LearnerLostError` if that happens
+        too often or while the run is ending. Any other exception in training is raised at once.
+        """
         self._has_run = True
         recorder.event("placement", message=str(self._job.plan), vllm=self._vllm)
         logger, restarts = RolloutLogger(recorder, self._job.environments, self._alarms.observe), RestartPolicy()
@@ -79,7 +86,10 @@ class Orchestrator:
             checkpoints.delete_old(self._job, live=False)
 
     async def _attempt(self, run: RunContext, make_source: MakeSource) -> Ended:
-        """Runs the update loop on one set of workers. However that ends, every rollout gets its row."""
+        """Runs the update loop on one set of workers, and returns how it ended.
+
+        Even if it raises, the rollouts that were under way or waiting are recorded in the ledger.
+        """
         start, alarms, inputs = self._start, self._alarms, self._inputs
         _rewind(run, start)
         supervisor = Supervisor(run, self._workers)

@@ -36,9 +36,10 @@ class ResumePoint:
 
 
 def find_resume_point(out: Path, evaluates: bool = False) -> ResumePoint:
-    """Returns the newest checkpoint, or the start if there is none. Raises `NibbleError` if its files have changed.
+    """Returns where the run in `out` is to go on: from its newest checkpoint, or from the start if it has none.
 
-    `evaluates` says whether the run has held-out prompts.
+    `evaluates` says whether the run has held-out prompts. Raises `NibbleError` if the saved files differ from those
+    that the ledger recorded.
     """
     run = StoredRun(out)
     step, folder = max(checkpoints.saved(out).items(), default=(0, None))
@@ -60,9 +61,10 @@ def find_resume_point(out: Path, evaluates: bool = False) -> ResumePoint:
 
 
 def _read_checked(run: StoredRun, step: int, folder: Path) -> tuple[dict[str, Any], bool]:
-    """Returns a checkpoint's position, and whether the ledger has its digests. A crash may have come before those.
+    """Returns the position in the data that a checkpoint holds, and whether the ledger has its files' digests.
 
-    Raises `NibbleError` unless the folder holds just the files that the ledger recorded for it.
+    The ledger lacks them if the run crashed just after saving. Raises `NibbleError` if the position's file is missing,
+    or if the ledger has digests and the folder's files differ from them.
     """
     rows = run.sql(f"select path, arg_max(sha256, time) from checkpoints where step = {step} group by 1")
     digests, position = {run.path / name: digest for name, digest in rows.to_numpy().tolist()}, folder / POSITION
@@ -78,7 +80,10 @@ def _read_checked(run: StoredRun, step: int, folder: Path) -> tuple[dict[str, An
 
 
 def _cut_off_evaluation(run: StoredRun, unevaluated: range) -> int | None:
-    """Returns the version, among these, whose weights were kept for an evaluation that did not end."""
+    """Returns the first version in `unevaluated` whose weights are still there to evaluate, or None.
+
+    Version 0, the untrained model, always is. Raises `NibbleError` if the saved weights have changed.
+    """
     if 0 in unevaluated:
         return 0
     recorded = run.sql("select step, arg_max(message, time) from events where kind = 'snapshot' group by 1 order by 1")

@@ -35,7 +35,7 @@ class RolloutBuffer:
 
     @property
     def outage(self) -> str | None:
-        """A description of the failures, once every rollout has failed for long. Otherwise None."""
+        """A description of the failures, once many groups in a row have had no reward at all. Otherwise None."""
         if self._failed_groups < max(_FAILED_UPDATES * self._settings.batch.prompts, _FEWEST_FAILED):
             return None
         return f"every rollout of {self._failed_groups} groups in a row failed ({self._last_failure})"
@@ -52,12 +52,15 @@ class RolloutBuffer:
         )
 
     def new_groups(self, version: int, most: int | None = None) -> list[Group]:
-        """Returns the groups that may start now, on engines that hold this version of the weights."""
+        """Draws and returns the groups that may start now on engines that hold `version`, up to `most` of them."""
         size = self._settings.batch.answers_per_prompt
         return [Group(number, self._sampler.prompt(number), size) for number in self.scheduler.admit(version, most)]
 
     def add(self, group: Group) -> None:
-        """Keeps a graded group for an update, or drops it if nothing can be learned from it."""
+        """Keeps a graded group for an update, or drops it and records its rollouts as not trained on.
+
+        It is dropped if it ran during a pause, has no reward at all, or has tied rewards under `batch.drop_ties`.
+        """
         rewards = [rollout.reward for rollout in group.rollouts]
         if group.id < self._trusted_from:
             self._drop(group, "paused")
@@ -86,7 +89,10 @@ class RolloutBuffer:
         return batch
 
     def set_paused(self, paused: bool) -> None:
-        """A pause drops the groups that are ready, and later every group that started before the pause ended."""
+        """Notes that a pause begins or ends, and resets the counts of failed and tied groups.
+
+        A pause drops the groups that are ready, and `add` later drops every group that started before it ended.
+        """
         self._trusted_from = math.inf if paused else self.scheduler.admitted
         self._failed_groups = self._tied_groups = self._tied_updates = 0
         while paused and self.ready:

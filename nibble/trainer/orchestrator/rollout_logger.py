@@ -28,7 +28,10 @@ class RolloutLogger:
         self._errors_shown: set[tuple[str | None, Outcome]] = set()
 
     def rollout(self, step: int, rollout: RolloutState) -> None:
-        """Records how a graded rollout ended. `update` or `untrained` later says whether it was trained on."""
+        """Records a graded rollout under `step` or its evaluation's step, and sets its `ledger_id`.
+
+        For a training rollout, `update` or `untrained` later records whether it was trained on.
+        """
         grade, group, env = rollout.grade, rollout.group, rollout.group.prompt.env
         assert grade is not None
         fields = self._fields(rollout)
@@ -53,7 +56,10 @@ class RolloutLogger:
             self.recorder.settle(ledger_id, step=step, trained=False, reason=reason)
 
     def update(self, step: int, batch: TrainingBatch, result: Updated, more: Mapping[str, Any]) -> dict[str, Any]:
-        """Records what became of each rollout in an update, and closes the step. Returns the step's metrics."""
+        """Records whether each rollout in `batch` was trained on, and ends `step` in the ledger.
+
+        Returns the metrics that it recorded: the batch's own, the learner's from `result`, and `more`.
+        """
         rewards: defaultdict[str, list[float]] = defaultdict(list)
         lengths, stalenesses, trained_lengths, surprise = [], [], [], 0.0
         for place, advantages in enumerate(batch.final_advantages(result.advantages)):
@@ -89,7 +95,10 @@ class RolloutLogger:
         return metrics
 
     def evaluation(self, step: int, groups: Sequence[Group], threshold: float) -> None:
-        """Records the accuracy of a finished evaluation, over all its groups and for each environment."""
+        """Records the accuracy of a finished evaluation, over all its groups and for each environment.
+
+        An answer is right when its reward is at least `threshold`.
+        """
 
         def figures(chosen: Sequence[Group]) -> dict[str, Any]:
             return summarize([[rollout.reward for rollout in group.rollouts] for group in chosen], threshold)

@@ -25,7 +25,10 @@ async def run_group(run: RunContext, group: Group) -> None:
 
 
 async def run_rollout(run: RunContext, rollout: RolloutState) -> None:
-    """Generates the model's turns with the environment's replies between them, then grades and records the rollout."""
+    """Generates the model's turns with the environment's replies between them, then grades and records the rollout.
+
+    If its reward depends on the rest of its group, it is left for `run_group` to grade or record.
+    """
     environment = run.job.environments[rollout.group.prompt.env]
     episode = next(_episodes) if environment.has_game else None
     try:
@@ -48,7 +51,10 @@ async def run_rollout(run: RunContext, rollout: RolloutState) -> None:
 
 
 def abandon_group(run: RunContext, group: Group, engine_error: str | None) -> None:
-    """Records the rollouts of a group that the end of the run cut off, with the tokens that they had by then."""
+    """Records the rollouts of a group that the end of the run cut off. Those with no grade count as cancelled.
+
+    Given an `engine_error`, those that were waiting for an engine are recorded with that error instead.
+    """
     for rollout in group.rollouts:
         if rollout.pending and engine_error:
             rollout.grade = Grade(Outcome.ENGINE_ERROR, Fault.INFRASTRUCTURE, error=engine_error)
@@ -59,7 +65,10 @@ def abandon_group(run: RunContext, group: Group, engine_error: str | None) -> No
 
 
 async def _generate(run: RunContext, rollout: RolloutState) -> None:
-    """Has an engine write the model's next turn, and adds it to the rollout."""
+    """Has an engine write the model's next turn, and adds it to the rollout.
+
+    Raises `RolloutFailedError` if the engine reports an error for it.
+    """
     group, context, settings = rollout.group, rollout.context, run.job.settings
     limit = settings.sampling.max_new_tokens
     if run.job.environments[group.prompt.env].has_turns:
@@ -98,7 +107,10 @@ async def _grade(run: RunContext, rollouts: list[RolloutState]) -> None:
 
 
 def _record_the_rest(run: RunContext, group: Group) -> None:
-    """Records the rollouts that had to wait until their whole group was graded."""
+    """Records the rollouts of a fully graded group that are not yet in the ledger.
+
+    One that hung or crashed its grader first gets a reward of 0, or the group's lowest if that is less.
+    """
     grades = with_floor([rollout.grade for rollout in group.rollouts if rollout.grade])
     for rollout, grade in zip(group.rollouts, grades, strict=True):
         if rollout.ledger_id is None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Position:
-    """A group's id is its prompt's place in the seeded order, so this is the whole position in the data."""
+    """How far a run has got in its data. A group's id is its prompt's place in the seeded order of prompts."""
 
     updates: int = 0
     admitted: int = 0
@@ -31,7 +31,10 @@ class Scheduler:
         self._ready: set[int] = set()
 
     def admit(self, version: int, most: int | None = None) -> list[int]:
-        """The ids of the groups to start now, on engines that hold `version`."""
+        """Returns the ids of the groups to start now on engines that hold `version`, and counts them as started.
+
+        `most` limits their number.
+        """
         allowed = min(version + self._max_staleness + 1, self._updates) * self._prompts
         room = max(0, allowed - self.taken * self._prompts - len(self._deadlines))
         room = room if most is None else min(room, most)
@@ -46,16 +49,19 @@ class Scheduler:
         return Position(self.taken, self.admitted, tuple(sorted([*self._deadlines, *self._again])))
 
     def finish(self, group: int) -> None:
-        """The group can be trained on."""
+        """Marks a group as graded, so that `take` may put it in an update."""
         self._ready.add(group)
 
     def drop(self, group: int) -> None:
-        """The group cannot be trained on. `admit` will replace it."""
+        """Forgets a group that cannot be trained on, which makes room for `admit` to start another."""
         del self._deadlines[group]
         self._ready.discard(group)
 
     def take(self) -> list[int] | None:
-        """The groups of the next update, oldest first, or None while it has to wait."""
+        """Removes and returns the ids of the next update's groups, oldest first, and counts that update as taken.
+
+        Returns None if too few groups are finished, or if going ahead would leave another group too stale to use.
+        """
         if len(self._ready) < self._prompts:
             return None
         batch = sorted(self._ready)[: self._prompts]

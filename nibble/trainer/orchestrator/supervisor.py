@@ -25,7 +25,10 @@ class Supervisor:
         self._restarts = RestartPolicy()
 
     async def watch(self) -> None:
-        """Gives up on workers that make no progress, and wakes the other coroutines after a signal to stop."""
+        """Reports workers that make no progress as dead, and wakes the run's coroutines so that they see a signal.
+
+        If the user asks a second time to stop, it ends the update loop at once and returns.
+        """
         run = self._run
         while not run.shutdown.hurried:
             limits, stall = self._silence_limits(), run.job.settings.schedule.stall_seconds
@@ -37,7 +40,7 @@ class Supervisor:
         run.tasks.end()
 
     def receive(self, sender: int, message: object) -> None:
-        """Handles one message. An exception in doing so ends the update loop, which raises it."""
+        """Passes on a message from worker number `sender`. An exception in doing so ends the run's tasks with it."""
         self._watchdog.heard(sender)
         try:
             self._route(sender, message)
@@ -81,7 +84,10 @@ class Supervisor:
         self._on_engine_lost(sender, reason, raised=failed is not None)
 
     def _on_engine_lost(self, engine: int, reason: str, *, raised: bool) -> None:
-        """Replaces the engine, goes on without it, or fails the run."""
+        """Replaces a lost engine, goes on without it, or fails the run with `reason`.
+
+        `raised` says that the engine reported an exception, and did not just die or freeze.
+        """
         run, sync = self._run, self._run.weight_sync
         # A new engine would raise the same exception, unless the one that raised it was a replacement starting up.
         recoverable = not raised or (sync.started and engine not in sync.serving)

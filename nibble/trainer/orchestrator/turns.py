@@ -22,7 +22,10 @@ class RolloutFailedError(Exception):
 
 
 async def start_game(run: RunContext, rollout: RolloutState, episode: int) -> None:
-    """Calls the game's `reset`. If that returns messages, they replace the rollout's prompt."""
+    """Starts game instance `episode` by calling its `reset`. Any messages from that replace the rollout's prompt.
+
+    Raises `RolloutFailedError` if `reset` fails, or if its messages cannot be tokenised or are too long.
+    """
     prompt, settings = rollout.group.prompt, run.job.settings
     reply = await run.graders.play(GameReset(prompt.env, episode, prompt.row))
     if isinstance(reply, Grade):  # whatever it raised, the model has had no turn and cannot be to blame
@@ -39,7 +42,12 @@ async def start_game(run: RunContext, rollout: RolloutState, episode: int) -> No
 
 
 async def reply_to_model(run: RunContext, rollout: RolloutState, episode: int | None) -> bool:
-    """Adds the environment's reply to the model's last turn. Returns whether the model gets another turn."""
+    """Runs the tool calls in the model's last turn, or else plays it as a move, and adds the reply to the rollout.
+
+    Returns whether the model gets another turn. `episode` numbers the game's instance, and is None without a game. Sets
+    `rollout.truncated` if a limit on turns or tokens cuts the rollout short. Raises `RolloutFailedError` if a tool, the
+    game or the chat template fails.
+    """
     names = [schema["function"]["name"] for schema in run.job.environments[rollout.group.prompt.env].tools]
     calls = read_calls(rollout.text or "", names) if names and not rollout.truncated else []
     if calls and rollout.turns >= run.job.settings.turns.limit:
@@ -53,7 +61,11 @@ async def reply_to_model(run: RunContext, rollout: RolloutState, episode: int | 
 
 
 async def _call_tools(run: RunContext, rollout: RolloutState, calls: Sequence[Call]) -> Messages:
-    """Runs the calls in the order written, since a later one may count on an earlier one's effect."""
+    """Runs a turn's tool calls in order, counts them in the rollout, and returns a tool message for each.
+
+    A malformed call gets an error message, and so do the calls past `_MOST_CALLS`, together. Raises
+    `RolloutFailedError` if a tool fails in a way that ends the rollout.
+    """
     if len(calls) > _MOST_CALLS:
         calls = [*calls[:_MOST_CALLS], Call(problem=f"only {_MOST_CALLS} calls run in a turn")]
     messages: Messages = []
@@ -71,7 +83,11 @@ async def _call_tools(run: RunContext, rollout: RolloutState, calls: Sequence[Ca
 
 
 async def _step_game(run: RunContext, rollout: RolloutState, episode: int) -> Messages | None:
-    """Plays the model's last turn as a move. Returns the game's messages, or None if the rollout is over."""
+    """Plays the model's last turn as a move in game instance `episode`, and adds the move's reward to the rollout.
+
+    Returns the game's messages, or None if the rollout is over. Sets `rollout.truncated` if it is over before the game
+    is done. Raises `RolloutFailedError` if the game's `step` fails.
+    """
     reply = await run.graders.play(GameStep(episode, rollout.text or ""))
     if isinstance(reply, Grade):
         raise RolloutFailedError(reply)
@@ -85,7 +101,11 @@ async def _step_game(run: RunContext, rollout: RolloutState, episode: int) -> Me
 
 
 def _add_reply(run: RunContext, rollout: RolloutState, messages: Messages) -> bool:
-    """Appends messages to the conversation. Returns whether there is room for another turn after them."""
+    """Appends a tool's or a game's messages to the rollout, and returns whether there is room for another turn.
+
+    If they would fill `turns.max_tokens`, only their text is kept, and `rollout.truncated` is set. Raises
+    `RolloutFailedError` if the chat template cannot render them.
+    """
     try:
         tokens = run.tokenizer.encode_reply(int(rollout.pieces[-1].tokens[-1]), messages)
     except Exception as error:  # noqa: BLE001 - a chat template is a program, and may raise anything

@@ -56,7 +56,11 @@ class UpdateLoop:
         await self._wait_for(self._all_saved_and_evaluated)
 
     async def _warm_up(self) -> None:
-        """Waits for the workers to load. Then it does what must come before the first update."""
+        """Waits for the workers to load, and prepares the learner for the first update.
+
+        A learner that shares its GPU checks that its largest passes still fit. One that began with older weights, for
+        an evaluation that was cut off, loads the checkpoint once the engines no longer need those from it.
+        """
         run = self._run
         await self._wait_for(lambda: run.weight_sync.started or self._no_more_updates())
         run.stopwatch.start()
@@ -70,7 +74,10 @@ class UpdateLoop:
                 self._version = run.updates_made
 
     async def _next_batch(self) -> TrainingBatch | None:
-        """Waits until the learner may make an update and the source has a batch. Returns None when the run is over."""
+        """Waits until an update may begin and has a batch, counts it as begun, and returns the batch.
+
+        Meanwhile it publishes weights and saves checkpoints as they fall due. Returns None if no update is left.
+        """
         while True:
             await self._publish_and_save()
             if self._no_more_updates():
@@ -84,7 +91,7 @@ class UpdateLoop:
             await self._run.changes.next()
 
     async def _wait_for(self, condition: Callable[[], object]) -> None:
-        """Waits until the condition holds. Meanwhile it publishes and saves whatever falls due."""
+        """Waits until `condition()` is true. Meanwhile it publishes weights and saves checkpoints as they fall due."""
         while True:
             await self._publish_and_save()
             if condition():

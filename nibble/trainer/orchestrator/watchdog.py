@@ -22,7 +22,10 @@ class Watchdog:
         self._silent.pop(worker, None)
 
     def overdue(self, now: float, limits: Mapping[int, float]) -> list[int]:
-        """Returns the workers that have been silent past their limit. `limits` has only those that have work."""
+        """Advances the clock to `now`, and returns the workers that have been silent for too long.
+
+        `limits` has the seconds allowed for each worker that has work. A worker that is returned starts again from 0.
+        """
         passed, self._checked = min(now - self._checked, _LONGEST_TICK), now
         self._silent = {worker: self._silent.get(worker, -passed) + passed for worker in limits}
         late = [worker for worker, seconds in self._silent.items() if seconds > limits[worker]]

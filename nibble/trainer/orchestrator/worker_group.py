@@ -63,9 +63,9 @@ def _can_fork(job: Job) -> bool:
 
 class WorkerGroup:
     def __init__(self, job: Job, *, fork: bool = False, cluster: "Cluster | None" = None) -> None:
-        """Starts the processes, unless they are to run on a cluster. They do and create nothing until `begin`.
+        """Starts the learner's and engines' processes, which wait for `begin`. On a cluster, `begin` starts them.
 
-        With `fork`, no other thread may be running.
+        With `fork` they are forked where that is possible, so no other thread may be running.
         """
         self.cluster, self._job, self._stack = cluster, job, ExitStack()
         self.engines: dict[int, Worker] = {}
@@ -122,7 +122,7 @@ class WorkerGroup:
             learner.send(for_others if rank else command)
 
     def give_up_on(self, number: int, how: str) -> None:
-        """Has a frozen worker write its stack to its log, and then reports it as `Exited`.
+        """Has a frozen worker write its stack to its log, and a second later reports it as `Exited(how)`.
 
         Any of the learner's ranks may be the one that the others wait for, so each writes its own stack.
         """

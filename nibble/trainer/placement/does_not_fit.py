@@ -17,7 +17,10 @@ _LORA_RANK = 16
 
 
 def explain_no_plan(shape: Shape, s: Settings, machine: Machine, software: Software, turns: bool) -> tuple[str, str]:
-    """Returns the setting to blame, and a message with fixes, for settings for which the planner found no plan."""
+    """Returns the setting to blame, and a message with fixes, for settings for which the planner found no plan.
+
+    `turns` says whether rollouts have several turns.
+    """
 
     def fits(changes: dict[str, Any]) -> bool:
         gpus = changes.get("gpus", s.gpus)

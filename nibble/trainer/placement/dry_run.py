@@ -25,7 +25,11 @@ def plan_only(
     gpu_gigabytes: float | None = None,
     gpus_per_node: int | None = None,
 ) -> Plan:
-    """Returns the plan for these settings, which need no reward or dataset. Raises `ConfigError` if none fits."""
+    """Returns the plan for the settings in `arguments`, which need no reward or dataset.
+
+    `parameters` gives a model's size in place of a model, and the other options describe GPUs in place of the real
+    ones. Raises `ConfigError` if a setting is wrong or no plan fits.
+    """
     given, mistakes = read_settings(arguments)
     problems = Problems(mistakes)
     if parameters and arguments.get("model"):

@@ -54,7 +54,11 @@ class Workload:
 
 
 def learner(work: Workload, shards: int, micro_tokens: int, recompute: bool, held_tokens: int = 0) -> Parts:
-    """Returns the learner's memory on each of its devices, in bytes by purpose."""
+    """Returns the learner's memory on each of its devices, in bytes by purpose.
+
+    `shards` devices share one copy of the weights, and a micro-batch has `micro_tokens` tokens. With `recompute`, every
+    micro-batch uses activation checkpointing. One that does keeps `held_tokens` tokens' worth of activations.
+    """
     shape, s, element = work.shape, work.settings, work.element_bytes
     models = 2 if s.algorithm == "ppo" else 1
     if s.lora.rank:

@@ -19,7 +19,10 @@ def find_hardware(given: Settings, problems: Problems) -> Machine:
 
 
 def _ask_cluster(address: str | None) -> Machine | None:
-    """Returns a Ray cluster's hardware. A child process asks, since Ray takes over the process that connects."""
+    """Returns the hardware of the Ray cluster at `address`, or None for no address. Raises `NibbleError` on failure.
+
+    A child process asks, since Ray takes over the process that connects.
+    """
     if address is None:
         return None
     require("a cluster", "cluster", "ray")
@@ -45,7 +48,11 @@ def find_software(given: Settings) -> Software:
 def place(
     s: Settings, model: Model | None, machine: Machine, software: Software, turns: bool, problems: Problems
 ) -> tuple[Settings, Plan | None]:
-    """Returns the settings with the planner's choices filled in, and the plan. Without a plan, `problems` says why."""
+    """Returns the settings with the planner's choices filled in, and the plan.
+
+    `turns` says whether rollouts have several turns. Conflicting settings are added to `problems`. If there is no plan,
+    it returns the settings unchanged and None, and `problems` says why.
+    """
     for field, problem in placement_clashes(s, software):
         problems.setdefault(field, problem)
     if model is None or any(field == "gpus" or field.startswith("placement.") for field in problems):

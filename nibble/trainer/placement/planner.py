@@ -29,7 +29,10 @@ _FRAGMENTATION = 1.1  # the CPU's heap is this many times what it holds
 
 
 def make_plan(shape: Shape, s: Settings, machine: Machine, software: Software, turns: bool = False) -> Plan | None:
-    """Returns a plan that fits the machine's memory and keeps every setting that the user gave, or None."""
+    """Returns a plan that fits the machine's memory and keeps every setting that the user gave, or None.
+
+    `turns` says whether rollouts have several turns, in which case they can reach `turns.max_tokens`.
+    """
     cuda, bf16 = s.gpus > 0, uses_bf16(s, machine)
     prompt = min(USUAL_PROMPT[cuda], s.sampling.max_prompt_tokens)
     work = Workload(shape, s, s.turns.max_tokens if turns else prompt + s.sampling.max_new_tokens, cuda, bf16)
@@ -149,7 +152,10 @@ def _on_gpus(work: Workload, plan: Plan, machine: Machine) -> Plan | None:
 
 
 def _engine_layouts(work: Workload, plan: Plan, machine: Machine) -> list[tuple[int, Parts]]:
-    """Returns the (tensor parallel size, memory) pairs that fit an engine: roomy caches first, then fewer GPUs."""
+    """Returns each (tensor parallel size, memory on each GPU) at which an engine fits.
+
+    Those that leave plenty of room for the KV cache come first, and then those with fewer GPUs.
+    """
     asked, layouts = work.settings.placement.tensor_parallel, []
     for tp in (asked,) if asked else (1, 2, 4, 8) if plan.engine == "vllm" else (1,):
         parts = memory.engine(work, plan.engine, tp)

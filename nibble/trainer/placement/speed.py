@@ -40,7 +40,10 @@ class Speeds:
         return 0.0 if self.work.settings.lora.rank else self.work.weight_bytes / _NETWORK
 
     def update(self, learners: int, engines: int, tensor_parallel: int, kv_bytes: float) -> float:
-        """Returns the seconds from one update to the next, once generation and learning overlap steadily."""
+        """Returns the seconds from one update to the next, once generation and learning overlap steadily.
+
+        Each engine has `tensor_parallel` GPUs, with `kv_bytes` of KV cache on each.
+        """
         work, s = self.work, self.work.settings
         limit = s.sampling.max_new_tokens
         mean, tokens = limit * MEAN_SHARE, work.answers * limit * MEAN_SHARE

@@ -1,1 +1,1 @@
-"""`nibble serve`: the policy in training behind OpenAI's protocol, for agents that own their loop."""
+"""`nibble serve`: serves the policy over OpenAI's API while it trains, for clients that run their own rollouts."""

@@ -1,4 +1,4 @@
-"""What a client may send, and how it is refused."""
+"""Defines and parses the bodies of the server's requests, and the error with which a request is refused."""
 
 import json
 from typing import Annotated, Any, Literal, TypeVar
@@ -11,7 +11,7 @@ T = TypeVar("T", bound=BaseModel)
 
 
 class RefusedError(Exception):
-    """Nothing was changed."""
+    """Refuses a client's request, with an HTTP status and an error code in OpenAI's format."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
@@ -37,7 +37,7 @@ class _Tool(_Body):
 
 
 class Completion(_Body):
-    """OpenAI's parameters. One that nibble cannot honour may only have the value that changes nothing."""
+    """The body of `/v1/chat/completions`. A parameter that nibble cannot honour may only have its neutral value."""
 
     model: str
     messages: list[dict[str, Any]] = Field(min_length=1)
@@ -74,7 +74,10 @@ class Completion(_Body):
         return [tool.model_dump() for tool in self.tools if self.tool_choice == "auto"]
 
     def conversation(self) -> Messages:
-        """As chat templates take it: content as text, and a call's arguments as an object."""
+        """Returns the messages as chat templates take them: content as text, and a call's arguments as an object.
+
+        Raises `RefusedError` if a message is malformed.
+        """
         try:
             return list(map(_for_template, self.messages))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -98,7 +101,7 @@ def _for_template(message: dict[str, Any]) -> dict[str, Any]:
 
 
 class Scored(_Body):
-    """One rollout. Each of its turns is a response's id, with `:INDEX` for any choice but the first."""
+    """A rollout that a client posts. `responses` has each turn's response id, with `:INDEX` for a later choice."""
 
     responses: list[str] = Field(default=[], max_length=1000)
     reward: float | dict[str, Any] | None = None
@@ -115,7 +118,7 @@ class Training(_Body):
 
 
 def parse(kind: type[T], data: bytes) -> T:
-    """null is a parameter's default, as for OpenAI."""
+    """Returns the JSON body `data` as a `kind`, or raises `RefusedError`. As for OpenAI, null means the default."""
     try:
         given = json.loads(data)
         return kind.model_validate({name: value for name, value in given.items() if value is not None})

@@ -27,7 +27,10 @@ class Reply:
     """The reply to one request, with all of its choices."""
 
     def __init__(self, body: Completion, queue: JobQueue, most_tokens: int) -> None:
-        """Tokenises and checks the request, but starts nothing. Raises `RefusedError`."""
+        """Tokenises and checks the request, but starts nothing.
+
+        Raises `RefusedError` if its messages are invalid, or if prompt and answer would pass `most_tokens`.
+        """
         self._body, self._queue, self._tokenizer, self._messages = body, queue, queue.run.tokenizer, body.conversation()
         self._id, self._created = f"chatcmpl-{uuid.uuid4().hex}", int(time.time())
         try:
@@ -53,7 +56,11 @@ class Reply:
         self._tokens = 0
 
     async def answers(self) -> AsyncIterator[tuple[Answer, bool]]:
-        """Yields each choice as it grows, with whether it has ended. Closing this early cancels the other choices."""
+        """Generates the request's choices, and yields (answer, whether it has ended). A stream gets partial ones too.
+
+        Closing it early cancels the unfinished choices. Raises `RefusedError` if the server is stopping, or if an
+        answer ends with an error.
+        """
         self._queue.require_workers()
         body, run, versions = self._body, self._queue.run, self._queue.versions
         arrived: asyncio.Queue[tuple[Answer, bool]] = asyncio.Queue()
@@ -134,7 +141,7 @@ class Reply:
         self._queue.responses.add(served, "unfinished" if answer.error else None if self._on_policy else "off_policy")
 
     def _ends_with_stop(self, tokens: Ints, checked: int) -> bool:
-        """Returns whether a stop string ends after the first `checked` tokens. Each token is at least one byte."""
+        """Returns whether a stop string is in the text of `tokens`, given that none is in the first `checked`."""
         if not (stops := self._body.stops):
             return False
         longest = max(len(stop.encode(errors="replace")) for stop in stops)
@@ -142,14 +149,18 @@ class Reply:
         return any(stop in text for stop in stops)
 
     def _cut_at_stop(self, answer: Answer) -> Answer:
-        """Drops the tokens that an engine sampled after a stop string, before it heard that it should stop."""
+        """Returns the answer cut after the token that completes its first stop string, or unchanged if it has none."""
         if not self._ends_with_stop(answer.tokens, 0):
             return answer
         count = bisect_left(range(len(answer.tokens)), True, key=lambda n: self._ends_with_stop(answer.tokens[:n], 0))
         return replace(answer.first(count), complete=True)
 
     def _text(self, answer: Answer, finished: bool) -> str:
-        """Returns a choice's text. Until it ends, any half character, stop string or tool call is held back."""
+        """Returns a choice's text, up to its first stop string.
+
+        Unless it is `finished`, an ending that may be half a character or the start of a stop string is held back. If
+        the request has tools, all of it is held back, since it may be a tool call.
+        """
         text, stops = self._tokenizer.decode(answer.tokens), self._body.stops
         text = text[: min((text.find(stop) for stop in stops if stop in text), default=len(text))]
         if finished:

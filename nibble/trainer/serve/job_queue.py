@@ -22,7 +22,7 @@ _JOBS_KEPT = 10_000  # finished jobs that a client can still ask about
 
 
 class JobQueue:
-    """The `BatchSource` of `nibble serve`. It lasts as long as the server, even if the workers are replaced."""
+    """Queues the updates that clients post, as the `BatchSource` of `nibble serve`. It outlives lost workers."""
 
     run: RunContext
     versions: PolicyVersions
@@ -38,7 +38,7 @@ class JobQueue:
         self._unpublished: deque[tuple[UpdateJob, dict[str, Any]]] = deque()  # trained, each with its last line
 
     def attach(self, run: RunContext, start: ResumePoint, alarms: AlarmHandler, _: EvaluationSchedule) -> "JobQueue":
-        """Connects the queue to a new set of workers, which go on from `start`."""
+        """Connects the queue to a new set of workers, which go on from `start`, and returns the queue."""
         self.run, self._alarms, self.versions, self.has_workers = run, alarms, PolicyVersions(start.versions), True
         self._group_ids = itertools.count(start.group_offset + 1)
         return self
@@ -53,7 +53,10 @@ class JobQueue:
         return self.versions.at(policy, sync.serving_version if sync.serving else sync.published)
 
     def submit(self, body: Training) -> UpdateJob:
-        """Records the posted rollouts and queues their update. Raises `RefusedError`, and then changes nothing."""
+        """Records the posted rollouts, queues their update, and returns its job.
+
+        Raises `RefusedError` if they cannot be accepted, in which case none of them is recorded or used up.
+        """
         self.require_workers()
         self.responses.expire()
         ahead = Counter(job.policy for job in self._updates_ahead())
@@ -118,7 +121,7 @@ class JobQueue:
         return {"updates": step, "admitted": 0, "pending": [], "versions": versions}
 
     def has_promised_work(self) -> bool:
-        """When the user stops the server, it first finishes the requests and the jobs that it has accepted."""
+        """Returns whether the user has stopped the server, but accepted requests or jobs can still be finished."""
         ending = self.run.shutdown.ending
         asked = ending is not None and ending.status == "stopped" and not ending.early
         return asked and self.run.weight_sync.has_engines and (self.has_clients or bool(self._waiting))

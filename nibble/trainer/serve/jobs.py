@@ -1,4 +1,4 @@
-"""Turns posted groups into a job. All is checked before anything is taken, so a refusal changes nothing."""
+"""Turns the groups that a client posts into an update job. All checks come first, so a refusal uses up no response."""
 
 import math
 import uuid
@@ -49,7 +49,7 @@ class UpdateJob:
         self._add_line({"gradient_step": len(self.lines) + 1} | metrics)
 
     def end(self, last_line: dict[str, Any]) -> None:
-        """Adds the line that says how the job ended, and lets go of its rollouts."""
+        """Appends `last_line` to the job's progress, takes the job's final status from it, and frees its rollouts."""
         self._add_line(last_line)
         self.status, self.groups = last_line["status"], []
 
@@ -62,9 +62,10 @@ class UpdateJob:
 
 
 def make_job(body: Training, responses: Responses, versions: Mapping[str, int], settings: Settings) -> UpdateJob:
-    """Takes the posted responses for a new job, or raises `RefusedError`.
+    """Returns an update job for the posted groups, and removes the answers that they name from `responses`.
 
-    `versions` are those that the policies will have when this job's turn comes.
+    `versions` has the version that each policy will have when this job's turn comes. Raises `RefusedError`, and removes
+    nothing, if a rollout is invalid or an answer is unknown, used or too stale.
     """
     groups = [_group(group, number, responses) for number, group in enumerate(body.groups)]
     turns = [turn for group in groups for rollout in group for turn in rollout.turns]

@@ -24,7 +24,10 @@ _SPARE_TOKENS = 96  # the KV cache comes in blocks, and a prompt and its answer 
 
 
 def serving_inputs(job: Job) -> Inputs:
-    """Loads the tokenizer, and finds the longest conversation that the model's context and the KV cache allow."""
+    """Returns the tokenizer, and the longest prompt for which the model's context and the KV cache have room.
+
+    Raises `ConfigError` if the tokenizer does not load or has no chat template, or if not even one answer fits.
+    """
     plan, answer = job.plan, job.settings.sampling.max_new_tokens
     try:
         tokenizer = Tokenizer(job.model.source, job.model.revision)

@@ -60,7 +60,10 @@ class Responses:
         self._tokens = 0
 
     def add(self, served: ServedAnswer, unusable: str | None) -> None:
-        """Keeps an answer for scoring, unless `unusable` says why it cannot be trained on. Old ones make room."""
+        """Keeps an answer until it is scored, or gives it up at once if `unusable` says why it cannot be trained on.
+
+        The oldest answers are given up if they have waited too long, or if too many tokens are kept.
+        """
         self._kept[served.id] = served
         self._tokens += len(served.prompt) + len(served.answer.tokens)
         if unusable:

@@ -29,7 +29,10 @@ def _is_loopback(host: str) -> bool:
 
 
 def make_app(queue: JobQueue, most_tokens: int, token: str | None) -> FastAPI:
-    """Returns the server's app. `most_tokens` limits a prompt with its answer, and clients must give `token`."""
+    """Returns the server's app. `most_tokens` limits the length of a prompt and its answer together.
+
+    Clients must give `token`. If that is None, a request must name a loopback host and not come from a web page.
+    """
 
     async def admit(request: Request) -> None:
         if token is not None:

@@ -20,17 +20,20 @@ class Agreement:
         self._last: tuple[Floats, Floats] | None = None
 
     def begin(self, learner: Floats, before: Floats, after: Floats) -> None:
-        """Sets the baseline gap from the learner's first scores, and the engine's before and after the first sync.
+        """Sets the gap that rounding alone explains, from log-probabilities of one sequence under the starting weights.
 
-        Without `before`, a sync that always spoils the weights would pass for
-        rounding. A server that was already running may have held other weights, so the smaller
-        gap counts.
+        `before` and `after` are the engine's, around the first weight sync, and the smaller gap from `learner` counts.
+        With `after` alone, a sync that always spoils the weights would pass for rounding. With `before` alone, a server
+        that held other weights would. A gap so large that it means another model sets nothing.
         """
         if (gap := min(float(np.abs(learner - engine).mean()) for engine in (before, after))) <= _OTHER_MODEL:
             self._first_gap, self._last = gap, (learner, after)
 
     def check(self, learner: Floats, engine: Floats) -> tuple[float, str | None]:
-        """Returns the mean gap in log-probability, and a warning if the engine seems to lack the learner's weights."""
+        """Compares the learner's and the engine's log-probabilities of one sequence, and keeps them for next time.
+
+        Returns their mean absolute gap, and a warning if the engine seems to lack the learner's weights, or else None.
+        """
         gap = float(np.abs(learner - engine).mean())
         last, self._last = self._last, (learner, engine)
         if self._first_gap is None or last is None:

@@ -26,9 +26,10 @@ class WeightSync:
         on_serving: Callable[[int], None],
         on_checked: Callable[[int, int, float, str | None], None],
     ) -> None:
-        """`on_serving` gets an engine's number when it may take work.
+        """Sets up weight sync for `engines`. `on_serving` is called with an engine's number when it may take work.
 
-        `on_checked` gets the version, the engine, their gap in log-probability and any warning, after each sync.
+        After each sync, `on_checked` is called with the version, the engine's number, the mean gap between its
+        log-probabilities and the learner's, and a warning or None.
         """
         self.gap = 0.0  # the mean gap in log-probability between engine and learner, at the last check
         self.published = m.UNKNOWN

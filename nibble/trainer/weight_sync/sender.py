@@ -51,7 +51,10 @@ class WeightSender:
             learner.move_into(self._shared.tensors)
 
     def send(self, learner: WeightSource, command: m.PublishWeights) -> m.Weights:
-        """Publishes the learner's weights. Returns their folder or IPC handles, or None for shared memory and NCCL."""
+        """Publishes the learner's weights by the planned route. Every rank must call it.
+
+        On rank 0 it returns their folder or their CUDA IPC handles, or None for shared memory and NCCL.
+        """
         kind = self._setup.plan.transfer
         if kind == "adapters":
             # An answer keeps the adapter that it began with, and vLLM may read that again.

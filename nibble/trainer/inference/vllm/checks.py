@@ -20,7 +20,10 @@ _SECONDS = 120.0
 
 
 def supported_version(s: Settings, plan: Plan, model: Model, adapters: Sequence[str] = ()) -> str:
-    """Returns the version of the run's vLLM. Raises `ConfigError` if its version or its options will not do."""
+    """Returns the version of the run's `vllm` command, or of the first of `placement.servers`.
+
+    Raises `ConfigError` if a version is unsupported, or a server does not answer or lacks a needed option.
+    """
     if not s.placement.servers:
         try:
             return _require_supported(_command_version(find_command(s.placement.vllm) or "vllm"))

@@ -36,16 +36,17 @@ class VllmEngine:
         return self.receiver.version
 
     async def begin(self) -> None:
-        """Marks the server's weights as unknown, after clearing what an earlier run may have left on it."""
+        """Marks the server's weights as unknown. A server that the user started is first emptied and unpaused."""
         if not self._server.managed:
             await self._server.command("/abort_requests", {})
             await self._server.command("/resume")
         await self._server.command("/update_weight_version", {"new_version": str(self.version)})
 
     async def answer(self, request: m.GenerationRequest, index: int, on_piece: Callable[[m.Answer], None]) -> m.Answer:
-        """Generates one of a request's answers. If the request streams, `on_piece` gets its tokens as they come.
+        """Returns the answer for seed number `index` of a request. If vLLM refuses it, the answer has an `error`.
 
-        Each answer is an HTTP request of its own, with its own seed. vLLM's prefix cache shares their prompt.
+        If the request streams, `on_piece` gets its tokens as they come. Each answer is an HTTP request of its own, and
+        vLLM's prefix cache shares their prompt. Raises `ServerLostError` if the server is gone.
         """
         sampling, stops = self._setup.settings.sampling, self._setup.stop_tokens
         # Every value is sent, or the server's defaults would fill it in.
@@ -79,7 +80,11 @@ class VllmEngine:
     async def _stream(
         self, request: int, index: int, body: dict[str, Any], first_version: int, on_piece: Callable[[m.Answer], None]
     ) -> m.Answer:
-        """Reads an answer from server-sent events. Only the last event says exactly which weights drew each token."""
+        """Posts `body` as a streaming request, gives `on_piece` each piece but the last, and returns the answer.
+
+        Only the last event says exactly which weights drew each token, so a piece's versions are provisional. Raises
+        `RequestRefusedError` if the stream reports an error or closes early.
+        """
         pieces: list[m.Answer] = []
         async with contextlib.aclosing(self._server.events(_GENERATE, body | {"stream": True})) as events:
             async for event in events:

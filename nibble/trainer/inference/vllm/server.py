@@ -121,7 +121,10 @@ class VllmServer:
                         yield event
 
     async def command(self, route: str, body: object = None, **parameters: str) -> Any:
-        """Posts a request that must succeed. Raises `ServerLostError` on a refusal, since the state is then unknown."""
+        """Posts a request that must succeed, and returns the response.
+
+        Raises `ServerLostError` if the server is gone, and also if it refuses, since its state is then unknown.
+        """
         try:
             return await self.post(route, body, **parameters)
         except RequestRefusedError as refusal:
