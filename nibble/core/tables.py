@@ -7,7 +7,7 @@ import json
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ def plain_name(column: str) -> str:
     return "_".join(column.lower().replace("-", " ").split())
 
 
-def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
+def find_column(columns: Collection[str], names: Iterable[str]) -> str | None:
     """Returns the column that matches the earliest of `names`, as written or in snake case, or None if none does."""
     spelled = {plain_name(column): column for column in columns} | {column: column for column in columns}
     return next((spelled[name] for name in names if name in spelled), None)

@@ -75,7 +75,7 @@ def started(monkeypatch):
 
 def command(words):
     if words[0] == "serve":  # it would not return; test_serve.py starts one
-        assert setup.prepare(read_arguments([*words[1:], "model=tiny"]), ()).names == ("tiny",)
+        assert setup.prepare(read_arguments([*words[1:], "model=tiny"]), ()).policies == ("tiny",)
         return
     words, file = (words[:-2], words[-1]) if ">" in words else (words, None)
     done = CliRunner().invoke(app, words, catch_exceptions=False)

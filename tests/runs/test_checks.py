@@ -125,11 +125,11 @@ def test_the_config_fingerprint_follows_content_not_spelling_or_place(arguments,
         "loss": {"kl": 0},
         "lora": None,
     }
-    digest = prepare(arguments).config.digest
-    assert prepare(arguments | same).config.digest == digest
+    digest = prepare(arguments).config_fingerprint.digest
+    assert prepare(arguments | same).config_fingerprint.digest == digest
     tiny_model("llama", seed=1).save_pretrained(moved)
     for change in ({"seed": 1}, {"dataset": arguments["dataset"][1:]}, {"model": moved}):
-        assert prepare(arguments | change).config.digest != digest
+        assert prepare(arguments | change).config_fingerprint.digest != digest
 
 
 def test_a_driver_that_is_too_old_is_refused_with_the_fix(arguments, monkeypatch, tmp_path):
@@ -216,7 +216,7 @@ def test_each_environments_inputs_are_looked_for_beside_the_file(tmp_path):
 def test_a_resume_cannot_ask_for_fewer_updates_than_were_made(arguments):
     (arguments["out"] / "ledger").mkdir(parents=True)
     (arguments["out"] / "checkpoints/step-000005").mkdir(parents=True)
-    with pytest.raises(nibble.ConfigError, match=r"schedule\.updates: the run has made 5 already"):
+    with pytest.raises(nibble.ConfigError, match=r"schedule\.updates: the run has made 5 updates already"):
         nibble.train(**arguments, resume=True)
 
 
