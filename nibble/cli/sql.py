@@ -36,7 +36,8 @@ def command(
     if not runs or any(word.lower().startswith(("select ", "from ", "with ")) for word in runs) or "select" in runs:
         raise ConfigError('give the run and then the query, in quotes: nibble sql runs/a "select * from steps"')
     output_format = export.choose_format(as_csv, as_json, output)
-    readers = {name: run._verified("queried") for name, run in open_all(runs).items()}
+    opened = open_all(runs)  # an archive stays unpacked only while its run is held
+    readers = {name: run._verified("queried") for name, run in opened.items()}
     text = sys.stdin.read() if query == "-" else query
     with execute(readers if len(runs) > 1 else next(iter(readers.values())), text) as result:
         if output:

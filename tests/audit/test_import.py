@@ -1,6 +1,8 @@
 import json
 import zipfile
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
@@ -141,3 +143,9 @@ def test_a_mistake_names_its_fix_and_leaves_nothing(name, content, words, told, 
     (tmp_path / name).write_text(content)
     assert told in bring(tmp_path / name, *words, status=1)
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_trl_reward_column_that_starts_with_a_null_is_not_overlooked(bring, tmp_path):
+    columns = {"step": [1, 1], "prompt": ["a"] * 2, "completion": ["b", "c"], "advantage": [1.0, -1.0]}
+    pq.write_table(pa.table(columns | {"tidy": [1.0, 0.0], "right": [None, 1.0]}), tmp_path / "completions_1.parquet")
+    assert "make the reward (tidy, right)" in bring(tmp_path / "completions_1.parquet", status=1)

@@ -30,7 +30,8 @@ def read_trl(path: Path, reward: str | None) -> Log:
     Without `reward`, raises LogError unless exactly one column could be the reward.
     """
     rows = parquet_rows(path)
-    numeric = [name for name in (rows[0] if rows else ()) if name not in _TRL and isinstance(rows[0][name], float)]
+    others = [name for name in (rows[0] if rows else ()) if name not in _TRL]
+    numeric = [name for name in others if any(isinstance(row[name], float) for row in rows)]
     if rows and reward is None and len(numeric) != 1:
         raise LogError(
             f"{path.name} does not say which of its columns make the reward ({', '.join(numeric)}); "
