@@ -156,6 +156,33 @@ def test_a_run_that_fails_while_it_is_stopping_is_sealed_as_failed(failure, argu
     assert run.status == "failed"
 
 
+@pytest.mark.slow
+def test_a_request_to_stop_does_not_hide_the_outage_that_is_ending_the_run(arguments, tmp_path, family):
+    hold, held = tmp_path / "hold", tmp_path / "held"
+
+    def waiting_loss(logprobs, advantages):
+        while hold.exists():
+            held.touch()
+            time.sleep(0.02)
+        return -advantages * logprobs
+
+    def reward(answer):
+        time.sleep(0.1)  # so that groups are still running when the learner is held
+        return None if held.exists() else len(set(answer))
+
+    arguments |= {"reward": reward, "schedule": {"updates": 1000, "patience": 1000}, "monitor": False}
+    run = nibble.train(**arguments, loss={"objective": waiting_loss})
+    until(lambda: len(run.sql("from steps")))
+    hold.touch()
+    until(lambda: len(run.sql("select distinct group_id from rollouts where reason = 'failed'")) >= 32)
+    family("nibble-run")[0].terminate()
+    time.sleep(1)  # so that the request arrives before the update in hand is done
+    hold.unlink()
+    with pytest.raises(nibble.RunError, match="groups in a row failed"):
+        run.wait()
+    assert run.status == "failed"
+
+
 def test_a_resume_refuses_a_checkpoint_with_an_added_file(arguments):
     run = nibble.train(**arguments | {"monitor": False}).wait()
     (run.checkpoint / "adapter_config.json").write_text("{}")
