@@ -185,7 +185,8 @@ class LedgerRecorder:
                 record = records.new_record(Kind.CHECKPOINT, step)
                 records.set_label(record, "name", path.relative_to(out).as_posix())
                 record["sha256"] = digest
-                self._put(record, {"bytes": path.stat().st_size}, commit=path == files[-1])
+                fields = {"bytes": path.stat().st_size, "folder_depth": len(saved.relative_to(out).parts)}
+                self._put(record, fields, commit=path == files[-1])
 
     def rewind(self, step: int) -> None:
         """Records that training went back to the end of `step`, so that later steps logged so far no longer count."""

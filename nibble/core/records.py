@@ -40,7 +40,7 @@ def new_record(kind: Kind, step: object) -> Record:
 def set_text(record: Record, name: str, value: object) -> None:
     """Stores `value` in the text column `name` of `record`, and adds its length to the record's size.
 
-    A value that is not a plain string is stored as JSON, and `name` is added to the record's `json_columns`.
+    A value that `to_json` does not make a string is stored as JSON, and `name` is added to `json_columns`.
     """
     if type(value) is not str or not _is_plain(value):
         encoded = to_json(value)

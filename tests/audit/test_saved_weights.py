@@ -57,8 +57,18 @@ def test_a_checkpoint_that_was_moved_to_another_disk_and_linked_passes(out, tmp_
 def test_two_folders_that_were_recorded_for_one_step_do_not_make_their_parent_a_checkpoint(tmp_path):
     with nibble.record(tmp_path, monitor=False) as rec:
         for name in ("actor", "critic"):
-            (tmp_path / "checkpoints" / name).mkdir(parents=True)
-            (tmp_path / "checkpoints" / name / "weights").write_text(name)
-            rec.checkpoint(1, tmp_path / "checkpoints" / name)
-    (tmp_path / "checkpoints/notes.txt").write_text("mine")
+            (tmp_path / "saved" / name).mkdir(parents=True)
+            (tmp_path / "saved" / name / "weights").write_text(name)
+            rec.checkpoint(1, tmp_path / "saved" / name)
+    (tmp_path / "saved/notes.txt").write_text("mine")
     assert problems(tmp_path) == []
+
+
+def test_a_file_added_above_a_checkpoints_only_subfolder_fails(tmp_path):
+    with nibble.record(tmp_path, monitor=False) as rec:
+        (tmp_path / "saved/policy").mkdir(parents=True)
+        (tmp_path / "saved/policy/weights").write_text("1")
+        rec.checkpoint(1, tmp_path / "saved")
+    (tmp_path / "saved/adapter_config.json").write_text("{}")
+    [problem] = problems(tmp_path)
+    assert problem.startswith("saved/adapter_config.json: was added")

@@ -1,8 +1,7 @@
 """Compares the saved weights in a run's folder with the digests that its ledger recorded for them."""
 
 import os
-import posixpath
-from collections import defaultdict
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -29,7 +28,7 @@ def check_weights(reader: Reader, run_folder: Path | None) -> WeightsCheck:
     """
     found = WeightsCheck()
     digests: dict[str, str | None] = {}  # a file that was saved twice is held to its later digest
-    parents: defaultdict[int, set[str]] = defaultdict(set)  # by step
+    folders: set[str] = set()
     for stored in reader.batches:
         for record in read_records(reader, stored, [Kind.CHECKPOINT]):
             path = PurePosixPath(name := record.facts.get("name") or "")
@@ -37,7 +36,7 @@ def check_weights(reader: Reader, run_folder: Path | None) -> WeightsCheck:
                 found.problems.append(DamageError(name, "is recorded with a path that leaves the run's folder"))
             else:
                 digests[name] = record.facts.get("sha256")
-                parents[record.facts["step"]].add(posixpath.dirname(name))
+                folders.add(_checkpoint_folder(path, record.fields.get("folder_depth")))
     for name, digest in digests.items():
         try:
             if run_folder is None or not (run_folder / name).is_file():
@@ -49,14 +48,20 @@ def check_weights(reader: Reader, run_folder: Path | None) -> WeightsCheck:
         except OSError as error:
             found.problems.append(DamageError(name, f"cannot be read: {error.strerror}"))
     if run_folder is not None:
-        # The ledger names files and not folders. A step's checkpoint is the deepest folder that has all its files,
-        # unless that is the home of all checkpoints, as when an actor and a critic were recorded side by side.
-        shared = {posixpath.commonpath(list(names)) for names in parents.values()} - {"checkpoints"}
-        folders = shared.union(*parents.values()) - {""}
-        present = {name for folder in folders for name in _files_and_links(run_folder, folder, found.problems)}
+        present = {name for folder in folders - {""} for name in _files_and_links(run_folder, folder, found.problems)}
         cause = "was added after its checkpoint was recorded, and may change what loads"
         found.problems += [DamageError(name, cause) for name in sorted(present - digests.keys())]
     return found
+
+
+def _checkpoint_folder(path: PurePosixPath, depth: object) -> str:
+    """Returns the folder that a file was recorded with, which is the first `depth` parts of the file's path.
+
+    The first release recorded no depth. Its trainer's folders are `checkpoints/step-*`; for others, this is the parent.
+    """
+    if not isinstance(depth, int) or not 0 < depth < len(path.parts):
+        depth = 2 if re.match(r"checkpoints/step-\d+/", str(path)) else -1
+    return "/".join(path.parts[:depth])
 
 
 def _files_and_links(run_folder: Path, folder: str, problems: list[DamageError]) -> Iterator[str]:

@@ -1,4 +1,7 @@
-"""Runs a program on this machine, under bubblewrap."""
+"""Runs a Python program on this machine, with limits on its time and memory.
+
+It runs under bubblewrap. With `Sandbox(isolation="none")` it is an ordinary process, with the user's files and network.
+"""
 
 import contextlib
 import functools

@@ -62,7 +62,10 @@ class PagedCache:
         return [span.blocks[token // BLOCK] * BLOCK + token % BLOCK for token in range(start, span.length)]
 
     def release(self, span: Span) -> None:
-        """Frees a span's blocks. Each hole is filled with the last block of its side, so that no side has gaps."""
+        """Frees a span's blocks, and moves other spans' blocks into the holes, which changes their block numbers.
+
+        Answers fill the pool from the bottom and prompts from the top, and this keeps both ends without gaps.
+        """
         while span.blocks:
             hole = span.blocks.pop()
             if span.shared:

@@ -47,7 +47,10 @@ class GpuRunner:
 
     @torch.no_grad()
     def capture(self) -> None:
-        """Records a CUDA graph of a decoding step for each batch size. Afterwards, weights may change only in place."""
+        """Records a CUDA graph of a decoding step for each of a few batch sizes, to which batches are rounded up.
+
+        Afterwards, weights may change only in place.
+        """
         memory = torch.cuda.graph_pool_handle()
         for rows in reversed(self._sizes):  # the largest first, so that the others fit in its memory
             step, graph = torch.zeros(5, rows, dtype=torch.int64, device=self._device), torch.cuda.CUDAGraph()

@@ -19,7 +19,10 @@ class PromptSampler:
         self._pending = {group: prompt for group, prompt in drawn_before if group in pending}
 
     def prompt(self, group: int) -> Prompt:
-        """Returns the prompt of the group with this id. New ids must be asked for in order."""
+        """Draws the next prompt for a new group, or returns the earlier one of a group that a checkpoint left pending.
+
+        Call it once for each group id, with new ids in order.
+        """
         return self._pending.pop(group) if group in self._pending else next(self._order)
 
 

@@ -29,7 +29,10 @@ class ResumePoint:
     versions: Mapping[str, int] = field(default_factory=dict)  # for a server, the updates that each policy has had
 
     def first_weights(self, out: Path) -> Path | None:
-        """Returns the folder that the learner is to start from, or None for the untrained model."""
+        """Returns the folder that the learner is to start from, or None for the untrained model.
+
+        That is the checkpoint, unless an evaluation was cut off: then the older weights that it needs come first.
+        """
         if self.unevaluated is None:
             return self.checkpoint
         return checkpoints.snapshot(out, self.unevaluated) if self.unevaluated else None
