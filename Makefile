@@ -69,24 +69,22 @@ test-slow: test-oldest $(foreach peer,verl art verifiers trackers,.venv/with-$(p
 gpu-check:
 	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
 
-bench: .venv/peers
-	$(BIN)/python -m benchmarks.training
-	$(BIN)/python -m benchmarks.overlap
-	$(BIN)/python -m benchmarks.learning curves
-	$(BIN)/python -m benchmarks.learning staleness
-	$(BIN)/python -m benchmarks.learning ppo
-	$(BIN)/python -m benchmarks.simulator
-	$(BIN)/python -m benchmarks.keeping_up
-	$(BIN)/python -m benchmarks.recording
-	$(BIN)/python -m benchmarks.reporting
-	$(BIN)/python -m benchmarks.week
-	$(BIN)/python -m benchmarks.grading
-	$(BIN)/python -m benchmarks.launch
-	$(BIN)/python -m benchmarks.detection
-	$(BIN)/python -m benchmarks.health
-	$(BIN)/python -m benchmarks.scanning
-	$(BIN)/python -m benchmarks.viewing
-	$(BIN)/python -m benchmarks.scan_accuracy
-	$(BIN)/python -m benchmarks.loophole
-	$(BIN)/python -m benchmarks.replay
-	$(BIN)/python -m benchmarks.replay_accuracy runs/replay-accuracy
+# The benchmarks take hours, so what each one prints is kept, in a folder that is named after a checksum of the code.
+# After an interruption, `make bench` goes on. A name is a module in benchmarks/, with its part after a hyphen.
+BENCHMARKS := training overlap learning-curves learning-staleness learning-ppo launch recording reporting week \
+	scanning scan_accuracy loophole viewing replay replay_accuracy grading simulator keeping_up detection health
+KEPT := runs/bench/$(firstword $(shell find nibble -name '*.py' | LC_ALL=C sort | xargs cat | cksum))
+WITH_training := --updates 4 --trl-updates 2
+WITH_scanning := --folder $(KEPT)/million
+WITH_viewing := $(WITH_scanning)
+WITH_replay_accuracy := $(KEPT)/replayed
+WITH_keeping_up := $(if $(CLUSTER),--cluster $(CLUSTER))
+WITH_detection := --plot docs/monitor.svg
+
+bench: $(BENCHMARKS:%=$(KEPT)/%.md)
+	@tail -n +1 $^
+
+$(KEPT)/%.md: | .venv/peers
+	@mkdir -p $(@D)
+	$(BIN)/python -m benchmarks.$(subst -, ,$*) $(WITH_$*) > $@.part
+	@mv $@.part $@

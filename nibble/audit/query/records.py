@@ -4,10 +4,12 @@ Every batch comes through `Reader`, from bytes whose digest has just been checke
 changes, or that a compaction deletes, cannot change a result.
 """
 
+import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,7 @@ from numpy.typing import NDArray
 
 from nibble.audit.query.plan import Need
 from nibble.core.ledger.columns import COMMITTED, FACTS, Kind, column, facts_columns, has_label, numbers, present
+from nibble.core.ledger.manifests import SmallBatch
 from nibble.core.ledger.readback import int_array, values_at
 from nibble.core.ledger.reader import Reader, StoredBatch
 from nibble.core.ledger.timeline import Timeline
@@ -22,8 +25,10 @@ from nibble.core.ledger.timeline import Timeline
 # A rollout's `step` is that of its latest settlement, if it has one. These are that settlement's other columns.
 _SETTLED = {f"settled_{name}": name for name in ("id", "advantage", "trained", "reason", "staleness")}
 _HELD_BATCHES, _HELD_BYTES = 64, 8 * 2**20  # a table of few batches is read, up to this size, before the query starts
+_MOST_THREADS = 8  # each holds one decoded batch
 
 Ints = NDArray[np.int64]
+T = TypeVar("T")
 
 
 class Feed:
@@ -88,6 +93,19 @@ class Records:
                 raise
             if batch is not None:
                 yield batch
+
+    def map(self, function: Callable[[pa.RecordBatch], T]) -> list[T]:
+        """Returns what `function` gives for each batch of `stream`, in order. Several are read at once, on threads."""
+
+        def apply(stored: StoredBatch) -> list[T]:
+            # A small batch may have been merged by now, and the reader follows that for one caller at a time.
+            with self._feed.turn if isinstance(stored.batch, SmallBatch) else contextlib.nullcontext():
+                batch = self._read(stored)
+            return [] if batch is None else [function(batch)]
+
+        with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS), "nibble-read") as threads:
+            results = threads.map(apply, self._batches[self._held_from :])
+            return [*map(function, self._held), *(result for of_batch in results for result in of_batch)]
 
     def _read(self, stored: StoredBatch) -> pa.RecordBatch | None:
         """Returns the needed columns of a batch's records, or None if it has none that can matter."""

@@ -1,7 +1,7 @@
 """Finds the rollouts whose text has some words in it, over a whole ledger and in any letter case."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from nibble.audit.query.records import Feed, Records
 from nibble.audit.query.tables import TABLES
 from nibble.audit.scan.parts import column_of
 from nibble.audit.scan.patterns import Pattern, matches, matching
-from nibble.audit.scan.rollouts import Ints, Mask, read_ahead
+from nibble.audit.scan.rollouts import Ints, Mask
 from nibble.audit.transcripts.transcript import ReadMessages, message_reader
 from nibble.core.ledger.columns import raw
 from nibble.core.ledger.reader import Reader
@@ -29,24 +29,26 @@ def find_words(reader: Reader, table: str, words: str, part: str | None) -> Ints
     regex = f"(?i){_escaped(words)}"
     if part:
         return find_pattern(reader, table, Pattern(regex, part))
-    read, found = message_reader(reader), [np.zeros(0, np.int64)]
+    read = message_reader(reader)
     is_plain = re.fullmatch(r"[^\W\d][\w .!?'/-]*", words, re.ASCII) and words.lower() not in _STRUCTURE
-    for batch in _batches(reader, table, ["prompt", "completion", "reference", "error"]):
+
+    def has_words(batch: pa.RecordBatch) -> Mask:
         hits = matches(batch["reference"], regex) | matches(batch["error"], regex)
         for column, whole in (("prompt", "prompt"), ("completion", "all")):
             if is_plain:
                 hits |= _has_plain_words(batch, column, words, Pattern(regex, whole), read)
             else:
                 hits |= matching(Pattern(regex, whole), batch[column], batch["json_columns"], read)
-        found.append(raw(batch["id"], np.int64)[hits])
-    return np.concatenate(found)
+        return hits
+
+    return _passing(reader, table, ["prompt", "completion", "reference", "error"], has_words)
 
 
 def find_pattern(reader: Reader, table: str, pattern: Pattern) -> Ints:
-    column, read, found = column_of(pattern.part), message_reader(reader), [np.zeros(0, np.int64)]
-    for batch in _batches(reader, table, [column]):
-        found.append(raw(batch["id"], np.int64)[matching(pattern, batch[column], batch["json_columns"], read)])
-    return np.concatenate(found)
+    column, read = column_of(pattern.part), message_reader(reader)
+    return _passing(
+        reader, table, [column], lambda batch: matching(pattern, batch[column], batch["json_columns"], read)
+    )
 
 
 def _escaped(words: str) -> str:
@@ -75,7 +77,8 @@ def _matches_once_each(texts: pa.Array, regex: str, *, repeats: bool) -> Mask:
     return np.repeat(matches(runs.values, regex), np.diff(raw(runs.run_ends, np.int32), prepend=0))
 
 
-def _batches(reader: Reader, table: str, columns: list[str]) -> Iterator[pa.RecordBatch]:
+def _passing(reader: Reader, table: str, columns: list[str], test: Callable[[pa.RecordBatch], Mask]) -> Ints:
+    """Returns the ids of the rollouts that pass `test`, which is given these `columns` of one batch at a time."""
     records, names = Records(reader, TABLES[table].kind, Feed()), ["id", "json_columns", *columns]
     records.prepare(Need(tuple(names), is_read=False), names)
-    return read_ahead(records.stream())
+    return np.concatenate([np.zeros(0, np.int64), *records.map(lambda batch: raw(batch["id"], np.int64)[test(batch)])])

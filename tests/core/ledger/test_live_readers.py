@@ -9,6 +9,7 @@ import pytest
 
 import nibble
 from nibble.audit.live.follow import Follower
+from nibble.audit.view.search import find_words
 from nibble.detect.alarm_reader import AlarmReader
 from tests.core.ledger.samples import entry_types, go_on, merging, reader_of, write_steps
 from tests.core.ledger.test_compaction_crashes import in_compactions
@@ -69,6 +70,16 @@ def reporting(out):
     return lambda: list(range(nibble.open(out).report().rollouts // 2))
 
 
+def searching(out):
+    reader = reader_of(out)
+
+    def read():
+        reader.advance()
+        return list(range(len(find_words(reader, "rollouts", "secret-answer", None))))
+
+    return read
+
+
 def slow(prepare, id):
     return pytest.param(prepare, id=id, marks=pytest.mark.slow)
 
@@ -77,6 +88,7 @@ READERS = [
     pytest.param(verifying, id="verify"),
     pytest.param(following, id="watch"),
     pytest.param(monitoring, id="monitor"),
+    pytest.param(searching, id="search"),
     slow(verifying_since, "verify since"),
     slow(querying, "sql"),
     slow(publishing, "publish"),
