@@ -63,7 +63,7 @@ test-oldest: .venv/oldest/installed
 	.venv/oldest/bin/pytest --numprocesses 2 tests/trainer tests/runs/test_train.py tests/runs/test_flagship.py
 
 test-slow: test-oldest $(foreach peer,verl art verifiers trackers,.venv/with-$(peer)/installed)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 
 # This installs nothing, since a machine with a GPU may have no network. It uses .venv if `make install` has made it.
 gpu-check:
