@@ -189,10 +189,11 @@ for line in sys.stdin:
 """
 
 
-@pytest.mark.parametrize("rounds", [15, pytest.param(150, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])])
-def test_sigkill_at_random_moments(tmp_path, rounds):
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 11))])
+def test_sigkill_at_random_moments(tmp_path, seed):
+    """Each ledger gets few kills. A longer one resumes later, so its writer gets longer, and it grows ever faster."""
     keys.signing_key()
-    rng, flushed, longest = random.Random(0), set(), 0.2
+    rng, flushed, longest = random.Random(seed), set(), 0.2
     command = [sys.executable, "-c", KILLER, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as killer:
         for number in itertools.count():
@@ -206,6 +207,6 @@ def test_sigkill_at_random_moments(tmp_path, rounds):
             if (tmp_path / "ledger").exists():
                 verdict = nibble.open(tmp_path).verify()
                 assert (verdict.problems, verdict.sealed) == ([], False)
-            if number >= rounds and flushed:
+            if number >= 15 and flushed:
                 break
     assert_recovers(tmp_path, flushed)
