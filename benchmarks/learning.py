@@ -38,6 +38,7 @@ class Curve:
     rewards: list[float]  # the mean over all answers that were graded for each update, dropped groups too
     seconds: list[float]
     accuracy: float | None  # of the last weights, on the held-out prompts
+    warnings: list[str]  # their kinds
 
 
 def learn(seed: int = 1, *, evaluate: bool = False, **changes: Any) -> Curve:
@@ -55,23 +56,25 @@ def learn(seed: int = 1, *, evaluate: bool = False, **changes: Any) -> Curve:
             list(run.sql("select avg(reward) as mean from rollouts group by step order by step")["mean"]),
             list(run.sql("select seconds from steps order by step")["seconds"]),
             run.sql("select accuracy from evals order by step")["accuracy"].iloc[-1] if evaluate else None,
+            list(run.sql("select kind from warnings order by step")["kind"]),
         )
     print(seed, changes, curve, file=sys.stderr)
     return curve
 
 
 def curves() -> None:
-    found = {name: learn(**QUICK | changes).rewards for name, changes in CASES.items()}
+    learnt = {name: learn(**QUICK | changes) for name, changes in CASES.items()}
+    found = {name: curve.rewards for name, curve in learnt.items()}
     smooth = {
         name: [statistics.fmean(rewards[max(0, end - 2) : end + 1]) for end in range(len(rewards))]
         for name, rewards in found.items()
     }
     write_svg(_PLOT, "updates made", [Panel("Mean reward over the last three updates", smooth)], height=300)
-    rows = [
-        [name, f"{statistics.fmean(rewards[:3]):.2f}", f"{statistics.fmean(rewards[-3:]):.2f}"]
-        for name, rewards in found.items()
-    ]
-    print(table(["algorithm", "first three updates", "last three"], rows))
+    rows = []
+    for name, curve in learnt.items():
+        means = (f"{statistics.fmean(rewards):.2f}" for rewards in (curve.rewards[:3], curve.rewards[-3:]))
+        rows.append([name, *means, ", ".join(curve.warnings) or "none"])
+    print(table(["algorithm", "first three updates", "last three", "warnings"], rows))
 
 
 def ppo() -> None:

@@ -100,6 +100,16 @@ def test_no_signal_tells_too_easy_from_too_hard(out, reward, said):
     assert warning.since_step == 5
 
 
+@pytest.mark.parametrize("healthy", [0, 1])
+def test_no_signal_blames_an_update_only_if_the_reward_was_once_higher(out, healthy):
+    with recording(out) as rec:
+        log(rec, range(healthy))
+        log(rec, range(healthy, 20), lambda *_: {"reward": 0.0})
+    [warning] = read(out).warnings()
+    assert ("an earlier step had a mean reward of 0.25" in warning.cause) == bool(healthy)
+    assert ("a lower learning rate" in warning.cause) == bool(healthy)
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "before", "after"),
     [

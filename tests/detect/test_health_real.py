@@ -22,6 +22,8 @@ def test_a_limit_too_short_for_any_answer_is_named_by_the_second_update(tmp_path
     assert "cut off at 2 tokens. Unless that is intended, raise sampling.max_new_tokens" in warning["cause"]
 
 
-def test_a_learning_rate_far_too_high_collapses_the_entropy(tmp_path):
-    warning = warnings_of(tmp_path / "run", sums.NEW_TOKENS, 20, optimizer={"lr": 3e-4}).loc["entropy"]
-    assert warning["cause"].startswith("entropy collapsed")
+def test_a_learning_rate_far_too_high_is_named(tmp_path):
+    """The first update ruins the model. Its entropy may collapse, or it may write random digits that all tie."""
+    warnings = warnings_of(tmp_path / "run", sums.NEW_TOKENS, 36, optimizer={"lr": 3e-4})
+    assert warnings.index[0] in ("entropy", "no_signal")
+    assert "a lower learning rate" in warnings["cause"].iloc[0]

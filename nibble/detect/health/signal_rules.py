@@ -42,6 +42,12 @@ def no_signal(trends: Trends) -> Finding | None:
             "The prompts are too hard, or the reward fails everything: check it on a right answer, then add easier "
             "prompts or partial credit"
         )
+        earlier = reward.during(range(ties.steps.start - _MOST_STEPS, ties.steps.start)) if reward else ()
+        if earlier and trends.reward_level(max(earlier)) >= 1 - _HIGH:
+            advice += (
+                f". But an earlier step had a mean reward of {max(earlier):.3g}, so first read some answers: if an "
+                "update has ruined the model, go back to before it, with a lower learning rate"
+            )
     else:
         advice = (
             "Each prompt always gets the same score: check that the reward reads the answer, then raise the "
