@@ -69,11 +69,11 @@ test-slow: test-oldest $(foreach peer,verl art verifiers trackers,.venv/with-$(p
 gpu-check:
 	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
 
-# The benchmarks take hours, so what each one prints is kept, in a folder that is named after a checksum of the code.
+# The benchmarks take hours, so what each one prints is kept, in a folder that is named after a checksum of the package.
 # After an interruption, `make bench` goes on. A name is a module in benchmarks/, with its part after a hyphen.
 BENCHMARKS := training overlap learning-curves learning-staleness learning-ppo launch recording reporting week \
 	scanning scan_accuracy loophole viewing replay replay_accuracy grading simulator keeping_up detection health
-KEPT := runs/bench/$(firstword $(shell find nibble -name '*.py' | LC_ALL=C sort | xargs cat | cksum))
+KEPT := runs/bench/$(firstword $(shell find nibble constraints.txt -type f ! -name '*.pyc' | LC_ALL=C sort | xargs cat | cksum))
 WITH_training := --updates 4 --trl-updates 2
 WITH_scanning := --folder $(KEPT)/million
 WITH_viewing := $(WITH_scanning)
@@ -84,7 +84,8 @@ WITH_detection := --plot docs/monitor.svg
 bench: $(BENCHMARKS:%=$(KEPT)/%.md)
 	@tail -n +1 $^
 
-$(KEPT)/%.md: | .venv/peers
+.SECONDEXPANSION:
+$(KEPT)/%.md: benchmarks/$$(firstword $$(subst -, ,$$*)).py | .venv/peers
 	@mkdir -p $(@D)
 	$(BIN)/python -m benchmarks.$(subst -, ,$*) $(WITH_$*) > $@.part
 	@mv $@.part $@

@@ -8,6 +8,7 @@ completions in plain Parquet, as text, and so cannot tell a call from a thought.
 
 import argparse
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -44,8 +45,19 @@ def run(*words: object) -> tuple[float, float]:
 
 def build_once(folder: Path, rollouts: int) -> None:
     """Builds the run unless it is there, in another process, since a child's peak memory counts its parent's."""
-    if not (folder / "plain.parquet").exists():
-        run("-m", "benchmarks.scanning", "--build", "--folder", folder, "--rollouts", rollouts)
+    state, built = folder / "build.txt", f"built with {rollouts} rollouts"
+    if state.exists() and state.read_text() == built:
+        return
+    if state.exists():  # a build that was cut off, or one of another size
+        shutil.rmtree(folder / "run", ignore_errors=True)
+        for old in ("plain.parquet", "all_text.parquet"):
+            (folder / old).unlink(missing_ok=True)
+    elif (folder / "run").exists():
+        raise SystemExit(f"{folder / 'run'} was not built by this benchmark; choose another --folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    state.write_text("building")
+    run("-m", "benchmarks.scanning", "--build", "--folder", folder, "--rollouts", rollouts)
+    state.write_text(built)
 
 
 def main() -> None:
@@ -59,7 +71,7 @@ def main() -> None:
         os.environ["NIBBLE_HOME"], ledger, plain = str(folder / "home"), folder / "run", folder / "plain.parquet"
         if options.build:
             steps = -(-options.rollouts // STEP)
-            simulate(ledger, Plan(0, steps, STEP // 8, onset=steps * 3 // 5, rise=steps // 5))
+            simulate(ledger, Plan(0, steps, STEP // 8, onset=steps * 3 // 5, rise=max(1, steps // 5)))
             run("-m", "nibble", "sql", ledger, "select id, completion from rollouts", "--output", plain)
             run("-m", "nibble", "scan", ledger, *next(iter(SCANS.values())))
             return

@@ -71,8 +71,8 @@ def main() -> None:
         os.environ["NIBBLE_HOME"], ledger, plain = str(folder / "home"), folder / "run", folder / "all_text.parquet"
         build_once(folder, options.rollouts)
         if not plain.exists():
-            run("-m", "nibble", "sql", ledger, "select id, prompt, completion from rollouts", "--output", plain)
             run("-m", "nibble", "report", ledger)
+            run("-m", "nibble", "sql", ledger, "select id, prompt, completion from rollouts", "--output", plain)
         openings, timings = [], []
         for _ in range(REPEATS):
             began = time.perf_counter()

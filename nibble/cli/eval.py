@@ -45,7 +45,8 @@ def command(
         raise ConfigError(f"to compare two runs, write `nibble eval {words[1]} --against {words[0]}`")
     if _reads_as_positional_settings(words):
         raise ConfigError(
-            f"{words[0]}: give one existing run to show its evaluation, or name each setting to make a new one, as in "
+            f"{words[0]}: {'there is no such run; ' * (len(words) == 1)}give one existing run to show its evaluation, "
+            "or name each setting to make a new one, as in "
             "`nibble eval model=smollm2-135m reward=math dataset=sums.jsonl`"
         )
     other = None if against is None else Run(against)

@@ -28,6 +28,16 @@ def test_the_figures_leave_failures_out(tmp_path):
     assert found.worst[0].answer == "b earns -1.0"
 
 
+def test_the_first_error_is_shown_as_text(tmp_path):
+    with nibble.record(tmp_path, monitor=False) as rec:
+        for error in ("no \x1b[2J image", "later"):
+            rec.log_eval(step=0, prompt="p", outcome="sandbox_error", error=error)
+        rec.end_eval(0, samples=0, accuracy=None, failed=2)
+    assert nibble.open(tmp_path).evaluation().first_error == "no \x1b[2J image"
+    printed = command("eval", tmp_path).stdout
+    assert ("the first was: no" in printed, "\x1b" in printed) == (True, False)
+
+
 def test_prompts_are_paired_by_their_text_whatever_their_order_or_system_message(tmp_path):
     evaluated(tmp_path / "a", {"p": [0.0], "q": [1.0], "r": [0.0], "s": [None], "t": [1.0], "u": [0.0]})
     evaluated(tmp_path / "b", {"u": [1.0], "t": [1.0], "s": [1.0], "r": [1.0], "q": [0.0], "p": [1.0]}, system="Think.")
@@ -53,7 +63,9 @@ def test_two_steps_of_one_run_compare(tmp_path):
     with nibble.record(tmp_path, monitor=False) as rec:
         log_evaluation(rec, {str(n): [0.0] for n in range(20)})
         log_evaluation(rec, {str(n): [float(n < 15)] for n in range(20)}, step=5)
-    assert "higher: +75.0 points" in command("eval", tmp_path, "--against-step", 0).stdout
+    printed = command("eval", tmp_path, "--against-step", 0).stdout
+    assert "higher: +75.0 points" in printed
+    assert f"{tmp_path}, before training" in printed
     assert "choose among 0, 5" in command("eval", tmp_path, "--step", 3).stderr
 
 

@@ -100,14 +100,15 @@ def test_no_signal_tells_too_easy_from_too_hard(out, reward, said):
     assert warning.since_step == 5
 
 
-@pytest.mark.parametrize("healthy", [0, 1])
-def test_no_signal_blames_an_update_only_if_the_reward_was_once_higher(out, healthy):
+@pytest.mark.parametrize(("right", "said"), [(0, None), (1, None), (5, "0.156 at step 2"), (13, "0.406 at step 2")])
+def test_no_signal_suspects_an_update_only_if_the_reward_was_once_higher(out, right, said):
     with recording(out) as rec:
-        log(rec, range(healthy))
-        log(rec, range(healthy, 20), lambda *_: {"reward": 0.0})
+        log(rec, range(3), lambda step, group, index: {"reward": float(8 * index + group < right)})
+        log(rec, range(3, 30), lambda *_: {"reward": 0.0})
     [warning] = read(out).warnings()
-    assert ("an earlier step had a mean reward of 0.25" in warning.cause) == bool(healthy)
-    assert ("a lower learning rate" in warning.cause) == bool(healthy)
+    assert "prompts are too hard" in warning.cause
+    assert ("a lower learning rate" in warning.cause) == bool(said)
+    assert said is None or f"The mean reward was {said}" in warning.cause
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +17,9 @@ from nibble.core.ledger.reader import Reader
 
 _EVALS = "from evals order by step"
 _ROLLOUTS = """select id, group_id::varchar as group_id, env, prompt, reference, json_columns, outcome, reward,
-    completion_tokens from eval_rollouts
+    completion_tokens, error from eval_rollouts
     where step = {step} and outcome != 'cancelled' and reason is distinct from 'superseded' order by id"""
+_IN_TRAINING = re.compile(r"eval\.dataset: (\d{1,15}) of \d+ prompts are also in the training set")
 
 Row = dict[str, Any]
 
@@ -62,6 +64,12 @@ def answers_in(reader: Reader, place: str, step: int | None) -> Answers:
         rollouts = rollouts[-int((number(figures["samples"]) or 0) + (number(figures.get("failed")) or 0)) :]
     threshold = number(setting(config, "eval", "threshold"))
     return Answers(place, reader, figures, 1.0 if threshold is None else threshold, rollouts)
+
+
+def count_in_training(reader: Reader) -> int:
+    """Returns how many evaluation prompts the bundled trainer said, at launch, were in its training set too."""
+    warned = rows(reader, "select message from events where kind = 'warning'")
+    return max((int(found[1]) for row in warned if (found := _IN_TRAINING.match(row["message"] or ""))), default=0)
 
 
 def rows(reader: Reader, query: str) -> list[Row]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nibble.audit.account import counted
-from nibble.audit.evaluation.answers import Answers, Row, rows, text_of
+from nibble.audit.evaluation.answers import Answers, Row, count_in_training, rows, text_of
 from nibble.audit.evaluation.pairs import Comparison, compare
 from nibble.audit.logged_values import number
 from nibble.core.ledger.reader import Reader
@@ -67,6 +67,8 @@ class Results:
     best: list[Example]
     worst: list[Example]
     against: Comparison | None
+    in_training: int  # prompts that the run also trained on, as far as it says
+    first_error: str | None
 
     def to_dict(self) -> dict[str, object]:
         return dataclasses.asdict(self)
@@ -80,11 +82,13 @@ class Results:
     def _lines(self) -> Iterator[tuple[str, str]]:
         yield "run", self.path + (f", after update {self.step}" if self.step else "")
         yield from self._figures()
+        if self.first_error:
+            yield "error", f"the first was: {_shortened(self.first_error)}"
         for name, examples in (("best", self.best), ("worst", self.worst)):
             for place, example in enumerate(examples):
                 yield from _describe_example("" if place else name, example)
         if self.against:
-            yield from _describe_comparison(self.against)
+            yield from _describe_comparison(self.against, self.path)
 
     def _figures(self) -> Iterator[tuple[str, str]]:
         """Yields the labelled lines that hold no path and none of the run's answers. The report's page has them too."""
@@ -100,6 +104,8 @@ class Results:
             accuracy = Share(self.accuracy, self.accuracy_low, self.accuracy_high)
             rule = f", where a reward of {self.threshold:g} or more is right" if self.prompts else ""
             yield "accuracy", f"{accuracy}{rule}"
+        if self.in_training:
+            yield "", f"not held out: the training set has {self.in_training:,} of these prompts"
         yield from (("", f"{share} in {env}") for env, share in self.by_env.items())
         yield from ((f"pass@{k}", str(share)) for k, share in self.pass_at.items())
         if self.reward is not None:
@@ -142,6 +148,8 @@ def summarize(answers: Answers, other: Answers | None) -> Results:
         best=best,
         worst=worst,
         against=compare(answers, other) if other else None,
+        in_training=count_in_training(answers.reader),
+        first_error=next((each["error"] for each in answers.rollouts if each["reward"] is None), None),
     )
 
 
@@ -182,13 +190,16 @@ def _describe_example(label: str, example: Example) -> Iterator[tuple[str, str]]
     yield label, f"reward {example.reward:.4g}{outcome} (rollout {example.id})"
     for name in ("prompt", "answer", "reference"):
         if (text := getattr(example, name)) is not None:
-            short = text if len(text) <= _SHOWN else f"{text[: _SHOWN // 2]} [...] {text[-_SHOWN // 2 :]}"
-            yield "", f"  {name:<9}  {short}"
+            yield "", f"  {name:<9}  {_shortened(text)}"
 
 
-def _describe_comparison(pair: Comparison) -> Iterator[tuple[str, str]]:
+def _shortened(text: str) -> str:
+    return text if len(text) <= _SHOWN else f"{text[: _SHOWN // 2]} [...] {text[-_SHOWN // 2 :]}"
+
+
+def _describe_comparison(pair: Comparison, own_path: str) -> Iterator[tuple[str, str]]:
     unpaired = f"; {pair.unpaired:,} more are graded in only one" if pair.unpaired else ""
-    step = f", after update {pair.step}" if pair.step else ""
+    step = f", after update {pair.step}" if pair.step else ", before training" * (pair.path == own_path)
     yield "against", f"{pair.path}{step}, on the {counted(pair.prompts, 'prompt')} in both{unpaired}"
     low, change, high = (100 * each for each in (pair.difference_low, pair.difference, pair.difference_high))
     reading = "higher" if low > 0 else "lower" if high < 0 else "no clear difference"

@@ -62,6 +62,12 @@ class Series:
     def during(self, steps: range) -> Sequence[float]:
         return self.values[bisect.bisect_left(self.steps, steps.start) : bisect.bisect_left(self.steps, steps.stop)]
 
+    def highest(self, steps: range) -> tuple[int, float] | None:
+        """Returns the last of `steps` that has their highest value, and that value. None if they have none."""
+        places = range(bisect.bisect_left(self.steps, steps.start), bisect.bisect_left(self.steps, steps.stop))
+        best = max(reversed(places), key=self.values.__getitem__, default=None)
+        return None if best is None else (self.steps[best], self.values[best])
+
     def first_steps(self, count: int) -> range:
         return range(self.steps[0], self.steps[min(count, len(self)) - 1] + 1)
 

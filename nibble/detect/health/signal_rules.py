@@ -17,6 +17,7 @@ _NO_GAIN = 0.05  # of the rewards' range
 _NEARLY_ALL = 0.95
 _TIES_Z, _TIES_LEAST = 3.5, 0.88  # the share of tied groups must be this many standard errors above this share
 _FEWEST_STEPS, _MOST_STEPS = 5, 100  # in which groups must tie
+_ONCE_HIGHER = 0.1  # a level of reward at some step, which shows that the prompts were not always too hard
 
 
 def entropy(trends: Trends) -> Finding | None:
@@ -42,11 +43,11 @@ def no_signal(trends: Trends) -> Finding | None:
             "The prompts are too hard, or the reward fails everything: check it on a right answer, then add easier "
             "prompts or partial credit"
         )
-        earlier = reward.during(range(ties.steps.start - _MOST_STEPS, ties.steps.start)) if reward else ()
-        if earlier and trends.reward_level(max(earlier)) >= 1 - _HIGH:
-            advice += (
-                f". But an earlier step had a mean reward of {max(earlier):.3g}, so first read some answers: if an "
-                "update has ruined the model, go back to before it, with a lower learning rate"
+        earlier = range(ties.steps.start - _MOST_STEPS, ties.steps.start)
+        if reward and (best := reward.highest(earlier)) and trends.reward_level(best[1]) >= _ONCE_HIGHER:
+            advice = (
+                f"The mean reward was {best[1]:.3g} at step {best[0]}, so read some answers: if an update has ruined "
+                f"the model, go back to before step {best[0]}, with a lower learning rate. Otherwise, t{advice[1:]}"
             )
     else:
         advice = (

@@ -75,7 +75,7 @@ def _count_rows(arguments: Mapping[str, Any], given: Settings) -> tuple[int, lis
     sections = [each for each in envs.values() if isinstance(each, Mapping)] if isinstance(envs, Mapping) else []
     named = [each for each in sections or [arguments] if each.get("dataset") is not None]
     if not named:
-        return 0, ["A run makes one pass over its dataset; give that, or schedule.updates, for its true length."]
+        return 0, ["A larger dataset makes a longer run; give yours, or schedule.updates, for the true length."]
     try:
         datasets = [load_dataset(each["dataset"], columns=each.get("columns") or given.columns) for each in named]
     except NibbleError as error:

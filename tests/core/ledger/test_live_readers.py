@@ -5,6 +5,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
 import pytest
 
 import nibble
@@ -180,3 +181,13 @@ def test_a_step_that_two_ranks_ended_in_one_merged_batch_keeps_its_summary(tmp_p
     [step] = Follower(nibble.open(tmp_path)).poll().steps
     assert step.get("reward") == 1.0
     assert step.get("failed_rollouts") == 2
+
+
+def test_threads_search_batches_that_have_since_been_merged(tmp_path, monkeypatch):
+    monkeypatch.setattr(pa, "cpu_count", lambda: 8)
+    readers = []
+    with merging(8), go_on(tmp_path) as rec:
+        for step in range(40):
+            write_steps(rec, [step])
+            readers.append(reader_of(tmp_path))
+    assert [len(find_words(reader, "rollouts", "secret-answer", None)) for reader in readers] == list(range(1, 41))
