@@ -129,8 +129,10 @@ def test_a_copy_with_no_text_is_no_pass(honest, tiny, tmp_path):
 def test_a_challenge_bounds_the_whole_run_and_counts_what_it_cannot_check_against_it(honest, tiny, tmp_path):
     honest.publish(tmp_path / "drawn", withhold_text=True, challenge="plum", sample=30, checkpoints=True)
     result = nibble.open(tmp_path / "drawn").replay(tiny)
-    # Only the steps 1, 3 and 5 were sampled by the base model or by a checkpoint.
-    [at_hand] = column(tmp_path / "drawn", "select count(completion) from rollouts where step % 2 = 1")
+    # The steps 1, 3 and 5 were sampled by the base model or by a checkpoint. The draw differs from run to run, and
+    # if it holds all 8 rollouts of such a step, that update is redone, and the next step can be checked too.
+    shown = column(tmp_path / "drawn", "select count(completion) from rollouts group by step order by step")
+    at_hand = sum(odd + (even if odd == 8 else 0) for odd, even in zip(shown[::2], shown[1::2], strict=True))
     assert (result.ok, result.checked) == (True, at_hand)
     found = result.estimate
     assert (found.rollouts, found.drawn, found.unchecked, found.low) == (48, 30, 30 - at_hand, 0)
