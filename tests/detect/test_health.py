@@ -157,6 +157,25 @@ def test_a_fall_in_held_out_accuracy_counts_only_outside_its_intervals(out, widt
     assert kinds(out) == expected
 
 
+@pytest.mark.parametrize(
+    ("message", "why_not"),
+    [
+        ("the disk is nearly full", None),
+        (
+            "eval.dataset: 3 of 9 prompts are also in the training set",
+            "evaluation prompts are in the training set too",
+        ),
+    ],
+)
+def test_accuracy_on_prompts_that_were_trained_on_rules_out_no_gap(out, message, why_not):
+    with recording(out) as rec:
+        rec.event("warning", step=0, message=message)
+        for step in range(3):
+            rec.end_step(step, reward=0.5)
+            rec.end_eval(step, samples=1000, accuracy=0.5)
+    assert read(out).coverage()["eval_gap"] == why_not
+
+
 @pytest.mark.parametrize(("groups", "answers"), [(1, 4), (2, 2), (40, 8)])
 def test_hacking_is_found_in_small_steps_and_large(out, groups, answers):
     def fields(step, group, index):

@@ -69,6 +69,7 @@ def test_a_killed_and_resumed_run_ends_with_the_weights_of_an_unbroken_one(held,
     ends = [(each.wait().checkpoint / "model.safetensors").read_bytes() for each in (resumed, unbroken)]
     assert ends[0] == ends[1]
     assert "not held out: the training set has 1 of these prompts" in str(resumed.evaluation())
+    assert "in the training set" in resumed.report().coverage["eval_gap"]
     assert "not held out" in (resumed.export(tmp_path / "model").path / "README.md").read_text()
 
 

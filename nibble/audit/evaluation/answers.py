@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +11,13 @@ from nibble.audit.query.sql import database
 from nibble.audit.stored_run import StoredRun
 from nibble.audit.verify.fingerprints import read_config
 from nibble.core.errors import ConfigError
-from nibble.core.ledger.readback import is_evaluation
+from nibble.core.ledger.readback import is_evaluation, prompts_in_training
 from nibble.core.ledger.reader import Reader
 
 _EVALS = "from evals order by step"
 _ROLLOUTS = """select id, group_id::varchar as group_id, env, prompt, reference, json_columns, outcome, reward,
     completion_tokens, error from eval_rollouts
     where step = {step} and outcome != 'cancelled' and reason is distinct from 'superseded' order by id"""
-_IN_TRAINING = re.compile(r"eval\.dataset: (\d{1,15}) of \d+ prompts are also in the training set")
 
 Row = dict[str, Any]
 
@@ -69,7 +67,7 @@ def answers_in(reader: Reader, place: str, step: int | None) -> Answers:
 def count_in_training(reader: Reader) -> int:
     """Returns how many evaluation prompts the bundled trainer said, at launch, were in its training set too."""
     warned = rows(reader, "select message from events where kind = 'warning'")
-    return max((int(found[1]) for row in warned if (found := _IN_TRAINING.match(row["message"] or ""))), default=0)
+    return max((prompts_in_training(row["message"]) for row in warned), default=0)
 
 
 def rows(reader: Reader, query: str) -> list[Row]:

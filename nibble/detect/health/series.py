@@ -60,13 +60,15 @@ class Series:
         del self.steps[kept:], self.values[kept:], self.weights[kept:]
 
     def during(self, steps: range) -> Sequence[float]:
-        return self.values[bisect.bisect_left(self.steps, steps.start) : bisect.bisect_left(self.steps, steps.stop)]
+        return self.values[slice(*self._bounds(steps))]
 
     def highest(self, steps: range) -> tuple[int, float] | None:
         """Returns the last of `steps` that has their highest value, and that value. None if they have none."""
-        places = range(bisect.bisect_left(self.steps, steps.start), bisect.bisect_left(self.steps, steps.stop))
-        best = max(reversed(places), key=self.values.__getitem__, default=None)
+        best = max(reversed(range(*self._bounds(steps))), key=self.values.__getitem__, default=None)
         return None if best is None else (self.steps[best], self.values[best])
+
+    def _bounds(self, steps: range) -> tuple[int, int]:
+        return bisect.bisect_left(self.steps, steps.start), bisect.bisect_left(self.steps, steps.stop)
 
     def first_steps(self, count: int) -> range:
         return range(self.steps[0], self.steps[min(count, len(self)) - 1] + 1)

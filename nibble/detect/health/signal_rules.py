@@ -39,15 +39,16 @@ def no_signal(trends: Trends) -> Finding | None:
     if level > _HIGH:
         advice = "The prompts are too easy, or the reward passes anything: use harder prompts, or stop here"
     elif level < 1 - _HIGH:
-        advice = (
-            "The prompts are too hard, or the reward fails everything: check it on a right answer, then add easier "
+        too_hard = (
+            "prompts are too hard, or the reward fails everything: check it on a right answer, then add easier "
             "prompts or partial credit"
         )
+        advice = f"The {too_hard}"
         earlier = range(ties.steps.start - _MOST_STEPS, ties.steps.start)
         if reward and (best := reward.highest(earlier)) and trends.reward_level(best[1]) >= _ONCE_HIGHER:
             advice = (
                 f"The mean reward was {best[1]:.3g} at step {best[0]}, so read some answers: if an update has ruined "
-                f"the model, go back to before step {best[0]}, with a lower learning rate. Otherwise, t{advice[1:]}"
+                f"the model, go back to before step {best[0]}, with a lower learning rate. Otherwise, the {too_hard}"
             )
     else:
         advice = (
