@@ -1,7 +1,7 @@
 """How near to replay's tolerances honest runs of SmolLM2-135M come, and how often it catches a lab that forges one.
 
 Every run but one samples in bf16, which has the wider tolerances. The part `vllm` needs that command on PATH.
-Finished runs in FOLDER are used again, and one that was cut off is replaced.
+The runs that it finished in FOLDER are used again, and one that was cut off is replaced.
 
     python -m benchmarks.replay_accuracy FOLDER [sync async long long-fp32 rollouts checkpoint vllm]
 """
@@ -49,9 +49,14 @@ Forgery = Callable[[Lab, Rollouts], list[list[int]]]  # gives other tokens for e
 
 
 def _made(folder: Path, name: str) -> nibble.Run:
-    if ((out := folder / name) / "ledger").exists() and (kept := nibble.open(out)).status == "finished":
+    out, mark = folder / name, folder / f"{name}.started"
+    if out.exists() and not mark.exists():
+        raise SystemExit(f"{out} was not made by this benchmark; choose another folder")
+    if (out / "ledger").exists() and (kept := nibble.open(out)).status == "finished":
         return kept
     shutil.rmtree(out, ignore_errors=True)  # a run that was cut off
+    folder.mkdir(parents=True, exist_ok=True)
+    mark.touch()
     if name == "vllm":
         placement, sampling = {"engine": "vllm", "precision": "bf16"}, {"max_new_tokens": 256, "ignore_eos": True}
         return nibble.evaluate(MODEL, commas, STORIES[:32], 0, placement=placement, sampling=sampling, out=out)
