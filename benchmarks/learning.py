@@ -2,10 +2,11 @@
 
 python -m benchmarks.learning curves     every algorithm, and rank-1 LoRA; writes docs/learning.svg
 python -m benchmarks.learning staleness  three seeds at staleness 0 and 2, and TRL's time to the same accuracy
-python -m benchmarks.learning ppo        PPO on three seeds, for long enough to show whether its reward stays up
+python -m benchmarks.learning ppo        PPO at two learning rates, for long enough to show whether its reward stays up
 """
 
 import argparse
+import itertools
 import statistics
 import sys
 import tempfile
@@ -79,12 +80,13 @@ def curves() -> None:
 
 def ppo() -> None:
     rows = []
-    for seed in _SEEDS:
-        rewards = learn(seed, algorithm="ppo", schedule={"updates": _PPO_UPDATES}, **QUICK).rewards
+    for (rate, changes), seed in itertools.product({"the default": {}, "twice that": QUICK}.items(), _SEEDS):
+        curve = learn(seed, algorithm="ppo", schedule={"updates": _PPO_UPDATES}, **changes)
+        rewards = curve.rewards
         means = [statistics.fmean(rewards[start : start + _PPO_SPAN]) for start in range(0, _PPO_UPDATES, _PPO_SPAN)]
-        rows.append([str(seed), *(f"{mean:.2f}" for mean in means)])
+        rows.append([rate, str(seed), *(f"{mean:.2f}" for mean in means), ", ".join(curve.warnings) or "none"])
     spans = (f"updates {start + 1} to {start + _PPO_SPAN}" for start in range(0, _PPO_UPDATES, _PPO_SPAN))
-    print(table(["seed", *spans], rows))
+    print(table(["learning rate", "seed", *spans, "warnings"], rows))
 
 
 def _time_to_mark(rewards: list[float], seconds: list[float]) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from nibble.core.errors import ConfigError, LedgerError
 from nibble.core.ledger import disk
 from nibble.core.ledger.columns import Kind, has_label, numbers
 from nibble.core.ledger.manifests import DETECTOR, Seal, SessionStart
-from nibble.core.ledger.readback import is_evaluation, prompts_in_training, read_records
+from nibble.core.ledger.readback import is_evaluation
 from nibble.core.ledger.reader import Reader, StoredBatch
 from nibble.core.ledger.timeline import Timeline
 from nibble.core.outcomes import Outcome
@@ -34,7 +34,6 @@ from nibble.detect.silence import SilenceWatch
 
 _ERROR_LENGTH = 300  # characters of the example error that an alarm quotes
 OF_AN_EVALUATION = "this run is an evaluation, and the monitor reads only training rollouts"
-_NOT_HELD_OUT = "evaluation prompts are in the training set too"
 
 
 def time_if_live(reader: Reader) -> float | None:
@@ -66,7 +65,6 @@ class AlarmReader:
         self._damage, self._health = Damage(self._timeline), HealthWatch()
         self._sessions: list[tuple[SessionStart, SessionMonitor, SilenceWatch]] = []
         self._settings: dict[str, Any] = {}
-        self._held_out = True  # until the trainer warns that it trains on evaluation prompts
         self._alarms: list[Alarm] | None = None  # kept until another entry is read
 
     @property
@@ -142,7 +140,7 @@ class AlarmReader:
         if not self._text:
             return alarms | dict.fromkeys(WARNING_KINDS, "warnings were not computed")
         if self.detector > 1:
-            return alarms | self._health.coverage() | ({} if self._held_out else {"eval_gap": _NOT_HELD_OUT})
+            return alarms | self._health.coverage()
         hacking = {AlarmKind.HACKING.value: "text is withheld" if self.reader.withheld else None}
         return alarms | dict.fromkeys(WARNING_KINDS, "detector version 1 does not look for it") | hacking
 
@@ -213,9 +211,6 @@ class AlarmReader:
         session.read(facts, text() if wanted else None, entries)
         if self._watches_health:
             self._health.read(facts, text, entries)
-            if self._held_out and has_label(facts, "name", ["warning"]).any():
-                events = read_records(self.reader, stored, [Kind.EVENT])
-                self._held_out = not any(prompts_in_training(event.fields.get("message")) for event in events)
 
     def _error_text(self, entry: int, id: int) -> str | None:
         stored = self.reader.batch_of(entry)

@@ -28,6 +28,7 @@ class Inputs:
     calibration: Calibration | None = None  # None for a server, which has no graders
     prompts: dict[str | None, Prompts] = field(default_factory=dict)  # by environment
     held_out: list[Prompt] = field(default_factory=list)
+    in_training: int = 0  # how many of the `held_out` prompts are in the training set too
     warnings: list[str] = field(default_factory=list)
     longest_prompt: int = 0  # the most tokens that an engine is asked to go on from
     largest: tuple[int, int] = (1, 1)  # the tokens of the prompt and of the answer in the longest rollout to train on
@@ -70,6 +71,7 @@ def check_inputs(job: Job, findings: Findings) -> Inputs:
     for spec in job.environments.values() if unseen else ():
         unseen.difference_update(map(_normalised, spec.dataset.rows))
     if seen := [prompt for text, prompt in held_out if text not in unseen]:
+        inputs.in_training = len(seen)
         inputs.warnings.append(
             f"eval.dataset: {len(seen)} of {len(inputs.held_out)} prompts are also in the training set "
             f"(the first is {seen[0].row.place}), so accuracy on them is not held out"

@@ -314,6 +314,18 @@ def test_an_evaluation_has_its_results_in_place_of_the_sections_on_training(visi
     expect(page.locator("dialog [aria-current=true]")).to_contain_text("<script>window.hacked=1</script>")
 
 
+@pytest.mark.parametrize("in_training", [0, 3])
+def test_accuracy_on_prompts_that_were_trained_on_is_not_called_held_out(visit, tmp_path, in_training):
+    with nibble.record(tmp_path / "run", monitor=False) as rec:
+        for step in (1, 2):
+            rec.log(step=step, group=0, prompt="p", completion="a", reward=1.0)
+            rec.end_step(step)
+            rec.end_eval(step, samples=10, accuracy=0.5, in_training=in_training)
+    page = visit(nibble.open(tmp_path / "run"))
+    expect(page.get_by_text("Accuracy, not all held out" if in_training else "Held-out accuracy,")).to_be_visible()
+    expect(page.locator(".tiles").get_by_text("not held out")).to_have_count(int(in_training > 0))
+
+
 def test_an_alarm_leads_to_its_own_failures(visit, polluted):
     page = visit(polluted)
     page.locator("#curves svg").first.locator(".mark circle").first.click()

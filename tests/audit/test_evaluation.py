@@ -30,10 +30,10 @@ def test_the_figures_leave_failures_out(tmp_path):
 
 def test_the_first_error_is_shown_as_text(tmp_path):
     with nibble.record(tmp_path, monitor=False) as rec:
-        for error in ("no \x1b[2J image", "later"):
+        for error in (None, "Traceback\nno \x1b[2J image", "later"):
             rec.log_eval(step=0, prompt="p", outcome="sandbox_error", error=error)
-        rec.end_eval(0, samples=0, accuracy=None, failed=2)
-    assert nibble.open(tmp_path).evaluation().first_error == "no \x1b[2J image"
+        rec.end_eval(0, samples=0, accuracy=None, failed=3)
+    assert nibble.open(tmp_path).evaluation().first_error == "Traceback\nno \x1b[2J image"
     printed = command("eval", tmp_path).stdout
     assert ("the first was: no" in printed, "\x1b" in printed) == (True, False)
 

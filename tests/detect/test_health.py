@@ -111,6 +111,15 @@ def test_no_signal_suspects_an_update_only_if_the_reward_was_once_higher(out, ri
     assert said is None or f"The mean reward was {said}" in warning.cause
 
 
+@pytest.mark.parametrize(("good", "advice"), [(1, "start again"), (3, "go back to before step 2")])
+def test_no_signal_advises_no_step_from_before_the_run(out, good, advice):
+    with recording(out) as rec:
+        log(rec, range(good))
+        log(rec, range(good, 30), lambda *_: {"reward": 0.0})
+    [warning] = read(out).warnings()
+    assert f"{advice} with a lower learning rate" in warning.cause
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "before", "after"),
     [
@@ -158,22 +167,37 @@ def test_a_fall_in_held_out_accuracy_counts_only_outside_its_intervals(out, widt
 
 
 @pytest.mark.parametrize(
-    ("message", "why_not"),
+    ("in_training", "last", "why_not", "expected"),
     [
-        ("the disk is nearly full", None),
-        (
-            "eval.dataset: 3 of 9 prompts are also in the training set",
-            "evaluation prompts are in the training set too",
-        ),
+        (0, 0.6, None, []),
+        (3, 0.6, "evaluation prompts are in the training set too", []),
+        (3, 0.2, None, ["eval_gap"]),
     ],
 )
-def test_accuracy_on_prompts_that_were_trained_on_rules_out_no_gap(out, message, why_not):
+def test_prompts_that_were_trained_on_can_show_a_gap_but_rule_none_out(out, in_training, last, why_not, expected):
     with recording(out) as rec:
-        rec.event("warning", step=0, message=message)
-        for step in range(3):
-            rec.end_step(step, reward=0.5)
-            rec.end_eval(step, samples=1000, accuracy=0.5)
-    assert read(out).coverage()["eval_gap"] == why_not
+        for step in range(21):
+            rec.end_step(step, reward=0.3 + step / 50)
+            if step in (5, 20):
+                rec.end_eval(step, samples=1000, accuracy=0.6 if step == 5 else last, in_training=in_training)
+    assert (read(out).coverage()["eval_gap"], kinds(out)) == (why_not, expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"), [({"every": 5}, ["eval_gap"]), ({"dataset": "harder"}, []), ({"threshold": 2}, [])]
+)
+def test_a_lower_accuracy_on_another_test_is_no_gap(out, change, expected):
+    test = {"dataset": "easy", "threshold": 1}
+    rec = recording(out, config={"eval": test})
+    for step in range(21):
+        rec.end_step(step, reward=0.3 + step / 50)
+        if step == 5:
+            rec.end_eval(step, samples=1000, accuracy=0.6)
+    rec.close("stopped")
+    with recording(out, config={"eval": test | change}, resume=True, allow_changes=True) as rec:
+        rec.end_eval(20, samples=1000, accuracy=0.2)
+    assert kinds(out) == expected
+    assert (read(out).coverage()["eval_gap"] is None) == bool(expected)
 
 
 @pytest.mark.parametrize(("groups", "answers"), [(1, 4), (2, 2), (40, 8)])

@@ -31,7 +31,7 @@ def test_it_learns_and_records_every_rollout_with_no_failure_as_a_score(call):
         return sum(map(str.isdigit, answer)) / 8
 
     more = {"reward": reward, "schedule": {"updates": 16}, "batch": {"prompts": 4}}
-    run = nibble.train(**call | more, eval={"dataset": ["1?", "2?"], "samples": 2}).wait()
+    run = nibble.train(**call | more, eval={"dataset": ["0+0?", "2?"], "samples": 2}).wait()
     assert (run.status, run.verify(checkpoints=True).ok, run.config["backend"]) == ("finished", True, call["backend"])
     assert rows(run.path, "select step, count(*) from rollouts group by 1 order by 1") == [
         (n, 32) for n in range(1, 17)
@@ -43,7 +43,7 @@ def test_it_learns_and_records_every_rollout_with_no_failure_as_a_score(call):
     rewards = column(run.path, "select reward from steps")
     assert rewards == pytest.approx(column(run.path, "select avg(reward) from rollouts group by step order by step"))
     assert np.mean(rewards[-3:]) > np.mean(rewards[:2]) + 0.15
-    assert rows(run.path, "select step, samples + failed from evals") == [(0, 4), (16, 4)]
+    assert rows(run.path, "select step, samples + failed, in_training from evals") == [(0, 4, 1), (16, 4, 1)]
     assert transformers.AutoModelForCausalLM.from_pretrained(run.checkpoint).config.model_type == "llama"
     weights, config = (run.checkpoint / name for name in ("model.safetensors", "config.json"))
     assert weights.stat().st_mode == config.stat().st_mode  # which follows the umask

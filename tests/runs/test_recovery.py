@@ -68,9 +68,22 @@ def test_a_killed_and_resumed_run_ends_with_the_weights_of_an_unbroken_one(held,
     assert 4 in column(run.path, "select step from rollouts where reason = 'superseded'")
     ends = [(each.wait().checkpoint / "model.safetensors").read_bytes() for each in (resumed, unbroken)]
     assert ends[0] == ends[1]
-    assert "not held out: the training set has 1 of these prompts" in str(resumed.evaluation())
-    assert "in the training set" in resumed.report().coverage["eval_gap"]
-    assert "not held out" in (resumed.export(tmp_path / "model").path / "README.md").read_text()
+
+
+def test_each_evaluation_says_whether_it_was_held_out_even_in_a_copy_without_text(held, tmp_path):
+    run = start(held)
+    run.stop()
+    release(held)
+    run.wait()
+    nibble.train(**held | {"eval": {"dataset": ["3+3?"], "every": 2}}, resume=True, allow_changes=True).wait()
+    run.publish(tmp_path / "copy", withhold_text=True, checkpoints=True)
+    for place, each in enumerate((run, nibble.open(tmp_path / "copy"))):
+        assert [each.evaluation(step).in_training for step in (0, UPDATES)] == [1, 0]
+        assert ["not held out" in str(each.evaluation(step)) for step in (0, UPDATES)] == [True, False]
+        card = (each.export(tmp_path / f"model{place}").path / "README.md").read_text()
+        for text in (str(each.report()), card):
+            first, *_, last = (line for line in text.splitlines() if "95% interval" in line)
+            assert ("not held out: the training set has 1 of" in first, "not held out" in last) == (True, False)
 
 
 @pytest.mark.slow

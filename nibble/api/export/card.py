@@ -8,7 +8,7 @@ from typing import Any
 
 from nibble.api.export.files import SavedModel
 from nibble.audit.account import counted
-from nibble.audit.evaluation.answers import count_in_training, rows
+from nibble.audit.evaluation.answers import rows
 from nibble.audit.logged_values import number, setting
 from nibble.audit.report.summary import Evaluation
 from nibble.audit.verify.fingerprints import read_config
@@ -70,8 +70,6 @@ def _results(reader: Reader, step: int, polluted: int) -> list[str]:
     evals = list(map(Evaluation.from_row, rows(reader, f"from evals where step <= {step:d} order by step")))
     evals = evals[:1] + evals[1:][1 - _EVALUATIONS :]
     lines = [f"- Accuracy on the run's evaluation prompts: {evaluation}." for evaluation in evals]
-    if evals and (seen := count_in_training(reader)):
-        lines.append(f"- **That accuracy is not held out: the training set has {seen:,} of those prompts.**")
     if not evals or evals[-1].step != step:
         lines.append(f"- The run did not evaluate the weights of step {step}.")
     ends = rows(reader, f"from steps where step <= {step:d} order by step")

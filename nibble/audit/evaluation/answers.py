@@ -11,7 +11,7 @@ from nibble.audit.query.sql import database
 from nibble.audit.stored_run import StoredRun
 from nibble.audit.verify.fingerprints import read_config
 from nibble.core.errors import ConfigError
-from nibble.core.ledger.readback import is_evaluation, prompts_in_training
+from nibble.core.ledger.readback import is_evaluation
 from nibble.core.ledger.reader import Reader
 
 _EVALS = "from evals order by step"
@@ -62,12 +62,6 @@ def answers_in(reader: Reader, place: str, step: int | None) -> Answers:
         rollouts = rollouts[-int((number(figures["samples"]) or 0) + (number(figures.get("failed")) or 0)) :]
     threshold = number(setting(config, "eval", "threshold"))
     return Answers(place, reader, figures, 1.0 if threshold is None else threshold, rollouts)
-
-
-def count_in_training(reader: Reader) -> int:
-    """Returns how many evaluation prompts the bundled trainer said, at launch, were in its training set too."""
-    warned = rows(reader, "select message from events where kind = 'warning'")
-    return max((prompts_in_training(row["message"]) for row in warned), default=0)
 
 
 def rows(reader: Reader, query: str) -> list[Row]:

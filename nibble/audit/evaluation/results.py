@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nibble.audit.account import counted
-from nibble.audit.evaluation.answers import Answers, Row, count_in_training, rows, text_of
+from nibble.audit.evaluation.answers import Answers, Row, rows, text_of
 from nibble.audit.evaluation.pairs import Comparison, compare
 from nibble.audit.logged_values import number
+from nibble.core.endings import last_line
 from nibble.core.ledger.reader import Reader
 from nibble.core.terminal import one_line
 
@@ -67,7 +68,7 @@ class Results:
     best: list[Example]
     worst: list[Example]
     against: Comparison | None
-    in_training: int  # prompts that the run also trained on, as far as it says
+    in_training: int | None  # prompts that were in the training set too; None if the run does not say
     first_error: str | None
 
     def to_dict(self) -> dict[str, object]:
@@ -83,7 +84,7 @@ class Results:
         yield "run", self.path + (f", after update {self.step}" if self.step else "")
         yield from self._figures()
         if self.first_error:
-            yield "error", f"the first was: {_shortened(self.first_error)}"
+            yield "error", f"the first was: {_shortened(last_line(self.first_error))}"
         for name, examples in (("best", self.best), ("worst", self.worst)):
             for place, example in enumerate(examples):
                 yield from _describe_example("" if place else name, example)
@@ -148,8 +149,10 @@ def summarize(answers: Answers, other: Answers | None) -> Results:
         best=best,
         worst=worst,
         against=compare(answers, other) if other else None,
-        in_training=count_in_training(answers.reader),
-        first_error=next((each["error"] for each in answers.rollouts if each["reward"] is None), None),
+        in_training=int(numbers["in_training"]) if "in_training" in numbers else None,
+        first_error=next(
+            (each["error"] for each in answers.rollouts if each["reward"] is None and each["error"]), None
+        ),
     )
 
 

@@ -31,13 +31,14 @@ class Evaluation:
     accuracy_low: float | None
     accuracy_high: float | None
     failed: int
+    in_training: int | None = None  # prompts that were in the training set too; None if the run does not say
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> "Evaluation":
         shares = [number(row.get(name)) for name in ("accuracy", "accuracy_low", "accuracy_high")]
-        return cls(
-            int(row["step"]), int(row["samples"]), shares[0], shares[1], shares[2], int(number(row.get("failed")) or 0)
-        )
+        failed, seen = int(number(row.get("failed")) or 0), number(row.get("in_training"))
+        in_training = None if seen is None else int(seen)
+        return cls(int(row["step"]), int(row["samples"]), shares[0], shares[1], shares[2], failed, in_training)
 
     def __str__(self) -> str:
         return self.describe(in_training=True)
@@ -49,7 +50,10 @@ class Evaluation:
         text += f"{when * in_training} ("
         if self.accuracy_low is not None and self.accuracy_high is not None:
             text += f"95% interval {self.accuracy_low:.1%} to {self.accuracy_high:.1%}; "
-        return f"{text}{self.samples:,} answers" + (f", and {self.failed:,} that failed)" if self.failed else ")")
+        text += f"{self.samples:,} answers" + (f", and {self.failed:,} that failed)" if self.failed else ")")
+        if self.in_training:
+            text += f", not held out: the training set has {self.in_training:,} of its prompts"
+        return text
 
 
 @dataclass(frozen=True, repr=False)

@@ -84,6 +84,7 @@ class Trl(Backend):
             threshold=threshold,
             resume=job.resume,
             describe=lambda row, ids: rows.fields(row["row"], ids),
+            eval_fields={"in_training": self._inputs.in_training},
         )
         newest = max(checkpoints.saved(job.out).values(), default=None)
         trainer.train(resume_from_checkpoint=newest and str(newest))

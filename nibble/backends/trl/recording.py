@@ -109,12 +109,14 @@ class Recording:
         resume: bool,
         logprobs: bool = True,
         describe: Callable[[Any, list[int]], dict[str, Any]] | None = None,
+        eval_fields: Mapping[str, int] | None = None,
     ) -> None:
         """Hooks into `trainer`. If given, `describe` turns a row and an answer's ids into fields to record."""
         from torch import nn
 
         self._trainer, self._recorder, self._leave_out = trainer, recorder, leave_out_failures
         self._threshold, self._resume, self._describe = threshold, resume, describe
+        self._eval_fields = dict(eval_fields or {})  # recorded with each evaluation's result
         self._wrapped = {
             place: WrappedReward(function, leave_out_failures)
             for place, function in enumerate(trainer.reward_funcs)
@@ -287,7 +289,8 @@ class Recording:
                     groups[group] += rewards
                 wrapper._evaluation.clear()
                 if groups and state.is_world_process_zero:
-                    recorder.end_eval(state.global_step, **summarize(list(groups.values()), wrapper._threshold))
+                    figures = summarize(list(groups.values()), wrapper._threshold)
+                    recorder.end_eval(state.global_step, **figures | wrapper._eval_fields)
 
         return Callback()
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +14,6 @@ from nibble.core.ledger.columns import FACT_TYPES, Kind, has_label, numbers, spl
 from nibble.core.ledger.layout import DamageError
 from nibble.core.ledger.reader import Reader, StoredBatch
 from nibble.core.values import from_json
-
-_IN_TRAINING = re.compile(r"eval\.dataset: (\d{1,15}) of \d+ prompts are also in the training set")
 
 
 @dataclass(frozen=True)
@@ -95,11 +92,6 @@ def as_logged(row: Mapping[str, Any], name: str) -> Any:
 def is_evaluation(reader: Reader, settings: Mapping[str, Any]) -> bool:
     """Returns whether a run with these settings is from `nibble eval`. One that holds any training is not."""
     return settings.get("evaluation") is True and not reader.history.totals.records.keys() & {Kind.ROLLOUT, Kind.STEP}
-
-
-def prompts_in_training(warning: object) -> int:
-    """Returns how many evaluation prompts the message of a `warning` event says are in the training set too."""
-    return int(found[1]) if (found := _IN_TRAINING.match(str(warning))) else 0
 
 
 def seal_reason(reader: Reader) -> str | None:

@@ -7,9 +7,10 @@ from nibble.detect.health.signal_rules import too_few_groups
 from nibble.detect.health.trends import Trends
 
 _NO_TEXT = "the answers' text is withheld or was not logged"
+_NOT_HELD_OUT = "evaluation prompts are in the training set too"
 
 
-def coverage(trends: Trends, *, judged_hacking: bool) -> dict[str, str | None]:
+def coverage(trends: Trends, *, judged_hacking: bool, found_gap: bool) -> dict[str, str | None]:
     """Returns None for each kind of warning that could be looked for, and otherwise the reason why not."""
 
     def lacks(names: Iterable[str], steps: int, reason: str) -> str | None:
@@ -18,6 +19,9 @@ def coverage(trends: Trends, *, judged_hacking: bool) -> dict[str, str | None]:
 
     no_reward, no_text = lacks(m.REWARD, 1, "no reward is logged"), lacks([m.LOOPING], 1, _NO_TEXT)
     ignored = "end tokens are ignored on purpose" if trends.limit.always_reached else None
+    # Prompts that were trained on can hide a fall in accuracy, but a fall that shows in spite of them is real.
+    trained_on = None if all(evaluation.held_out for evaluation in trends.evaluations) else _NOT_HELD_OUT
+    too_few = "it needs two evaluations of the same prompts" if len(trends.evaluations) < 2 else None
     return {
         "entropy": lacks(m.ENTROPY, 8, "no entropy is logged"),
         "length": lacks(m.LENGTH, 9, "no lengths are logged") or no_reward,
@@ -26,6 +30,6 @@ def coverage(trends: Trends, *, judged_hacking: bool) -> dict[str, str | None]:
         "no_signal": lacks(m.TIES, 5, "no group has two graded answers") or too_few_groups(trends),
         "mismatch": lacks(m.GAPS, 5, "no gap between sampler and learner is logged"),
         "diverging": lacks((*m.GRAD_NORM, *m.KL), 10, "no gradient norm or KL is logged") or no_reward,
-        "eval_gap": "it needs two evaluations" if len(trends.evaluations) < 2 else no_reward,
+        "eval_gap": None if found_gap else trained_on or too_few or no_reward,
         "hacking": no_text or (None if judged_hacking else "it needs more answers, to several prompts"),
     }

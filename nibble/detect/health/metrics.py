@@ -38,6 +38,6 @@ GAPS = {
 LOGGED = tuple(
     name for name in (*REWARD, *ENTROPY, *LENGTH, *TRUNCATION, *TIES, *GRAD_NORM, *KL, *GAPS) if name[0] != " "
 )
-EVALUATION = ("accuracy", "accuracy_low", "accuracy_high", "samples")
+EVALUATION = ("accuracy", "accuracy_low", "accuracy_high", "samples", "in_training")
 
 LARGEST = 1e100  # values are clipped to this, so that their squares and sums stay finite

@@ -46,9 +46,10 @@ def no_signal(trends: Trends) -> Finding | None:
         advice = f"The {too_hard}"
         earlier = range(ties.steps.start - _MOST_STEPS, ties.steps.start)
         if reward and (best := reward.highest(earlier)) and trends.reward_level(best[1]) >= _ONCE_HIGHER:
+            back = "start again" if best[0] == reward.steps[0] else f"go back to before step {best[0]}"
             advice = (
                 f"The mean reward was {best[1]:.3g} at step {best[0]}, so read some answers: if an update has ruined "
-                f"the model, go back to before step {best[0]}, with a lower learning rate. Otherwise, the {too_hard}"
+                f"the model, {back} with a lower learning rate. Otherwise, the {too_hard}"
             )
     else:
         advice = (

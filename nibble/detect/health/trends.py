@@ -30,6 +30,7 @@ class Evaluation(NamedTuple):
     step: int
     accuracy: float
     error: float  # the standard error
+    held_out: bool = True  # false if the run says that some of its prompts are in the training set too
 
 
 class RewardChange(NamedTuple):
@@ -66,7 +67,7 @@ class Trends:
 
     def add_evaluation(self, step: int, figures: Mapping[str, float]) -> bool:
         """Notes an evaluation, and returns whether it had an accuracy, and an interval or a number of samples."""
-        accuracy, low, high, samples = (figures.get(name, math.nan) for name in m.EVALUATION)
+        accuracy, low, high, samples, in_training = (figures.get(name, math.nan) for name in m.EVALUATION)
         if 0 <= low < high <= 1 and 0 <= accuracy <= 1:
             error = (high - low) / (2 * _Z)
         elif 0 <= accuracy <= 1 <= samples < math.inf:
@@ -76,7 +77,7 @@ class Trends:
             return False
         while self.evaluations and self.evaluations[-1].step >= step:
             self.evaluations.pop()
-        self.evaluations.append(Evaluation(step, accuracy, error))
+        self.evaluations.append(Evaluation(step, accuracy, error, held_out=not in_training > 0))
         return True
 
     def keep_through(self, step: int) -> None:

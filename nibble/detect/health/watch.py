@@ -56,11 +56,14 @@ class HealthWatch:
         self._entry = 0  # of the latest record
         self._last_id = -1  # of the latest step that was judged
         self._resumed = False  # whether no step has been judged since the session began
+        self._test: object = None  # what the evaluations so far have measured
 
     def open_session(self, settings: Mapping[str, Any], world_size: int) -> None:
         """Begins the run, or a resume of it. `settings` is the run's config, of any shape."""
         self.close()
         self._trends.limit = find_limit(settings)
+        if (test := _test_of(settings)) != self._test:
+            self._test, self._trends.evaluations = test, []  # accuracies on two different tests show no fall
         self._open = OpenSteps(world_size, in_order=not (isinstance(settings, Mapping) and "imported" in settings))
         self._resumed = True
 
@@ -91,7 +94,9 @@ class HealthWatch:
 
     def coverage(self) -> dict[str, str | None]:
         """Returns None for each kind of warning that could be looked for, and otherwise the reason why not."""
-        return coverage(self._trends, judged_hacking=any(rule.judged for rule in self._hacking.values()))
+        judged_hacking = any(rule.judged for rule in self._hacking.values())
+        found_gap = any(warning.kind == "eval_gap" for warning in self._warnings)
+        return coverage(self._trends, judged_hacking=judged_hacking, found_gap=found_gap)
 
     def _first_kept(self, records: Records, start: int, end: int) -> int:
         """Returns the first row of a span that no rewind has undone, or `end`.
@@ -177,3 +182,9 @@ class HealthWatch:
         self._warnings.append(
             Alarm(step, scope, finding.since_step, None, finding.cause, kind, self._entry, examples=finding.examples)
         )
+
+
+def _test_of(settings: object) -> object:
+    """Returns the prompts and the threshold that a config of `nibble.train` evaluates with, or None for another."""
+    section = settings.get("eval") if isinstance(settings, Mapping) else None
+    return (section.get("dataset"), section.get("threshold")) if isinstance(section, Mapping) else None

@@ -24,6 +24,7 @@ class DatasetSource:
         self, inputs: Inputs, run: RunContext, start: ResumePoint, alarms: AlarmHandler, evaluations: EvaluationSchedule
     ) -> None:
         self._run, self._alarms, self._evaluations, self._held_out = run, alarms, evaluations, inputs.held_out
+        self._in_training = inputs.in_training
         self._buffer = RolloutBuffer(run, inputs.prompts, start.position)
         self._position = start.position
         self._running: dict[Group, None] = {}  # in the order in which they started
@@ -99,7 +100,8 @@ class DatasetSource:
         await asyncio.gather(*(run_group(self._run, group) for group in groups))
         for group in groups:
             del self._running[group]
-        self._run.logger.evaluation(version, groups, self._run.job.settings.eval.threshold)
+        threshold = self._run.job.settings.eval.threshold
+        self._run.logger.evaluation(version, groups, threshold, in_training=self._in_training)
         self._evaluating, self._evaluations.evaluated = False, version
         self._run.changes.announce()
 

@@ -96,10 +96,10 @@ class RolloutLogger:
         self.recorder.end_step(step, **metrics)
         return metrics
 
-    def evaluation(self, step: int, groups: Sequence[Group], threshold: float) -> None:
+    def evaluation(self, step: int, groups: Sequence[Group], threshold: float, **more: int) -> None:
         """Records the accuracy of a finished evaluation, over all its groups and for each environment.
 
-        An answer is right when its reward is at least `threshold`.
+        An answer is right when its reward is at least `threshold`. The figures in `more` are recorded beside it.
         """
 
         def figures(chosen: Sequence[Group]) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class RolloutLogger:
             if (own := [group for group in groups if group.prompt.env == env])
             for name, value in figures(own).items()
         }
-        self.recorder.end_eval(step, **figures(groups) | by_env)
+        self.recorder.end_eval(step, **figures(groups) | by_env | more)
 
     def warn(self, kind: str, step: int | None, message: str) -> None:
         """Records an event, and tells the user of it at once."""

@@ -7,6 +7,8 @@ const probability = (p) => (p > 0.9999 ? "over 99.99%" : p < 0.001 ? "under 0.1%
 const flat = (value, prefix = "") =>
   Object.entries(value).flatMap(([name, item]) => (item && typeof item === "object" && !Array.isArray(item) ? flat(item, `${prefix}${name}.`) : [[prefix + name, item === null ? "not set" : asText(item)]]));
 
+const notHeldOut = (evaluation) => (evaluation.in_training ? ", not held out" : "");
+
 function heading(run) {
   const { summary: s, verdict: v } = run, last = s.evals.at(-1);
   const tile = (name, value, below) => h("div.card", null, note(name), h("b", null, value), below && note(below));
@@ -21,7 +23,7 @@ function heading(run) {
     h("div.grid.tiles", null,
       tile("Reward", figure(s.last_reward), s.first_reward == null ? "none recorded" : s.is_evaluation ? "on average" : `${figure(s.first_reward)} at the first step`),
       tile("Accuracy", percent(last?.accuracy), !last ? (s.is_evaluation ? "not every prompt is answered" : "not evaluated")
-        : `${isNumber(last.accuracy_low) ? `${percent(last.accuracy_low)} to ${percent(last.accuracy_high)}, ` : ""}${count(last.failed)} failed`),
+        : `${isNumber(last.accuracy_low) ? `${percent(last.accuracy_low)} to ${percent(last.accuracy_high)}, ` : ""}${count(last.failed)} failed${notHeldOut(last)}`),
       tile("Rollouts", count(s.rollouts), `${count(run.failed)} failed`),
       s.is_evaluation ? tile("Status", s.status) : tile("Updates", count(s.updates), s.status),
       tile("Time", s.hours == null ? "–" : duration(s.hours * 3600), s.gpu_hours == null ? "GPU-hours unknown" : `${figure(s.gpu_hours)} GPU-hours`),
@@ -87,7 +89,7 @@ function comparison(chosen) {
   const differing = [...new Set(settings.flatMap((own) => [...own.keys()]))].filter((name) => new Set(settings.map((own) => own.get(name))).size > 1);
   const line = (name, value) => [name, ...RUNS.map(value)];
   const choice = (run) => h("button", { "aria-pressed": run === chosen, click: () => (go(linkTo(run, {})), document.querySelector("[aria-pressed=true]").focus()) }, key(run.name, colourOf(run)));
-  const accuracy = ({ accuracy: value, accuracy_low: low, accuracy_high: high } = {}) => percent(value) + (isNumber(low) ? ` (${percent(low)} to ${percent(high)})` : "");
+  const accuracy = ({ accuracy: value, accuracy_low: low, accuracy_high: high, ...rest } = {}) => percent(value) + (isNumber(low) ? ` (${percent(low)} to ${percent(high)})` : "") + notHeldOut(rest);
   const paired = RUNS.filter((run) => run.summary.evals.length && run.totals.eval_rollouts).length > 1 && [" To compare two evaluations prompt by prompt: ", h("code", null, "nibble eval RUN --against OTHER")];
   return [h("h1", null, `${RUNS.length} runs`), note("Choose one to see its details below.", paired), h("div.card", { id: "comparison" }, table(["", ...RUNS.map(choice)], [
     line("last reward", (run) => figure(run.summary.last_reward)), line("accuracy", (run) => accuracy(run.summary.evals.at(-1))),
@@ -100,9 +102,10 @@ function comparison(chosen) {
 function curves(run) {
   const marks = marksOf(run);
   const chart = (title, points, options) => lineChart(title, RUNS.map((each) => ({ colour: colourOf(each), points: points(each) })), { bad: run.polluted, marks, ...options });
+  const heldOut = !RUNS.some((each) => each.summary.evals.some((e) => e.in_training));
   const charts = [
     chart("Mean reward", (each) => each.curves.reward),
-    chart("Held-out accuracy, with its 95% interval", (each) => each.summary.evals.map((e) => [e.step, e.accuracy, e.accuracy_low, e.accuracy_high]), { format: percent, range: [0, 1] }),
+    chart(`${heldOut ? "Held-out accuracy" : "Accuracy, not all held out"}, with its 95% interval`, (each) => each.summary.evals.map((e) => [e.step, e.accuracy, e.accuracy_low, e.accuracy_high]), { format: percent, range: [0, 1] }),
     chart("Tokens in an answer", (each) => each.curves.length), chart("Entropy", (each) => each.curves.entropy),
     chart("Tokens a second", (each) => each.curves.speed), chart("Staleness", (each) => each.curves.staleness),
   ].filter(Boolean);
