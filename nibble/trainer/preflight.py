@@ -12,10 +12,10 @@ from nibble.core.errors import ConfigError, NibbleError
 from nibble.core.logs import log
 from nibble.env.chat.prompts import Prompt, Prompts
 from nibble.env.chat.tokenizer import Tokenizer
-from nibble.env.datasets.rows import Row
 from nibble.env.workers.graders import Calibration, Graders
 from nibble.env.workers.preflight import Findings, check_services, try_game, try_reward
 from nibble.trainer.job import Job
+from nibble.trainer.overlap import count_in_training
 from nibble.trainer.preview import preview
 from nibble.trainer.tokenizer import load_tokenizer
 
@@ -28,7 +28,7 @@ class Inputs:
     calibration: Calibration | None = None  # None for a server, which has no graders
     prompts: dict[str | None, Prompts] = field(default_factory=dict)  # by environment
     held_out: list[Prompt] = field(default_factory=list)
-    in_training: int = 0  # how many of the `held_out` prompts are in the training set too
+    in_training: int | None = None  # how many of the `held_out` prompts are trained on too; None if unknown
     warnings: list[str] = field(default_factory=list)
     longest_prompt: int = 0  # the most tokens that an engine is asked to go on from
     largest: tuple[int, int] = (1, 1)  # the tokens of the prompt and of the answer in the longest rollout to train on
@@ -66,23 +66,8 @@ def check_inputs(job: Job, findings: Findings) -> Inputs:
     for name, spec in job.environments.items():
         label = "dataset" if name is None else f"envs.{name}.dataset"
         log.info(preview(label, spec.dataset, inputs.prompts[name], inputs.tokenizer, spec.reward_columns))
-    held_out = [(_normalised(p.row), p) for p in inputs.held_out if not job.environments[p.env].has_game]
-    unseen = {text for text, _ in held_out}
-    for spec in job.environments.values() if unseen else ():
-        unseen.difference_update(map(_normalised, spec.dataset.rows))
-    if seen := [prompt for text, prompt in held_out if text not in unseen]:
-        inputs.in_training = len(seen)
-        inputs.warnings.append(
-            f"eval.dataset: {len(seen)} of {len(inputs.held_out)} prompts are also in the training set "
-            f"(the first is {seen[0].row.place}), so accuracy on them is not held out"
-        )
+    inputs.in_training = count_in_training(job, inputs.held_out, inputs.warnings)
     return inputs
-
-
-def _normalised(row: Row) -> str:
-    """Returns a prompt's words, without regard to case or spacing."""
-    text = row.prompt if isinstance(row.prompt, str) else " ".join(message["content"] for message in row.prompt)
-    return " ".join(text.casefold().split())
 
 
 def _encode(job: Job, inputs: Inputs, problems: list[str]) -> None:

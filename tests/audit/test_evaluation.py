@@ -28,6 +28,28 @@ def test_the_figures_leave_failures_out(tmp_path):
     assert found.worst[0].answer == "b earns -1.0"
 
 
+def test_an_evaluation_keeps_its_own_threshold_after_a_resume_changes_it(tmp_path):
+    for step, threshold in enumerate((0.5, 0.9)):
+        more = {"resume": True, "allow_changes": True} if step else {}
+        rec = nibble.record(tmp_path, config={"eval": {"threshold": threshold}}, monitor=False, **more)
+        rec.log_eval(step=step, group=0, prompt="p", completion="a", reward=0.6)
+        rec.end_eval(step, samples=1, accuracy=float(threshold < 0.6))
+        rec.close("stopped")
+    run = nibble.open(tmp_path)
+    assert [run.evaluation(step).threshold for step in (0, 1)] == [0.5, 0.9]
+    pair = run.evaluation(against_step=0).against
+    assert (pair.accuracy, pair.other_accuracy) == (0, 1)
+    assert "0.9 here, and 0.5 there" in pair.notes[0]
+
+
+@pytest.mark.parametrize(("logged", "read"), [(2, 2), (0, 0), (None, None), (True, None), (-1, None), ("2", None)])
+def test_only_a_count_of_prompts_in_training_is_taken_for_one(tmp_path, logged, read):
+    with nibble.record(tmp_path, monitor=False) as rec:
+        rec.end_eval(0, samples=4, accuracy=0.5, in_training=logged)
+    run = nibble.open(tmp_path)
+    assert (run.evaluation().in_training, run.report().evals[0].in_training) == (read, read)
+
+
 def test_the_first_error_is_shown_as_text(tmp_path):
     with nibble.record(tmp_path, monitor=False) as rec:
         for error in (None, "Traceback\nno \x1b[2J image", "later"):

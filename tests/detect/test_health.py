@@ -184,17 +184,24 @@ def test_prompts_that_were_trained_on_can_show_a_gap_but_rule_none_out(out, in_t
 
 
 @pytest.mark.parametrize(
-    ("change", "expected"), [({"every": 5}, ["eval_gap"]), ({"dataset": "harder"}, []), ({"threshold": 2}, [])]
+    ("before", "after", "expected"),
+    [
+        ({"eval": {"dataset": "easy"}}, {"eval": {"dataset": "easy", "every": 5}}, ["eval_gap"]),
+        ({"eval": {"dataset": "easy"}}, {"eval": {"dataset": "hard"}}, []),
+        ({"eval": {"threshold": 1}}, {"eval": {"threshold": 2}}, []),
+        ({"envs": {"a": {"eval": "easy"}}}, {"envs": {"a": {"eval": "easy", "weight": 2}, "b": {}}}, ["eval_gap"]),
+        ({"envs": {"a": {"eval": "easy"}}}, {"envs": {"a": {"eval": "hard"}}}, []),
+        ({"envs": ["a"], "eval": 1}, {"envs": {"a": 1}}, ["eval_gap"]),
+    ],
 )
-def test_a_lower_accuracy_on_another_test_is_no_gap(out, change, expected):
-    test = {"dataset": "easy", "threshold": 1}
-    rec = recording(out, config={"eval": test})
+def test_a_lower_accuracy_on_another_test_is_no_gap(out, before, after, expected):
+    rec = recording(out, config=before)
     for step in range(21):
         rec.end_step(step, reward=0.3 + step / 50)
         if step == 5:
             rec.end_eval(step, samples=1000, accuracy=0.6)
     rec.close("stopped")
-    with recording(out, config={"eval": test | change}, resume=True, allow_changes=True) as rec:
+    with recording(out, config=after, resume=True, allow_changes=True) as rec:
         rec.end_eval(20, samples=1000, accuracy=0.2)
     assert kinds(out) == expected
     assert (read(out).coverage()["eval_gap"] is None) == bool(expected)

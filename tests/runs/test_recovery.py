@@ -83,10 +83,21 @@ def test_each_evaluation_says_whether_it_was_held_out_even_in_a_copy_without_tex
         card = (each.export(tmp_path / f"model{place}").path / "README.md").read_text()
         for text in (str(each.report()), card):
             first, *_, last = (line for line in text.splitlines() if "95% interval" in line)
-            assert ("not held out: the training set has 1 of" in first, "not held out" in last) == (True, False)
+            assert ("not held out: the training set had 1 of" in first, "not held out" in last) == (True, False)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("from_step", "expected"), [(None, 1), (0, 0)])
+def test_a_prompt_that_the_weights_were_trained_on_stays_counted_after_it_is_removed(held, from_step, expected):
+    run = start(held)
+    run.stop()
+    release(held)
+    run.wait()
+    others = [f"{n}+{n}?" for n in range(len(held["dataset"]))]
+    nibble.train(**held | {"dataset": others}, resume=True, allow_changes=True, from_step=from_step).wait()
+    assert run.evaluation().in_training == expected
+
+
 def test_after_a_preemption_the_prompts_in_flight_are_trained_on_once(held, family):
     held |= {"algorithm": "ppo", "lora": {"rank": 1}, "schedule": held["schedule"] | {"max_staleness": 2}}
     run = nibble.train(**held)

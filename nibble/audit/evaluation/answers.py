@@ -1,6 +1,8 @@
 """Reads one evaluation from a verified ledger: its signed figures, and its rollouts by prompt."""
 
+import bisect
 import contextlib
+import functools
 import json
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,7 +13,8 @@ from nibble.audit.query.sql import database
 from nibble.audit.stored_run import StoredRun
 from nibble.audit.verify.fingerprints import read_config
 from nibble.core.errors import ConfigError
-from nibble.core.ledger.readback import is_evaluation
+from nibble.core.ledger.columns import Kind
+from nibble.core.ledger.readback import is_evaluation, read_records
 from nibble.core.ledger.reader import Reader
 
 _EVALS = "from evals order by step"
@@ -60,8 +63,16 @@ def answers_in(reader: Reader, place: str, step: int | None) -> Answers:
     rollouts = rows(reader, _ROLLOUTS.format(step=int(figures["step"])))
     if setting(config, "backend") == "bundled":  # it makes an evaluation that was cut off again, from the start
         rollouts = rollouts[-int((number(figures["samples"]) or 0) + (number(figures.get("failed")) or 0)) :]
-    threshold = number(setting(config, "eval", "threshold"))
+    threshold = number(setting(evaluation_settings(reader)[figures["step"]], "eval", "threshold"))
     return Answers(place, reader, figures, 1.0 if threshold is None else threshold, rollouts)
+
+
+def evaluation_settings(reader: Reader) -> dict[int, dict[str, Any]]:
+    """Returns, by step, the settings under which each evaluation was made. A resume may have changed them since."""
+    floors = [session.floor for session in reader.history.sessions]
+    config = functools.cache(functools.partial(read_config, reader))
+    ends = (record.facts for stored in reader.batches for record in read_records(reader, stored, [Kind.EVAL]))
+    return {end["step"]: config(bisect.bisect(floors, end["id"]) - 1) for end in ends}
 
 
 def rows(reader: Reader, query: str) -> list[Row]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from nibble.audit.account import counted
 from nibble.audit.evaluation.answers import Answers, Row, rows, text_of
 from nibble.audit.evaluation.pairs import Comparison, compare
-from nibble.audit.logged_values import number
+from nibble.audit.logged_values import count, number
 from nibble.core.endings import last_line
 from nibble.core.ledger.reader import Reader
 from nibble.core.terminal import one_line
@@ -100,13 +100,13 @@ class Results:
         if self.failed:
             yield "failed", f"{self.failed:,} more, which count in no figure"
         if self.failed and self.outcomes:
-            yield "outcomes", ", ".join(f"{count:,} {name}" for name, count in self.outcomes.items())
+            yield "outcomes", ", ".join(f"{many:,} {name}" for name, many in self.outcomes.items())
         if self.accuracy is not None:
             accuracy = Share(self.accuracy, self.accuracy_low, self.accuracy_high)
             rule = f", where a reward of {self.threshold:g} or more is right" if self.prompts else ""
             yield "accuracy", f"{accuracy}{rule}"
         if self.in_training:
-            yield "", f"not held out: the training set has {self.in_training:,} of these prompts"
+            yield "", f"not held out: the training set had {self.in_training:,} of these prompts"
         yield from (("", f"{share} in {env}") for env, share in self.by_env.items())
         yield from ((f"pass@{k}", str(share)) for k, share in self.pass_at.items())
         if self.reward is not None:
@@ -149,7 +149,7 @@ def summarize(answers: Answers, other: Answers | None) -> Results:
         best=best,
         worst=worst,
         against=compare(answers, other) if other else None,
-        in_training=int(numbers["in_training"]) if "in_training" in numbers else None,
+        in_training=count(figures.get("in_training")),
         first_error=next(
             (each["error"] for each in answers.rollouts if each["reward"] is None and each["error"]), None
         ),

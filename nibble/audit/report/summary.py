@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from nibble.audit.account import describe_checks, describe_damage, describe_found
-from nibble.audit.logged_values import number, setting
+from nibble.audit.logged_values import count, number, setting
 from nibble.audit.report.stops import Stop, first_stop
 from nibble.audit.verify.claims import Claim, by_status
 from nibble.core.ledger.manifests import Entry, SessionStart
@@ -36,8 +36,7 @@ class Evaluation:
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> "Evaluation":
         shares = [number(row.get(name)) for name in ("accuracy", "accuracy_low", "accuracy_high")]
-        failed, seen = int(number(row.get("failed")) or 0), number(row.get("in_training"))
-        in_training = None if seen is None else int(seen)
+        failed, in_training = int(number(row.get("failed")) or 0), count(row.get("in_training"))
         return cls(int(row["step"]), int(row["samples"]), shares[0], shares[1], shares[2], failed, in_training)
 
     def __str__(self) -> str:
@@ -52,7 +51,7 @@ class Evaluation:
             text += f"95% interval {self.accuracy_low:.1%} to {self.accuracy_high:.1%}; "
         text += f"{self.samples:,} answers" + (f", and {self.failed:,} that failed)" if self.failed else ")")
         if self.in_training:
-            text += f", not held out: the training set has {self.in_training:,} of its prompts"
+            text += f", not held out: the training set had {self.in_training:,} of its prompts"
         return text
 
 
@@ -113,7 +112,7 @@ class Report:
     def _lines(self) -> list[tuple[str, str]]:
         status = self.status + (f": {one_line(self.reason)}" if self.reason else "")
         status += ", imported from another tool's log" if self.imported else ""
-        outcomes = ", ".join(f"{count:,} {name}" for name, count in self.outcomes.items())
+        outcomes = ", ".join(f"{many:,} {name}" for name, many in self.outcomes.items())
         lines = [
             ("run", self.path),
             ("status", status),

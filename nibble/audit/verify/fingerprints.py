@@ -41,9 +41,9 @@ def read_fingerprints(reader: Reader) -> list[Fingerprints]:
     ]
 
 
-def read_config(reader: Reader) -> dict[str, Any]:
-    """Returns the settings that the run was last started or resumed with. Raises DamageError if they are malformed."""
-    name = reader.history.sessions[-1].start.config.file
+def read_config(reader: Reader, session: int = -1) -> dict[str, Any]:
+    """Returns the settings of one start or resume of the run, by default the last. Raises DamageError if malformed."""
+    name = reader.history.sessions[session].start.config.file
     try:
         return dict(json.loads(reader.data(name))["settings"])
     except (ValueError, TypeError, KeyError, RecursionError):

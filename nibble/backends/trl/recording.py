@@ -109,7 +109,7 @@ class Recording:
         resume: bool,
         logprobs: bool = True,
         describe: Callable[[Any, list[int]], dict[str, Any]] | None = None,
-        eval_fields: Mapping[str, int] | None = None,
+        eval_fields: Mapping[str, Any] | None = None,
     ) -> None:
         """Hooks into `trainer`. If given, `describe` turns a row and an answer's ids into fields to record."""
         from torch import nn

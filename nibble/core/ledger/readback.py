@@ -94,6 +94,17 @@ def is_evaluation(reader: Reader, settings: Mapping[str, Any]) -> bool:
     return settings.get("evaluation") is True and not reader.history.totals.records.keys() & {Kind.ROLLOUT, Kind.STEP}
 
 
+def evaluation_prompts(settings: Mapping[str, Any]) -> dict[str | None, Any]:
+    """Returns the digests of the evaluation prompts in a config of `nibble.train`, by environment.
+
+    Any other config, of whatever shape, may be given too.
+    """
+    envs = settings.get("envs")
+    places = {name: (env, "eval") for name, env in envs.items()} if isinstance(envs, Mapping) else {}
+    places[None] = settings.get("eval"), "dataset"
+    return {name: part[key] for name, (part, key) in places.items() if isinstance(part, Mapping) and part.get(key)}
+
+
 def seal_reason(reader: Reader) -> str | None:
     """Returns why the run ended, or None if it has not ended, gave no reason, or was published without that text."""
     if reader.history.seal is None:

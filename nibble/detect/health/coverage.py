@@ -21,7 +21,7 @@ def coverage(trends: Trends, *, judged_hacking: bool, found_gap: bool) -> dict[s
     ignored = "end tokens are ignored on purpose" if trends.limit.always_reached else None
     # Prompts that were trained on can hide a fall in accuracy, but a fall that shows in spite of them is real.
     trained_on = None if all(evaluation.held_out for evaluation in trends.evaluations) else _NOT_HELD_OUT
-    too_few = "it needs two evaluations of the same prompts" if len(trends.evaluations) < 2 else None
+    too_few = "it needs two evaluations with the same prompts and threshold" if len(trends.evaluations) < 2 else None
     return {
         "entropy": lacks(m.ENTROPY, 8, "no entropy is logged"),
         "length": lacks(m.LENGTH, 9, "no lengths are logged") or no_reward,

@@ -95,9 +95,10 @@ def eval_gap(trends: Trends) -> Finding | None:
         if change is not None and change.gain > change.error:
             edge = best.accuracy - (best.accuracy - now.accuracy) / 3
             last_good = max(then.step for then in earlier if then.accuracy >= edge)
+            name = "held-out accuracy" if all(each.held_out for each in evaluations) else "evaluation accuracy"
             return Finding(
                 next(evaluation.step for evaluation in evaluations if evaluation.step > last_good),
-                f"held-out accuracy fell from {best.accuracy:.1%} at step {best.step} to {now.accuracy:.1%}, by more "
+                f"{name} fell from {best.accuracy:.1%} at step {best.step} to {now.accuracy:.1%}, by more "
                 f"than its intervals explain, while {change}. The model is overfitting or exploiting the reward: read "
                 f"some well-rewarded answers, and prefer a checkpoint from about step {best.step}",
             )

@@ -77,7 +77,7 @@ class Trends:
             return False
         while self.evaluations and self.evaluations[-1].step >= step:
             self.evaluations.pop()
-        self.evaluations.append(Evaluation(step, accuracy, error, held_out=not in_training > 0))
+        self.evaluations.append(Evaluation(step, accuracy, error, held_out=not in_training >= 1))
         return True
 
     def keep_through(self, step: int) -> None:

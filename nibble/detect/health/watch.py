@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from nibble.core.ledger.columns import Kind
+from nibble.core.ledger.readback import evaluation_prompts
 from nibble.core.ledger.timeline import Rewind
 from nibble.detect.alarms import Alarm
 from nibble.detect.health import answer_rules, signal_rules, stability_rules
@@ -62,7 +63,7 @@ class HealthWatch:
         """Begins the run, or a resume of it. `settings` is the run's config, of any shape."""
         self.close()
         self._trends.limit = find_limit(settings)
-        if (test := _test_of(settings)) != self._test:
+        if isinstance(settings, Mapping) and (test := _test_of(settings)) != self._test:
             self._test, self._trends.evaluations = test, []  # accuracies on two different tests show no fall
         self._open = OpenSteps(world_size, in_order=not (isinstance(settings, Mapping) and "imported" in settings))
         self._resumed = True
@@ -184,7 +185,7 @@ class HealthWatch:
         )
 
 
-def _test_of(settings: object) -> object:
-    """Returns the prompts and the threshold that a config of `nibble.train` evaluates with, or None for another."""
-    section = settings.get("eval") if isinstance(settings, Mapping) else None
-    return (section.get("dataset"), section.get("threshold")) if isinstance(section, Mapping) else None
+def _test_of(settings: Mapping[str, Any]) -> object:
+    """Returns the prompts and the threshold that a config of `nibble.train` evaluates with."""
+    section = settings.get("eval")
+    return evaluation_prompts(settings), section.get("threshold") if isinstance(section, Mapping) else None

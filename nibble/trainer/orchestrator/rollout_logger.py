@@ -96,7 +96,7 @@ class RolloutLogger:
         self.recorder.end_step(step, **metrics)
         return metrics
 
-    def evaluation(self, step: int, groups: Sequence[Group], threshold: float, **more: int) -> None:
+    def evaluation(self, step: int, groups: Sequence[Group], threshold: float, **more: Any) -> None:
         """Records the accuracy of a finished evaluation, over all its groups and for each environment.
 
         An answer is right when its reward is at least `threshold`. The figures in `more` are recorded beside it.
