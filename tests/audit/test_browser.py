@@ -326,6 +326,15 @@ def test_accuracy_on_prompts_that_were_trained_on_is_not_called_held_out(visit, 
     expect(page.locator(".tiles").get_by_text("not held out")).to_have_count(int(in_training > 0))
 
 
+def test_a_comparison_marks_only_the_run_whose_accuracy_is_not_held_out(visit, tmp_path):
+    for name, in_training in (("a", 0), ("b", 3)):
+        with nibble.record(tmp_path / name, monitor=False) as rec:
+            rec.end_eval(0, samples=10, accuracy=0.5, in_training=in_training)
+    page = visit(nibble.open(tmp_path / "a"), [tmp_path / "b"])
+    cells = page.locator("#comparison tr", has_text="accuracy").locator("td")
+    expect(cells).to_have_text(["accuracy", "50%", "50%, not held out"])
+
+
 def test_an_alarm_leads_to_its_own_failures(visit, polluted):
     page = visit(polluted)
     page.locator("#curves svg").first.locator(".mark circle").first.click()

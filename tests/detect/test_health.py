@@ -184,6 +184,21 @@ def test_prompts_that_were_trained_on_can_show_a_gap_but_rule_none_out(out, in_t
 
 
 @pytest.mark.parametrize(
+    ("first", "last", "name"),
+    [(0, 0, "held-out"), (None, None, "held-out"), (3, 0, "evaluation"), (0, 3, "evaluation")],
+)
+def test_a_fall_in_accuracy_is_not_called_held_out_if_prompts_were_trained_on(out, first, last, name):
+    with recording(out) as rec:
+        for step in range(21):
+            rec.end_step(step, reward=0.3 + step / 50)
+            if step == 5:
+                rec.end_eval(step, samples=1000, accuracy=0.6, in_training=first)
+        rec.end_eval(20, samples=1000, accuracy=0.2, in_training=last)
+    [warning] = read(out).warnings()
+    assert warning.cause.startswith(f"{name} accuracy fell from 60.0% at step 5 to 20.0%")
+
+
+@pytest.mark.parametrize(
     ("before", "after", "expected"),
     [
         ({"eval": {"dataset": "easy"}}, {"eval": {"dataset": "easy", "every": 5}}, ["eval_gap"]),

@@ -107,6 +107,11 @@ def test_environments_are_interleaved_by_weight_with_figures_of_their_own(mixed)
     assert column(run.path, "select distinct env from canaries order by 1") == ["plain", "ranked"]
 
 
+def test_with_a_game_the_count_of_prompts_in_training_is_unknown_and_not_zero(mixed):
+    run, _ = mixed
+    assert [run.evaluation(step).in_training for step in (0, 3)] == [None, None]
+
+
 def test_each_token_of_a_conversation_is_trained_in_the_context_that_it_was_sampled_in(mixed):
     run, folder = mixed
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
