@@ -95,7 +95,7 @@ class Ledger:
         self.model_files: dict[str, Any] = {}  # the digests of the base model's files, by name
         self.rewinds: list[tuple[int, int]] = []  # the id of each, and the step that it went back to
         self.trials: defaultdict[int, list[object]] = defaultdict(list)  # by session, each vLLM server's trial draws
-        self._floors = [session.floor for session in reader.history.sessions]
+        self._session = reader.history.session_of
         self._table = functools.lru_cache(_OPEN_BATCHES)(self._read_table)
         ends, events = self._read_records()
         self.terms: list[Terms] = [
@@ -192,9 +192,6 @@ class Ledger:
         )
         _settle(rollout, facts)
         return rollout
-
-    def _session(self, id: int) -> int:
-        return max(0, bisect.bisect(self._floors, id) - 1)
 
     def _attempt(self, id: int) -> int:
         return bisect.bisect(self.rewinds, id, key=lambda rewind: rewind[0])

@@ -53,6 +53,11 @@ def saved(out: Path) -> dict[int, Path]:
     return dict(sorted((int(digits), path) for digits, path in found if digits.isdigit()))
 
 
+def newest(out: Path, up_to: int | None = None) -> tuple[int, Path | None]:
+    """Returns the step and folder of the newest checkpoint that is not after `up_to`, or (0, None) if there is none."""
+    return max((pair for pair in saved(out).items() if up_to is None or pair[0] <= up_to), default=(0, None))
+
+
 @contextlib.contextmanager
 def writing(final: Path) -> Iterator[Path]:
     """Yields a folder to save in, then renames it to `final`, which is whole or absent even after a power cut."""

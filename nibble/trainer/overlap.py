@@ -1,53 +1,73 @@
 """Finds the evaluation prompts that a run trains on too, so that accuracy on them is not called held out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from nibble.audit.evaluation.answers import evaluation_settings, rows
-from nibble.audit.logged_values import count
+from nibble.audit.query.sql import database
 from nibble.audit.stored_run import StoredRun
-from nibble.core.ledger.readback import evaluation_prompts
+from nibble.audit.verify.fingerprints import read_config
+from nibble.core.ledger.readback import as_logged
+from nibble.core.ledger.reader import Reader
 from nibble.env.chat.prompts import Prompt
-from nibble.env.datasets.rows import Row
+from nibble.env.datasets.rows import Messages, as_messages
 from nibble.trainer import checkpoints
 from nibble.trainer.job import Job
 
+_HOLD_DATASETS = ("dataset", "eval", "envs")  # the parts of a run's config that have a dataset's digest
+_TRAINED = "select distinct prompt, json_columns from rollouts where trained and step <= {step} and prompt is not null"
+_ROWS_AT_ONCE = 1_000
+
 
 def count_in_training(job: Job, held_out: Sequence[Prompt], warnings: list[str]) -> int | None:
-    """Returns how many of the `held_out` prompts are in the training set, or were before this resume.
+    """Returns how many of the `held_out` prompts are in the training set, or were trained on before this resume.
 
     If any are, it adds a warning to `warnings`. A game's prompts are not compared, since its rows can differ in more
     than their prompts. So with a game, it returns None in place of 0.
     """
-    compared = [(_normalised(p.row), p) for p in held_out if not job.environments[p.env].has_game]
+    compared = [(_words(p.row.prompt), p) for p in held_out if not job.environments[p.env].has_game]
     unseen = {text for text, _ in compared}
     for spec in job.environments.values() if unseen else ():
-        unseen.difference_update(map(_normalised, spec.dataset.rows))
+        unseen.difference_update(_words(row.prompt) for row in spec.dataset.rows)
+    where = "are also in the training set"
+    if job.resume and unseen and (earlier := unseen.intersection(_trained_before_resume(job))):
+        unseen -= earlier
+        where = "are in the training set or were trained on before this resume"
     seen = [prompt for text, prompt in compared if text not in unseen]
-    earlier = _count_before_resume(job) if job.resume and compared else 0
-    if earlier > len(seen):
-        where = "were in the training set before this resume"
-    elif seen:
-        where = f"are also in the training set (the first is {seen[0].row.place})"
-    else:
+    if not seen:
         return 0 if len(compared) == len(held_out) else None
-    found = max(earlier, len(seen))
-    warnings.append(f"eval.dataset: {found} of {len(held_out)} prompts {where}, so accuracy on them is not held out")
-    return found
+    warnings.append(
+        f"eval.dataset: {len(seen)} of {len(held_out)} prompts {where} (the first is {seen[0].row.place}), "
+        "so accuracy on them is not held out"
+    )
+    return len(seen)
 
 
-def _count_before_resume(job: Job) -> int:
-    """Returns the largest count that an evaluation of the same prompts has, up to the checkpoint that is resumed."""
-    usable = [step for step in checkpoints.saved(job.out) if job.from_step is None or step <= job.from_step]
-    if not any(usable):
-        return 0  # the run starts again from the untrained model
-    reader = StoredRun(job.out)._verified("resumed")
-    prompts, settings = evaluation_prompts(job.config_fingerprint.read()["settings"]), evaluation_settings(reader)
-    evals = rows(reader, f"from evals where step <= {max(usable):d}")
-    same = (row for row in evals if evaluation_prompts(settings[row["step"]]) == prompts)
-    return max((count(row.get("in_training")) or 0 for row in same), default=0)
+def _trained_before_resume(job: Job) -> Iterator[str]:
+    """Yields the words of each prompt that the resumed checkpoint was trained on, according to the ledger.
+
+    It yields none if no dataset has ever changed, since the training set then holds them all.
+    """
+    step, _ = checkpoints.newest(job.out, job.from_step)
+    if not step:
+        return  # the run starts again from the untrained model
+    reader, query = StoredRun(job.out)._verified("resumed"), _TRAINED.format(step=step)
+    if not _datasets_changed(job, reader):
+        return
+    with database(reader, query) as db:
+        for batch in db.sql(query).to_arrow_reader(_ROWS_AT_ONCE):
+            for row in batch.to_pylist():
+                messages = as_messages(as_logged(row, "prompt"))
+                yield _words(messages)
+                if messages[0].get("role") == "system":  # the ledger does not say whether it was part of the prompt
+                    yield _words(messages[1:])
 
 
-def _normalised(row: Row) -> str:
+def _datasets_changed(job: Job, reader: Reader) -> bool:
+    now = job.config_fingerprint.read()["settings"]
+    earlier = (read_config(reader, session) for session in range(len(reader.history.sessions)))
+    return any(then.get(part) != now.get(part) for then in earlier for part in _HOLD_DATASETS)
+
+
+def _words(prompt: str | Messages) -> str:
     """Returns a prompt's words, without regard to case or spacing."""
-    text = row.prompt if isinstance(row.prompt, str) else " ".join(message["content"] for message in row.prompt)
+    text = prompt if isinstance(prompt, str) else " ".join(str(message.get("content") or "") for message in prompt)
     return " ".join(text.casefold().split())

@@ -87,17 +87,39 @@ def test_each_evaluation_says_whether_it_was_held_out_even_in_a_copy_without_tex
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("from_step", "expected"), [(None, 1), (0, 0)])
-def test_a_prompt_that_the_weights_were_trained_on_stays_counted_after_it_is_removed(held, from_step, expected):
-    run = start(held)
-    run.stop()
-    release(held)
-    run.wait()
-    others = [f"{n}+{n}?" for n in range(len(held["dataset"]))]
-    nibble.train(**held | {"dataset": others}, resume=True, allow_changes=True, from_step=from_step).wait()
-    assert run.evaluation().in_training == expected
+@pytest.mark.parametrize("backend", ["bundled", "trl"])
+def test_the_count_in_training_follows_what_the_resumed_weights_were_trained_on(arguments, backend):
+    if backend == "trl":
+        pytest.importorskip("trl")
+
+    def reward(answer):
+        time.sleep(0.02)
+        return len(set(answer))
+
+    arguments |= {"reward": reward, "backend": backend, "monitor": False, "chat": {"system": "Be brief."}}
+    arguments["batch"] = {"prompts": 2, "answers_per_prompt": 4}
+    arguments["schedule"] = {"updates": 1000, "checkpoint_every": 1, "keep_checkpoints": 1000}
+
+    def launch(dataset, held_out, **more):
+        """Trains for a few updates, and returns the last evaluation's count and the last update."""
+        began, resume = time.time(), arguments["out"].exists()
+        changes = {"dataset": dataset, "eval": {"dataset": held_out, "every": 1}}
+        run = nibble.train(**arguments | changes, resume=resume, allow_changes=resume, **more)
+        until(lambda: len(run.sql(f"from evals where step > 0 and epoch(time) > {began}")) >= 5)
+        run.stop()
+        return run.wait().evaluation().in_training, column(run.path, "select max(step) from steps")[0]
+
+    assert launch(["a?", "b?"], ["A? ", "c?"])[0] == 1
+    count, before_c = launch(["x?", "y?"], ["A? ", "c?"], from_step=0)
+    assert count == 0
+    assert launch(["x?", "y?"], ["A? ", "c?"])[0] == 0, "the count that going back had cleared stays cleared"
+    assert launch(["c?", "y?"], ["A? ", "c?"])[0] == 1
+    assert launch(["a?", "y?"], ["A? ", "c?"])[0] == 2, "one prompt left the training set, and another joined it"
+    assert launch(["z?", "w?"], ["c?", "x?", "new?"])[0] == 2, "new evaluation prompts may have been trained on before"
+    assert launch(["z?", "w?"], ["c?", "x?", "new?"], from_step=before_c)[0] == 1
 
 
+@pytest.mark.slow
 def test_after_a_preemption_the_prompts_in_flight_are_trained_on_once(held, family):
     held |= {"algorithm": "ppo", "lora": {"rank": 1}, "schedule": held["schedule"] | {"max_staleness": 2}}
     run = nibble.train(**held)

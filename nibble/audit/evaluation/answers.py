@@ -1,6 +1,5 @@
 """Reads one evaluation from a verified ledger: its signed figures, and its rollouts by prompt."""
 
-import bisect
 import contextlib
 import functools
 import json
@@ -69,10 +68,9 @@ def answers_in(reader: Reader, place: str, step: int | None) -> Answers:
 
 def evaluation_settings(reader: Reader) -> dict[int, dict[str, Any]]:
     """Returns, by step, the settings under which each evaluation was made. A resume may have changed them since."""
-    floors = [session.floor for session in reader.history.sessions]
     config = functools.cache(functools.partial(read_config, reader))
     ends = (record.facts for stored in reader.batches for record in read_records(reader, stored, [Kind.EVAL]))
-    return {end["step"]: config(bisect.bisect(floors, end["id"]) - 1) for end in ends}
+    return {end["step"]: config(reader.history.session_of(end["id"])) for end in ends}
 
 
 def rows(reader: Reader, query: str) -> list[Row]:

@@ -8,7 +8,6 @@
 Alarms are about the environment, which a rewind does not repair, so no alarm is ever undone.
 """
 
-import bisect
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -58,7 +57,7 @@ class Timeline:
         by_session = defaultdict(list)
         for rank, id in self._ends[kind, step]:
             if not self.is_undone(id, step):
-                by_session[bisect.bisect(sessions, id, key=lambda session: session.floor) - 1].append((-rank, id))
+                by_session[self._history.session_of(id)].append((-rank, id))
         for number, ends in sorted(by_session.items(), reverse=True):
             if kind == Kind.EVAL or len({rank for rank, _ in ends}) == sessions[number].start.world_size:
                 return [id for _, id in sorted(ends)]

@@ -126,6 +126,10 @@ class History:
         """Returns the place in `entries` of the entry `index`, or of the compaction that has replaced it."""
         return bisect.bisect_left(self.entries, index, key=lambda entry: entry.index)
 
+    def session_of(self, id: int) -> int:
+        """Returns the place in `sessions` of the start or resume during which the record `id` was logged."""
+        return max(0, bisect.bisect(self.sessions, id, key=lambda session: session.floor) - 1)
+
     def advance(self, signed: bytes, manifest: Callable[[int], bytes], bundle: Bundle) -> None:
         """Appends the new entries covered by `signed`, the bytes of a ledger's signed size and Merkle root.
 

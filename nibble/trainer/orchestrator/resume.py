@@ -46,8 +46,7 @@ def find_resume_point(out: Path, evaluates: bool = False, from_step: int | None 
     `NibbleError` if the saved files differ from those that the ledger recorded.
     """
     run = StoredRun(out)
-    usable = (pair for pair in checkpoints.saved(out).items() if from_step is None or pair[0] <= from_step)
-    step, folder = max(usable, default=(0, None))
+    step, folder = checkpoints.newest(out, from_step)
     saved, recorded = _read_checked(run, step, folder) if folder else (asdict(Position()), True)
     position = Position(saved["updates"], saved["admitted"], tuple(saved["pending"]))
     query = f"""select (select coalesce(max(step), -1) from evals where step <= {step}),
