@@ -1,19 +1,21 @@
 """Finds the evaluation prompts that a run trains on too, so that accuracy on them is not called held out."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 from nibble.audit.query.sql import database
 from nibble.audit.stored_run import StoredRun
 from nibble.audit.verify.fingerprints import read_config
+from nibble.core.errors import DatasetError
 from nibble.core.ledger.readback import as_logged
 from nibble.core.ledger.reader import Reader
 from nibble.env.chat.prompts import Prompt
-from nibble.env.datasets.rows import Messages, as_messages
+from nibble.env.datasets.rows import Messages, read_prompt
 from nibble.trainer import checkpoints
 from nibble.trainer.job import Job
 
-_HOLD_DATASETS = ("dataset", "eval", "envs")  # the parts of a run's config that have a dataset's digest
-_TRAINED = "select distinct prompt, json_columns from rollouts where trained and step <= {step} and prompt is not null"
+_TRAINED = """select distinct env, prompt, json_columns from rollouts
+    where trained and step <= {step} and prompt is not null"""
 _ROWS_AT_ONCE = 1_000
 
 
@@ -26,9 +28,9 @@ def count_in_training(job: Job, held_out: Sequence[Prompt], warnings: list[str])
     compared = [(_words(p.row.prompt), p) for p in held_out if not job.environments[p.env].has_game]
     unseen = {text for text, _ in compared}
     for spec in job.environments.values() if unseen else ():
-        unseen.difference_update(_words(row.prompt) for row in spec.dataset.rows)
+        unseen.difference_update(_wordings(row.shown for row in spec.dataset.rows))
     where = "are also in the training set"
-    if job.resume and unseen and (earlier := unseen.intersection(_trained_before_resume(job))):
+    if job.resume and unseen and (earlier := unseen.intersection(_wordings(_trained_before_resume(job)))):
         unseen -= earlier
         where = "are in the training set or were trained on before this resume"
     seen = [prompt for text, prompt in compared if text not in unseen]
@@ -41,33 +43,41 @@ def count_in_training(job: Job, held_out: Sequence[Prompt], warnings: list[str])
     return len(seen)
 
 
-def _trained_before_resume(job: Job) -> Iterator[str]:
-    """Yields the words of each prompt that the resumed checkpoint was trained on, according to the ledger.
+def _trained_before_resume(job: Job) -> Iterator[str | Messages]:
+    """Yields each prompt that the resumed checkpoint was trained on according to the ledger, except those of games.
 
-    It yields none if no dataset has ever changed, since the training set then holds them all.
+    It yields none if no setting has ever changed, since the training set then holds them all.
     """
     step, _ = checkpoints.newest(job.out, job.from_step)
     if not step:
         return  # the run starts again from the untrained model
     reader, query = StoredRun(job.out)._verified("resumed"), _TRAINED.format(step=step)
-    if not _datasets_changed(job, reader):
+    if not _settings_changed(job, reader):
         return
+    games = {name for name, spec in job.environments.items() if spec.has_game}
     with database(reader, query) as db:
         for batch in db.sql(query).to_arrow_reader(_ROWS_AT_ONCE):
-            for row in batch.to_pylist():
-                messages = as_messages(as_logged(row, "prompt"))
-                yield _words(messages)
-                if messages[0].get("role") == "system":  # the ledger does not say whether it was part of the prompt
-                    yield _words(messages[1:])
+            for row in (row for row in batch.to_pylist() if row["env"] not in games):
+                # The first release logged a prompt in the shape that its dataset had. One that is refused today cannot
+                # be among the evaluation's.
+                with contextlib.suppress(DatasetError):
+                    yield read_prompt(as_logged(row, "prompt"), "the ledger")
 
 
-def _datasets_changed(job: Job, reader: Reader) -> bool:
+def _settings_changed(job: Job, reader: Reader) -> bool:
     now = job.config_fingerprint.read()["settings"]
-    earlier = (read_config(reader, session) for session in range(len(reader.history.sessions)))
-    return any(then.get(part) != now.get(part) for then in earlier for part in _HOLD_DATASETS)
+    return any(read_config(reader, session) != now for session in range(len(reader.history.sessions)))
+
+
+def _wordings(trained: Iterable[str | Messages]) -> Iterator[str]:
+    """Yields the words of each prompt, both with and without its system message if it begins with one."""
+    for prompt in trained:
+        yield _words(prompt)
+        if not isinstance(prompt, str) and prompt[0].get("role") == "system":
+            yield _words(prompt[1:])
 
 
 def _words(prompt: str | Messages) -> str:
     """Returns a prompt's words, without regard to case or spacing."""
-    text = prompt if isinstance(prompt, str) else " ".join(str(message.get("content") or "") for message in prompt)
+    text = prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)
     return " ".join(text.casefold().split())

@@ -120,6 +120,25 @@ def test_the_count_in_training_follows_what_the_resumed_weights_were_trained_on(
 
 
 @pytest.mark.slow
+def test_a_prompt_stays_counted_when_a_resume_takes_its_prompts_from_another_column(held):
+    asked = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "3?"}]
+    reworded = [{"role": "user", "content": "three?"}]
+    held["dataset"] = [{"question": asked, "reworded": reworded}] * 4
+    held["eval"] = {"dataset": [{"question": "3?", "reworded": "3?"}]}
+    held["reward"] = lambda answer: time.sleep(0.02) or len(set(answer))
+    held["schedule"] = {"updates": 1000}
+    for resume, name in enumerate(["question", "reworded"]):
+        run = nibble.train(**held, columns={"prompt": name}, resume=bool(resume), allow_changes=bool(resume))
+        until(lambda run=run, resume=resume: len(run.sql("from events where kind = 'placement'")) > resume)
+        until(lambda run=run: len(run.sql("from steps")) >= 2)
+        run.stop()
+        run.wait()
+    first, second = column(run.path, "select message from events where message like '%not held out' order by time")
+    assert "1 of 1 prompts are also in the training set" in first
+    assert "1 of 1 prompts are in the training set or were trained on before this resume" in second
+
+
+@pytest.mark.slow
 def test_after_a_preemption_the_prompts_in_flight_are_trained_on_once(held, family):
     held |= {"algorithm": "ppo", "lora": {"rank": 1}, "schedule": held["schedule"] | {"max_staleness": 2}}
     run = nibble.train(**held)
