@@ -1,7 +1,7 @@
 """Finds the evaluation prompts that a run trains on too, so that accuracy on them is not called held out."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from nibble.audit.query.sql import database
 from nibble.audit.stored_run import StoredRun
@@ -10,7 +10,7 @@ from nibble.core.errors import DatasetError
 from nibble.core.ledger.readback import as_logged
 from nibble.core.ledger.reader import Reader
 from nibble.env.chat.prompts import Prompt
-from nibble.env.datasets.rows import Messages, read_prompt
+from nibble.env.datasets.rows import Messages, as_messages, read_prompt
 from nibble.trainer import checkpoints
 from nibble.trainer.job import Job
 
@@ -27,10 +27,11 @@ def count_in_training(job: Job, held_out: Sequence[Prompt], warnings: list[str])
     """
     compared = [(_words(p.row.prompt), p) for p in held_out if not job.environments[p.env].has_game]
     unseen = {text for text, _ in compared}
-    for spec in job.environments.values() if unseen else ():
-        unseen.difference_update(_wordings(row.shown for row in spec.dataset.rows))
+    for spec in job.environments.values():
+        if unseen and not spec.has_game:
+            unseen.difference_update(_words(row.prompt) for row in spec.dataset.rows)
     where = "are also in the training set"
-    if job.resume and unseen and (earlier := unseen.intersection(_wordings(_trained_before_resume(job)))):
+    if job.resume and unseen and (earlier := unseen.intersection(map(_words, _trained_before_resume(job)))):
         unseen -= earlier
         where = "are in the training set or were trained on before this resume"
     seen = [prompt for text, prompt in compared if text not in unseen]
@@ -69,15 +70,9 @@ def _settings_changed(job: Job, reader: Reader) -> bool:
     return any(read_config(reader, session) != now for session in range(len(reader.history.sessions)))
 
 
-def _wordings(trained: Iterable[str | Messages]) -> Iterator[str]:
-    """Yields the words of each prompt, both with and without its system message if it begins with one."""
-    for prompt in trained:
-        yield _words(prompt)
-        if not isinstance(prompt, str) and prompt[0].get("role") == "system":
-            yield _words(prompt[1:])
-
-
 def _words(prompt: str | Messages) -> str:
-    """Returns a prompt's words, without regard to case or spacing."""
-    text = prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)
-    return " ".join(text.casefold().split())
+    """Returns a prompt's words, without regard to case, spacing or the system message that goes before it."""
+    messages = as_messages(prompt)
+    if len(messages) > 1 and messages[0].get("role") in ("system", "developer"):
+        messages = messages[1:]
+    return " ".join(word for message in messages for word in message["content"].casefold().split())

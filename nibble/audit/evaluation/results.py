@@ -68,7 +68,7 @@ class Results:
     best: list[Example]
     worst: list[Example]
     against: Comparison | None
-    in_training: int | None  # prompts that were in the training set too; None if the run does not say
+    in_training: int | None  # prompts that the run trains or trained on too; None if the run does not say
     first_error: str | None
 
     def to_dict(self) -> dict[str, object]:

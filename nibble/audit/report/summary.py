@@ -31,7 +31,7 @@ class Evaluation:
     accuracy_low: float | None
     accuracy_high: float | None
     failed: int
-    in_training: int | None = None  # prompts that were in the training set too; None if the run does not say
+    in_training: int | None = None  # prompts that the run trains or trained on too; None if the run does not say
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> "Evaluation":
