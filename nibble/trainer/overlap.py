@@ -71,8 +71,7 @@ def _settings_changed(job: Job, reader: Reader) -> bool:
 
 
 def _words(prompt: str | Messages) -> str:
-    """Returns a prompt's words, without regard to case, spacing or the system message that goes before it."""
+    """Returns a prompt's words in lower case. Those of system messages are left out, unless it has no other message."""
     messages = as_messages(prompt)
-    if len(messages) > 1 and messages[0].get("role") in ("system", "developer"):
-        messages = messages[1:]
-    return " ".join(word for message in messages for word in message["content"].casefold().split())
+    asked = [message for message in messages if message["role"] not in ("system", "developer")] or messages
+    return " ".join(word for message in asked for word in message["content"].casefold().split())

@@ -15,6 +15,7 @@ def layouts(question, system):
         {"prompt": [asked], "system": None},
         {"prompt": [{"role": "system", "content": system}, asked], "system": None},
         {"prompt": [{"role": "developer", "content": system}, asked], "system": None},
+        {"prompt": [*({"role": role, "content": system} for role in ("system", "developer")), asked], "system": None},
     ]
 
 
@@ -26,7 +27,7 @@ def count(arguments):
 @pytest.mark.parametrize("trained", layouts("What is 2+2?", "Be brief."))
 def test_a_prompt_is_found_whatever_its_layout_and_system_message(arguments, trained):
     held_out = layouts(" what is  2+2?", "Think first.") + layouts("What is 3+3?", "Be brief.")
-    assert count(arguments | {"dataset": [trained], "eval": {"dataset": held_out}}) == 5
+    assert count(arguments | {"dataset": [trained], "eval": {"dataset": held_out}}) == 6
 
 
 def test_a_system_message_that_is_the_whole_prompt_is_compared(arguments):
