@@ -24,7 +24,7 @@ from benchmarks import sums
 from benchmarks import workload as w
 
 _DOCS = Path(__file__).parent.parent / "docs"
-_COLUMNS, _LINES, _BREAKS_AFTER = 112, 24, 8
+_COLUMNS, _LINES, _BREAKS_AFTER = 112, 28, 8
 _REDRAW = re.compile(r"\r\x1b\[2K((?:\x1b\[1A\x1b\[2K)*)")  # with this, rich erases the dashboard to draw it again
 _PAGE = (
     '<pre style="display:inline-block;margin:0;padding:16px;font:14px/16px DejaVu Sans Mono;{colours}">{{code}}</pre>'
