@@ -58,12 +58,12 @@ def prepare(arguments: Mapping[str, Any]) -> Job:
         has_turns = any(spec.has_turns for spec in specs.values())
         settings, plan = placing.place(settings, model, machine, placing.find_software(settings), has_turns, problems)
     if call.resume and call.out:
-        made = max(checkpoints.saved(call.out), default=0) if call.from_step is None else call.from_step
+        made = checkpoints.newest(call.out)[0] if call.from_step is None else call.from_step
         if made > settings.schedule.updates:
             problems.setdefault("schedule.updates", f"the run has made {made} updates already; raise it")
 
     if plan and model and "out" not in problems:
-        need = disk_need(model.shape, settings, plan)
+        need = disk_need(model.shape, settings, plan, machine)
         if short := shortage(need, call.out or Path("runs").absolute(), resuming=call.resume):
             refused, message = short
             problems |= {"out": message} if refused else {}

@@ -1,8 +1,12 @@
 """A whole run's hours, cost and disk, the check of the disk before launch, and the plan of an evaluation."""
 
 import json
+import random
+import re
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -14,6 +18,10 @@ from nibble.config.machine import GPUS, Machine
 from nibble.config.models import Model, StartingAdapter
 from nibble.config.settings import Settings
 from nibble.config.shape import Shape
+from nibble.detect.state_file import MonitorState, StateFile
+from nibble.trainer import checkpoints
+from nibble.trainer.orchestrator import checkpoint_recorder
+from nibble.trainer.placement.disk_space import checkpoint_counts
 from nibble.trainer.placement.engine_choice import Software
 from nibble.trainer.placement.engines_only import place_engines
 from tests.cli.test_reading import command
@@ -30,6 +38,43 @@ def test_hours_and_cost_are_for_the_whole_run():
     assert long["hours"] < long["hours_at_limit"]
     # Three checkpoints are kept while a fourth is written, and each has fp32 weights with AdamW's two moments.
     assert long["disk_bytes"] == pytest.approx(4 * 12 * 7e9, rel=0.05)
+
+
+def test_a_short_slow_run_has_room_for_the_checkpoints_that_the_clock_calls_for():
+    """An update takes about 270 s, so every sixth is saved. Three may be held while a fourth is written."""
+    slow = ("schedule.updates=45", "sampling.max_new_tokens=32768")
+    assert "4 checkpoints" in planned(*slow)["disk_parts"]
+    assert "1 checkpoint " in planned(*slow, "schedule.checkpoint_minutes=1000")["disk_parts"]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_count_of_checkpoints_covers_what_the_trainer_keeps(seed, tmp_path, monkeypatch):
+    """The trainer's own rules save and delete here, on a made-up clock, with the monitor seven steps behind."""
+    rng, clock = random.Random(seed), SimpleNamespace(now=0.0)
+    given = {"updates": rng.randint(1, 120), "checkpoint_every": rng.choice([1, 3, 10, 50])}
+    settings = Settings(schedule=given | {"keep_checkpoints": rng.randint(1, 3)})
+    schedule, seconds = settings.schedule, 3 * 1000 ** rng.random()
+    monkeypatch.setattr(checkpoint_recorder, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    job = SimpleNamespace(out=tmp_path, monitored=True, settings=settings)
+    run = SimpleNamespace(job=job, updates_made=0, logger=Mock())
+    recorder, most = checkpoint_recorder.CheckpointRecorder(run), 0
+    monkeypatch.setattr(recorder, "_start", lambda work: work())
+    for step in range(1, schedule.updates + 1):
+        run.updates_made, clock.now, last = step, step * seconds, step == schedule.updates
+        if last or recorder.is_due(seconds):
+            checkpoints.folder(tmp_path, step).mkdir(parents=True)
+            most = max(most, len(checkpoints.saved(tmp_path)))
+            StateFile(tmp_path).write(MonitorState(1, clean_step=step - 7))
+            recorder.record(step, last=last)
+    assert most <= sum(counts := checkpoint_counts(schedule, seconds)) <= most + schedule.keep_checkpoints + 1
+    assert min(counts) >= 0
+
+
+def test_weights_that_are_saved_during_an_evaluation_are_counted():
+    evaluated = ("schedule.updates=100", "eval.dataset=aime2024", "eval.every=10")
+    assert "other weights" not in planned(*evaluated)["disk_parts"]  # with NCCL, the learner waits
+    by_files = planned(*evaluated, "placement.transfer=files"), planned(*evaluated[:2], "placement.transfer=files")
+    assert by_files[0]["disk_bytes"] - by_files[1]["disk_bytes"] == pytest.approx(4 * 7e9, rel=0.05)
 
 
 def test_the_dataset_gives_the_number_of_updates(tmp_path):
@@ -65,6 +110,11 @@ def test_a_doubtful_run_or_a_resume_is_only_warned(with_free_space):
     assert with_free_space(2e6).plan.warnings == ()
     assert "1.3 MB free" in with_free_space(1.3e6).plan.warnings[0]
     assert "1.0 MB free" in with_free_space(1e6, resume=True).plan.warnings[0]
+
+
+def test_a_run_that_lacks_room_for_timed_checkpoints_is_warned(with_free_space):
+    [warning] = with_free_space(2e6, schedule={"updates": 4, "checkpoint_minutes": 1e-6}).plan.warnings
+    assert re.search(r"4 checkpoints of 1\.2 MB.*raise schedule\.checkpoint_minutes", warning)
 
 
 def evaluation_plan(parameters, gpus, adapter=None, **changes):

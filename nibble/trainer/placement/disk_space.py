@@ -6,11 +6,13 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from nibble.config.settings import Settings
+from nibble.config.machine import Machine
+from nibble.config.settings import Schedule, Settings
 from nibble.config.shape import Shape
 from nibble.trainer.placement.memory import trained_parameters
 from nibble.trainer.placement.plan import Plan, size_in_words
 from nibble.trainer.placement.speed import MEAN_SHARE
+from nibble.trainer.placement.update_time import update_seconds
 
 _TOKEN_BYTES, _ROLLOUT_BYTES = 8, 250  # in the ledger, compressed: a token's id, log-probability and text; all else
 _UNJUDGED_UPDATES = 8  # checkpoints stay until the monitor has cleared their steps, which takes about this long
@@ -19,10 +21,16 @@ _UNJUDGED_UPDATES = 8  # checkpoints stay until the monitor has cleared their st
 @dataclass(frozen=True)
 class DiskNeed:
     checkpoint: float  # the bytes of one
-    checkpoints: int  # the most that are on disk at once, with the one that is being written
+    checkpoints: int  # the most that are sure to be on disk at once, with the one that is being written
     held_back: int  # more, which wait for the monitor
+    by_time: int  # more again, which `schedule.checkpoint_minutes` calls for if the run is as slow as estimated
     besides: float  # a LoRA run's merged model, and weights on their way to the engines
+    snapshot: float  # weights that are saved if the learner goes on while they are evaluated
     ledger: float
+
+    @property
+    def most_checkpoints(self) -> int:
+        return self.checkpoints + self.held_back + self.by_time
 
     @property
     def least(self) -> float:
@@ -31,32 +39,56 @@ class DiskNeed:
 
     @property
     def total(self) -> float:
-        return self.least + self.checkpoint * self.held_back + self.ledger
+        return self.checkpoint * self.most_checkpoints + self.besides + self.snapshot + self.ledger
 
     def __str__(self) -> str:
-        count = self.checkpoints + self.held_back
+        count, other = self.most_checkpoints, self.besides + self.snapshot
         parts = [f"{count} checkpoint{'s' * (count != 1)} of {size_in_words(self.checkpoint)}"]
-        parts += [f"{size_in_words(self.besides)} of other weights"] if self.besides else []
+        parts += [f"{size_in_words(other)} of other weights"] if other else []
         return f"about {size_in_words(self.total)}: {', '.join(parts)} and a ledger of {size_in_words(self.ledger)}"
 
 
-def disk_need(shape: Shape, s: Settings, plan: Plan) -> DiskNeed:
+def disk_need(shape: Shape, s: Settings, plan: Plan, machine: Machine) -> DiskNeed:
     """Returns what a whole run with these settings keeps on disk at its fullest."""
     trained, schedule = trained_parameters(shape, s), s.schedule
     # The weights and AdamW's two moments are fp32. An adapter is saved twice: for peft, and with the optimiser.
     checkpoint = trained * (12 * (2 if s.algorithm == "ppo" else 1) + (4 if s.lora.rank else 0))
-    saves = math.ceil(schedule.updates / schedule.checkpoint_every)
-    kept = min(saves, schedule.keep_checkpoints + 1)
-    unjudged = min(saves, _UNJUDGED_UPDATES // schedule.checkpoint_every + 2)
+    kept, held_back, by_time = checkpoint_counts(schedule, update_seconds(shape, s, plan, machine))
+    has_snapshot = (s.eval.every or schedule.updates) < schedule.updates and not plan.needs_learner(s.lora.rank)
     in_transit = (2 if plan.bf16 else 4) * shape.parameters if plan.transfer == "files" else 0
     rollouts = schedule.updates * s.batch.prompts * s.batch.answers_per_prompt
     return DiskNeed(
         checkpoint=checkpoint,
         checkpoints=kept,
-        held_back=max(0, unjudged - kept),
+        held_back=held_back,
+        by_time=by_time,
         besides=in_transit + (4 * shape.parameters if s.lora.rank else 0),
+        snapshot=(checkpoint if s.lora.rank else 4 * trained) if has_snapshot else 0,
         ledger=rollouts * (_ROLLOUT_BYTES + _TOKEN_BYTES * MEAN_SHARE * s.sampling.max_new_tokens),
     )
+
+
+def checkpoint_counts(schedule: Schedule, seconds: float) -> tuple[int, int, int]:
+    """Returns `DiskNeed`'s three counts of checkpoints, for a run whose updates take `seconds` each."""
+    every = min(schedule.checkpoint_every, schedule.updates)
+    saves = math.ceil(schedule.updates / every)
+    kept = min(saves, schedule.keep_checkpoints + 1)
+    by_count = max(kept, min(saves, _unjudged(every)))
+    minutes_in_updates = 60 * schedule.checkpoint_minutes / seconds
+    if minutes_in_updates > every or every == 1:
+        return kept, by_count - kept, 0
+
+    # The trainer also saves when one more update would use up the minutes. Such a checkpoint does not count toward
+    # `keep_checkpoints`, so those that wait for the monitor come on top of the ones that are kept.
+    apart = max(1, math.ceil(minutes_in_updates) - 1)
+    stretches, rest = divmod(schedule.updates, every)
+    all_saves = stretches * math.ceil(every / apart) + math.ceil(rest / apart)
+    return kept, by_count - kept, min(all_saves, kept - 1 + _unjudged(apart)) - by_count
+
+
+def _unjudged(apart: int) -> int:
+    """Returns how many checkpoints wait for the monitor, with the last cleared one and the one being written."""
+    return math.ceil(_UNJUDGED_UPDATES / apart) + 2
 
 
 def free_bytes(out: Path) -> int | None:
@@ -77,9 +109,10 @@ def shortage(need: DiskNeed, out: Path, *, resuming: bool) -> tuple[bool, str] |
     if (free := free_bytes(out)) is None:
         return None
     saved = len(list((out / "checkpoints").glob("step-*"))) if resuming else 0
-    if free + need.checkpoint * min(saved, need.checkpoints + need.held_back - 1) >= need.total:
+    if free + need.checkpoint * min(saved, need.most_checkpoints - 1) >= need.total:
         return None
     fewer = ", lower schedule.keep_checkpoints" if need.checkpoints > 2 else ""
+    fewer += ", raise schedule.checkpoint_minutes" if need.by_time else ""
     message = (
         f"its disk has {size_in_words(free)} free, and the run needs {need}; make room{fewer}, or use another disk"
     )

@@ -61,7 +61,8 @@ def plan_and_forecast(
     if problems or plan is None or model is None:
         raise ConfigError(f"{field}: {problem}" for field, problem in problems.items())
     if not (gpu or gpu_gigabytes or gpus_per_node):
-        out, need = Path(str(arguments.get("out") or "runs")).expanduser(), disk_need(model.shape, settings, plan)
+        out = Path(str(arguments.get("out") or "runs")).expanduser()
+        need = disk_need(model.shape, settings, plan, machine)
         if short := shortage(need, out.absolute(), resuming=arguments.get("resume") is True):
             plan = replace(plan, warnings=(*plan.warnings, f"out: {short[1]}"))
     if settings.backend != "bundled":

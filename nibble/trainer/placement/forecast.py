@@ -1,6 +1,6 @@
 """Estimates a whole run's hours, cost and disk space from its plan, for `nibble plan`."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from nibble.audit.account import counted
@@ -9,13 +9,9 @@ from nibble.config.machine import Machine
 from nibble.config.settings import Settings
 from nibble.config.shape import Shape
 from nibble.trainer.placement.disk_space import disk_need
-from nibble.trainer.placement.memory import Workload
 from nibble.trainer.placement.plan import Plan
-from nibble.trainer.placement.speed import MEAN_SHARE, Speeds
-
-# What one core achieved over whole updates in benchmarks/training.py, in FLOP/s, by whether products are bf16.
-_CORE_FLOPS = {True: 110e9, False: 60e9}
-_USEFUL_CORES = 16  # the products of a model that is small enough for a CPU gain little from more
+from nibble.trainer.placement.speed import MEAN_SHARE
+from nibble.trainer.placement.update_time import update_seconds
 
 
 @dataclass(frozen=True)
@@ -51,10 +47,9 @@ class Forecast:
 
 def forecast(shape: Shape, s: Settings, plan: Plan, machine: Machine, notes: list[str]) -> Forecast:
     """Returns the estimates for a run with these settings and this plan. `notes` are further assumptions to show."""
-    work = Workload(shape, s, plan.longest, plan.gpus > 0, plan.bf16)
-    seconds = _gpu_seconds if plan.gpus else _cpu_seconds
-    hours, at_limit = (s.schedule.updates * seconds(work, plan, machine, share) / 3600 for share in (MEAN_SHARE, 1.0))
-    need, hourly = disk_need(shape, s, plan), plan.gpus * s.cost.gpu_hour
+    seconds = (update_seconds(shape, s, plan, machine, share) for share in (MEAN_SHARE, 1.0))
+    hours, at_limit = (s.schedule.updates * each / 3600 for each in seconds)
+    need, hourly = disk_need(shape, s, plan, machine), plan.gpus * s.cost.gpu_hour
     speed = "The speed is that of one recent server CPU, and an older one takes several times as long."
     if plan.gpus:
         speed = f"The speed is a rough model of vLLM on this card, at ${s.cost.gpu_hour:.2f} an hour (cost.gpu_hour)."
@@ -76,20 +71,3 @@ def forecast(shape: Shape, s: Settings, plan: Plan, machine: Machine, notes: lis
         assumptions=assumptions,
         disk_parts=str(need),
     )
-
-
-def _gpu_seconds(work: Workload, plan: Plan, machine: Machine, share: float) -> float:
-    """Returns the seconds of an update on GPUs, if the mean answer is `share` of the limit."""
-    if plan.gpus == 1:  # engine and learner take turns on it
-        work = replace(work, settings=work.settings.changed({"schedule.max_staleness": 0}))
-    cache = plan.kv_bytes or plan.capacity / 2  # servers that the user started have one of an unknown size
-    return Speeds(work, machine.gpu, share).update(plan.learners, plan.engines, plan.tensor_parallel, cache)
-
-
-def _cpu_seconds(work: Workload, plan: Plan, machine: Machine, share: float) -> float:
-    """Returns the seconds of an update on the CPU, where engine and learner share the cores."""
-    s = work.settings
-    prompts = s.batch.prompts * (work.longest - s.sampling.max_new_tokens)
-    tokens = prompts + work.answers * s.sampling.max_new_tokens * share
-    flops = tokens * 2 * work.shape.active * (1 + Speeds(work, machine.gpu).passes)
-    return flops / (min(machine.cores, _USEFUL_CORES) * _CORE_FLOPS[plan.bf16])

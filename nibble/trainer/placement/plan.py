@@ -72,6 +72,10 @@ class Plan:
         """Returns whether the learner trains the weights directly in the shared memory that the engines load from."""
         return self.transfer == "memory" and not self.gpus and self.learners == 1 and not lora_rank
 
+    def needs_learner(self, lora_rank: int | None) -> bool:
+        """Returns whether an engine can load only the weights that the learner has at that moment."""
+        return self.transfer == "nccl" or self.learns_in_place(lora_rank)
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -34,7 +34,7 @@ class WeightSync:
         self.gap = 0.0  # the mean gap in log-probability between engine and learner, at the last check
         self.published = m.UNKNOWN
         self._collective = plan.transfer == "nccl"
-        self.needs_learner = self._collective or plan.learns_in_place(lora_rank)  # for an engine to load any version
+        self.needs_learner = plan.needs_learner(lora_rank)  # for an engine to load any version
         self.started = False  # every engine has served at least once
         self.serving: set[int] = set()
         self.loading: set[int] = set()  # the engines that are taking new weights
