@@ -159,6 +159,8 @@ class Damage:
         rest = f"; {len(cost.undone):,} more {_were(len(cost.undone))} rolled back" if cost.undone else ""
         if alarm.kind == AlarmKind.GRADER:
             return f"{updates} may have learned from the changed grader's scores{rest}"
+        # In an asynchronous run, the first updates of an incident may have trained on rollouts from before it.
+        updates = f"up to {updates}"
         fates = _total(
             n for at, n in self._fates[alarm.scope].items() if alarm.since_step <= at <= (alarm.until_step or 0)
         )
