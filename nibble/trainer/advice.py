@@ -24,7 +24,7 @@ def warn_of_polluted_resume(job: Job, recorder: LedgerRecorder, goes_back: bool)
 
     `goes_back` says whether the backend takes `from_step`.
     """
-    if not (step := max(checkpoints.saved(job.out), default=0)):
+    if not (step := checkpoints.newest(job.out)[0]):
         return
     if alarms := polluting(read_alarms(job.out), step):
         how = (_how_to_go_back if goes_back else _how_to_start_anew)(job, alarms[0].from_step or 0)

@@ -10,7 +10,7 @@ from nibble.core.errors import DatasetError
 from nibble.core.ledger.readback import as_logged
 from nibble.core.ledger.reader import Reader
 from nibble.env.chat.prompts import Prompt
-from nibble.env.datasets.rows import Messages, as_messages, read_prompt
+from nibble.env.datasets.rows import SYSTEM_ROLES, Messages, as_messages, read_prompt
 from nibble.trainer import checkpoints
 from nibble.trainer.job import Job
 
@@ -73,5 +73,5 @@ def _settings_changed(job: Job, reader: Reader) -> bool:
 def _words(prompt: str | Messages) -> str:
     """Returns a prompt's words in lower case. Those of system messages are left out, unless it has no other message."""
     messages = as_messages(prompt)
-    asked = [message for message in messages if message["role"] not in ("system", "developer")] or messages
+    asked = [message for message in messages if message["role"] not in SYSTEM_ROLES] or messages
     return " ".join(word for message in asked for word in message["content"].casefold().split())

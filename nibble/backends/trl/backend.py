@@ -86,7 +86,7 @@ class Trl(Backend):
             describe=lambda row, ids: rows.fields(row["row"], ids),
             eval_fields={"in_training": self._inputs.in_training},
         )
-        newest = max(checkpoints.saved(job.out).values(), default=None)
+        _, newest = checkpoints.newest(job.out)
         trainer.train(resume_from_checkpoint=newest and str(newest))
         return Ended("finished") if trainer.state.global_step >= job.settings.schedule.updates else None
 

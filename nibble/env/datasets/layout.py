@@ -8,7 +8,7 @@ from typing import Any
 
 from nibble.core.errors import DatasetError
 from nibble.core.tables import find_column, plain_name
-from nibble.env.datasets.rows import Messages, Row, is_filled, list_in, read_prompt
+from nibble.env.datasets.rows import SYSTEM_ROLES, Messages, Row, is_filled, list_in, read_prompt
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 # In order of preference: DeepScaleR, for one, has both `answer` and a worked `solution`.
@@ -104,7 +104,7 @@ class RowMaker:
                 f"{place} has {own!r:.60} in {layout.system!r}, which is the system message; give text, or "
                 "set columns={'system': None}"
             )
-        if isinstance(prompt, str) or prompt[0]["role"] not in ("system", "developer"):
+        if isinstance(prompt, str) or prompt[0]["role"] not in SYSTEM_ROLES:
             return own or self.system
         if own and own.strip() != prompt[0]["content"].strip():
             fix = "remove one, or set columns={'system': None}"

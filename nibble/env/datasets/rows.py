@@ -13,6 +13,7 @@ from nibble.core.thinking import open_thought
 
 Messages = list[dict[str, Any]]
 
+SYSTEM_ROLES = ("system", "developer")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "ai": "assistant"}
 _LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{.*["'](?:role|from)["']""", re.DOTALL)
 
@@ -41,7 +42,7 @@ def as_messages(prompt: str | Messages) -> Messages:
 
 def with_system(system: str | None, messages: Messages) -> Messages:
     """Returns the messages with `system` before them, unless they begin with a system message."""
-    if not system or messages[0].get("role") in ("system", "developer"):
+    if not system or messages[0].get("role") in SYSTEM_ROLES:
         return messages
     return [{"role": "system", "content": system}, *messages]
 

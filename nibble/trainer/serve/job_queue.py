@@ -249,7 +249,7 @@ class JobQueue:
             self._prune(last_id)
 
     def _prune(self, signed_id: int) -> None:
-        self._journal.prune(saved_step=max(checkpoints.saved(self.run.job.out), default=0), signed_id=signed_id)
+        self._journal.prune(saved_step=checkpoints.newest(self.run.job.out)[0], signed_id=signed_id)
 
     @contextlib.contextmanager
     def _failing_the_run(self) -> Iterator[None]:

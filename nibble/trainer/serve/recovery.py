@@ -69,7 +69,7 @@ def open_journal(job: Job, *, resume: bool) -> tuple[Journal, Past]:
     query = "select (select coalesce(max(step), 0) from steps), (select coalesce(max(id), -1) from rollouts)"
     [[last_step, last_id]] = StoredRun(job.out).sql(query).to_numpy().tolist()
     journal.forget_ledger_ids(after=last_id)
-    earlier, saved = journal.terms(), max(checkpoints.saved(job.out), default=0)
+    earlier, saved = journal.terms(), checkpoints.newest(job.out)[0]
     changed = [name for name, value in _terms(job).items() if earlier.get(name, value) != value]
     if changed and job.from_step is None and (owed := plan_recovery(journal.jobs(), saved, last_step).to_make):
         raise RunError(
