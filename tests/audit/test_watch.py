@@ -42,6 +42,17 @@ def test_a_pipe_gets_a_plain_line_an_update(tmp_path, capsys):
     assert re.search(r"\d+ failed  polluted >99.9%", lines[-1])
 
 
+def test_the_time_left_is_not_estimated_from_the_warm_up(tmp_path, capsys):
+    with nibble.record(tmp_path, config={"schedule": {"updates": 12}}, monitor=False) as rec:
+        for step, seconds in [(1, 600.0), (2, 4.0)]:
+            rec.log(step=step, group=0, completion="4", reward=1.0)
+            rec.end_step(step, seconds=seconds)
+    nibble.open(tmp_path).watch()
+    first, second = (line for line in capsys.readouterr().out.splitlines() if line.startswith("update"))
+    assert "left" not in first
+    assert "4.0s  40s left" in second
+
+
 def test_a_narrow_terminal_gets_a_panel_that_fits_and_obeys_nothing_from_the_run(tmp_path):
     seen = on_a_terminal(runs.hostile(tmp_path / "run").path, 44)
     assert ("\x1b[2J" in seen, "\x1b]" in seen) == (False, False)
