@@ -160,7 +160,7 @@ class Damage:
         if alarm.kind == AlarmKind.GRADER:
             return f"{updates} may have learned from the changed grader's scores{rest}"
         # In an asynchronous run, the first updates of an incident may have trained on rollouts from before it.
-        updates = f"up to {updates}"
+        updates = f"at most {updates}"
         fates = _total(
             n for at, n in self._fates[alarm.scope].items() if alarm.since_step <= at <= (alarm.until_step or 0)
         )

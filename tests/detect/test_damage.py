@@ -84,7 +84,7 @@ def test_an_alarm_names_no_checkpoint_of_an_undone_step(rec):
 @pytest.mark.parametrize(
     ("fields", "settled", "effect"),
     [
-        ({"pending": True}, False, "were left out of training, so up to 1 update had fewer answers"),
+        ({"pending": True}, False, "were left out of training, so at most 1 update had fewer answers"),
         ({"pending": True}, True, "64 of the failures were scored"),
         ({"trained": False, "reward": 0.0}, None, "were left out of training"),
         ({"reward": 0.0}, None, "64 of the failures were scored"),
