@@ -97,7 +97,7 @@ def _gpus() -> tuple[int, list[Gpu], str | None]:
     count, listed, trouble = json.loads(output.stdout.splitlines()[-1])
     found = []
     for name, memory, bf16 in listed:
-        # Speeds only steer the split, so an unknown card may borrow an A100's.
+        # Speeds only steer the split and estimates, so an unknown card may borrow an A100's.
         like = next((gpu for gpu in GPUS.values() if gpu.name in name.lower()), GPUS["a100"])
         found.append(replace(like, name=name, memory=memory, bf16=bf16))
     return count, found, trouble

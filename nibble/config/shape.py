@@ -47,6 +47,11 @@ class Shape:
         return replace(near, layers=max(1, round((parameters - near.embeddings) / near.layer)))
 
     @property
+    def known(self) -> bool:
+        """False if config.json has its own names for the width or the number of layers, which are then 0."""
+        return bool(self.width and self.layers)
+
+    @property
     def layer(self) -> int:
         """The number of parameters in one decoder layer."""
         return 2 * self.width * self.head * (self.heads + self.kv_heads) + 3 * self.width * self.inner

@@ -22,6 +22,7 @@ from nibble.detect.state_file import MonitorState, StateFile
 from nibble.trainer import checkpoints
 from nibble.trainer.orchestrator import checkpoint_recorder
 from nibble.trainer.placement.disk_space import checkpoint_counts
+from nibble.trainer.placement.dry_run import plan_and_forecast
 from nibble.trainer.placement.engine_choice import Software
 from nibble.trainer.placement.engines_only import place_engines
 from tests.cli.test_reading import command
@@ -77,6 +78,46 @@ def test_weights_that_are_saved_during_an_evaluation_are_counted():
     assert by_files[0]["disk_bytes"] - by_files[1]["disk_bytes"] == pytest.approx(4 * 7e9, rel=0.05)
 
 
+def test_the_ledger_holds_no_more_of_an_answer_than_its_conversation_allows():
+    short = ("tools=calculator", "turns.max_tokens=256", "sampling.max_new_tokens=8192", "schedule.updates=500")
+    assert "a ledger of 195 MB" in planned(*short)["disk_parts"]  # 256,000 rollouts of 64 tokens
+
+
+def test_adapters_on_their_way_to_the_engines_are_counted():
+    few, many = (planned("lora.rank=64", "schedule.updates=40", f"schedule.max_staleness={n}") for n in (2, 8))
+    assert many["disk_bytes"] - few["disk_bytes"] == pytest.approx(6 * few["checkpoint_bytes"] / 4)
+
+
+def test_answers_that_cannot_end_early_are_planned_at_their_limit():
+    found = planned("sampling.ignore_eos=true")
+    assert found["hours"] == found["hours_at_limit"] > planned()["hours"]
+
+
+@pytest.mark.parametrize("gpus", [0, 1, 2])
+@pytest.mark.parametrize("tokens", [2, 64, 192, 768])
+def test_a_conversation_that_is_shorter_than_the_limit_of_one_turn_takes_a_positive_time(gpus, tokens):
+    hardware = ["--gpu", "h100"] if gpus else []
+    words = [f"gpus={gpus}", "tools=calculator", f"turns.max_tokens={tokens}", "sampling.max_new_tokens=1024"]
+    found = json.loads(command("plan", "--parameters", "135m", *hardware, *words, "batch.prompts=2", "--json").stdout)
+    assert 0 < found["hours"] < found["hours_at_limit"]
+
+
+@pytest.mark.parametrize("config", ["MptConfig", "GPTNeoConfig", "XGLMConfig"])
+def test_a_model_with_its_own_names_for_its_size_is_planned_with_a_warning(config, tmp_path):
+    import transformers
+
+    getattr(transformers, config)().save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    for hardware in (["gpus=0"], ["gpus=1", "--gpu", "h100"]):
+        shown = command("plan", f"model={tmp_path}", *hardware).stdout
+        assert "estimates of memory, time and disk" in shown
+        assert "time, cost and disk space cannot be estimated" in shown
+    with pytest.raises(nibble.ConfigError, match="which the planner needs to split GPUs"):
+        plan_and_forecast({"model": tmp_path, "gpus": 2}, gpu="h100")
+    job = prepare({"model": tmp_path, "reward": lambda answer: 1, "dataset": ["1?"], "gpus": 0})
+    assert "too low" in job.plan.warnings[0]
+
+
 def test_the_dataset_gives_the_number_of_updates(tmp_path):
     (tmp_path / "rows.csv").write_text("prompt\n" + "".join(f"{n}?\n" for n in range(201)))
     assert planned(f"dataset={tmp_path / 'rows.csv'}", "batch.prompts=2")["updates"] == 101
@@ -104,6 +145,8 @@ def test_a_run_whose_checkpoints_cannot_fit_is_refused(with_free_space, tmp_path
     with pytest.raises(nibble.ConfigError, match=r"out: its disk has 1\.0 MB free.*1 checkpoint of 1\.2 MB"):
         with_free_space(1e6)
     assert not (tmp_path / "run").exists()
+    with pytest.raises(nibble.ConfigError, match=r"1 checkpoint of .*; make room, or use another disk"):
+        with_free_space(1e6, schedule={"updates": 4, "checkpoint_minutes": 1e-6})
 
 
 def test_a_doubtful_run_or_a_resume_is_only_warned(with_free_space):

@@ -3,7 +3,7 @@
 import math
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nibble.config.machine import Machine
@@ -11,7 +11,7 @@ from nibble.config.settings import Schedule, Settings
 from nibble.config.shape import Shape
 from nibble.trainer.placement.memory import trained_parameters
 from nibble.trainer.placement.plan import Plan, size_in_words
-from nibble.trainer.placement.speed import MEAN_SHARE
+from nibble.trainer.placement.speed import expected_share
 from nibble.trainer.placement.update_time import update_seconds
 
 _TOKEN_BYTES, _ROLLOUT_BYTES = 8, 250  # in the ledger, compressed: a token's id, log-probability and text; all else
@@ -53,9 +53,12 @@ def disk_need(shape: Shape, s: Settings, plan: Plan, machine: Machine) -> DiskNe
     trained, schedule = trained_parameters(shape, s), s.schedule
     # The weights and AdamW's two moments are fp32. An adapter is saved twice: for peft, and with the optimiser.
     checkpoint = trained * (12 * (2 if s.algorithm == "ppo" else 1) + (4 if s.lora.rank else 0))
-    kept, held_back, by_time = checkpoint_counts(schedule, update_seconds(shape, s, plan, machine))
+    share = expected_share(s)
+    kept, held_back, by_time = checkpoint_counts(schedule, update_seconds(shape, s, plan, machine, share))
     has_snapshot = (s.eval.every or schedule.updates) < schedule.updates and not plan.needs_learner(s.lora.rank)
     in_transit = (2 if plan.bf16 else 4) * shape.parameters if plan.transfer == "files" else 0
+    if plan.transfer == "adapters":  # older ones stay for the answers that began with them
+        in_transit = 4 * trained * min(schedule.max_staleness + 3, schedule.updates + 1)
     rollouts = schedule.updates * s.batch.prompts * s.batch.answers_per_prompt
     return DiskNeed(
         checkpoint=checkpoint,
@@ -64,7 +67,7 @@ def disk_need(shape: Shape, s: Settings, plan: Plan, machine: Machine) -> DiskNe
         by_time=by_time,
         besides=in_transit + (4 * shape.parameters if s.lora.rank else 0),
         snapshot=(checkpoint if s.lora.rank else 4 * trained) if has_snapshot else 0,
-        ledger=rollouts * (_ROLLOUT_BYTES + _TOKEN_BYTES * MEAN_SHARE * s.sampling.max_new_tokens),
+        ledger=rollouts * (_ROLLOUT_BYTES + _TOKEN_BYTES * share * min(s.sampling.max_new_tokens, plan.longest)),
     )
 
 
@@ -74,13 +77,12 @@ def checkpoint_counts(schedule: Schedule, seconds: float) -> tuple[int, int, int
     saves = math.ceil(schedule.updates / every)
     kept = min(saves, schedule.keep_checkpoints + 1)
     by_count = max(kept, min(saves, _unjudged(every)))
-    minutes_in_updates = 60 * schedule.checkpoint_minutes / seconds
-    if minutes_in_updates > every or every == 1:
+    if every * seconds < 60 * schedule.checkpoint_minutes or every == 1:
         return kept, by_count - kept, 0
 
     # The trainer also saves when one more update would use up the minutes. Such a checkpoint does not count toward
     # `keep_checkpoints`, so those that wait for the monitor come on top of the ones that are kept.
-    apart = max(1, math.ceil(minutes_in_updates) - 1)
+    apart = max(1, math.ceil(60 * schedule.checkpoint_minutes / seconds) - 1)
     stretches, rest = divmod(schedule.updates, every)
     all_saves = stretches * math.ceil(every / apart) + math.ceil(rest / apart)
     return kept, by_count - kept, min(all_saves, kept - 1 + _unjudged(apart)) - by_count
@@ -111,9 +113,11 @@ def shortage(need: DiskNeed, out: Path, *, resuming: bool) -> tuple[bool, str] |
     saved = len(list((out / "checkpoints").glob("step-*"))) if resuming else 0
     if free + need.checkpoint * min(saved, need.most_checkpoints - 1) >= need.total:
         return None
+    if refused := not resuming and free < need.least:
+        need = replace(need, held_back=0, by_time=0, snapshot=0)  # these played no part in the refusal
     fewer = ", lower schedule.keep_checkpoints" if need.checkpoints > 2 else ""
     fewer += ", raise schedule.checkpoint_minutes" if need.by_time else ""
     message = (
         f"its disk has {size_in_words(free)} free, and the run needs {need}; make room{fewer}, or use another disk"
     )
-    return not resuming and free < need.least, message
+    return refused, message

@@ -11,7 +11,7 @@ from nibble.trainer.placement import memory
 from nibble.trainer.placement.engine_choice import Software, choose_engine, placement_clashes
 from nibble.trainer.placement.memory import Workload, total
 from nibble.trainer.placement.plan import Plan, gigabytes
-from nibble.trainer.placement.planner import USUAL_PROMPT, cpu_cache_bytes, engine_layouts
+from nibble.trainer.placement.planner import UNKNOWN_SHAPE, USUAL_PROMPT, cpu_cache_bytes, engine_layouts
 
 
 def place_engines(
@@ -50,7 +50,7 @@ def place_engines(
         engine_memory={},
         peak_bytes=0,
         capacity=machine.gpu.memory if cuda else machine.memory,
-        warnings=(warning,) if warning else (),
+        warnings=((warning,) if warning else ()) + (() if model.shape.known else (UNKNOWN_SHAPE,)),
         longest=work.longest,
     )
     if plan := _on_gpus(work, start, machine) if cuda else _on_cpu(work, start):

@@ -34,6 +34,11 @@ class Workload:
         return self.settings.batch.prompts * self.settings.batch.answers_per_prompt
 
     @property
+    def answer_limit(self) -> int:
+        """The most tokens in an answer. `turns.max_tokens` can leave fewer than `sampling.max_new_tokens`."""
+        return min(self.settings.sampling.max_new_tokens, self.longest)
+
+    @property
     def in_flight(self) -> int:
         schedule = self.settings.schedule
         return self.answers * min(schedule.max_staleness + 1, schedule.updates)
@@ -89,6 +94,8 @@ def learner(work: Workload, shards: int, micro_tokens: int, recompute: bool, hel
 
 def held_tokens(work: Workload, micro_tokens: int, recompute: bool, spare: float) -> int:
     """Returns how many tokens' worth of activations a checkpointed micro-batch can keep, given `spare` more bytes."""
+    if not work.shape.known:
+        return 0
     longest = _checkpointed_tokens(work, micro_tokens, recompute)
     room = _activations(work, micro_tokens, recompute, 0) + spare - _checkpointed_bytes(work, longest)
     return int(min(longest, max(0, room) / (work.shape.layers * _saved_per_token(work))))

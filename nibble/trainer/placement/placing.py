@@ -55,6 +55,12 @@ def place(
     """
     for field, problem in placement_clashes(s, software):
         problems.setdefault(field, problem)
+    if model and not model.shape.known and s.gpus > 1 and not s.placement.servers:
+        problems.setdefault(
+            "gpus",
+            "the model's config.json does not give hidden_size and num_hidden_layers, which the planner needs to split "
+            "GPUs; add them to a copy of the model, or use one GPU",
+        )
     if model is None or any(field == "gpus" or field.startswith("placement.") for field in problems):
         return s, None
     plan = make_plan(model.shape, s, machine, software, turns)

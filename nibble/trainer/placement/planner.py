@@ -12,7 +12,7 @@ from nibble.trainer.placement import memory
 from nibble.trainer.placement.engine_choice import Software, choose_engine, choose_transfer
 from nibble.trainer.placement.memory import Parts, Workload, total
 from nibble.trainer.placement.plan import Plan, gigabytes
-from nibble.trainer.placement.speed import MEAN_SHARE, Speeds
+from nibble.trainer.placement.speed import Speeds, expected_share
 
 USUAL_PROMPT = {False: 64, True: 512}  # assumed tokens, by whether GPUs are used: no prompt is tokenised yet
 
@@ -26,6 +26,10 @@ _MICRO_BATCH_OPTIONS = {
 }
 _PROCESSES = 1.1e9  # bytes on the CPU, for torch itself, the orchestrator, the graders and the monitor
 _FRAGMENTATION = 1.1  # the CPU's heap is this many times what it holds
+UNKNOWN_SHAPE = (
+    "model: its config.json does not give hidden_size and num_hidden_layers, so the estimates of memory, time and disk "
+    "space are too low; check yourself that the run has room"
+)
 
 
 def make_plan(shape: Shape, s: Settings, machine: Machine, software: Software, turns: bool = False) -> Plan | None:
@@ -53,7 +57,7 @@ def make_plan(shape: Shape, s: Settings, machine: Machine, software: Software, t
         engine_memory={},
         peak_bytes=0,
         capacity=machine.gpu.memory if cuda else machine.memory,
-        warnings=(warning,) if warning else (),
+        warnings=((warning,) if warning else ()) + (() if shape.known else (UNKNOWN_SHAPE,)),
         longest=work.longest,
     )
     if not cuda:
@@ -81,7 +85,7 @@ def cpu_cache_bytes(work: Workload, plan: Plan) -> float:
 def _on_cpu(work: Workload, plan: Plan) -> Iterator[Plan]:
     s, budget = work.settings, cpu_cache_bytes(work, plan)
     # The torch engine's cache is resident only once used, and a group's prompt stands in it once.
-    prompt = work.longest - s.sampling.max_new_tokens
+    prompt = work.longest - work.answer_limit
     each = work.longest - prompt * (1 - 1 / s.batch.answers_per_prompt)
     used = work.cache_bytes(min(work.in_flight / plan.engines, work.most_running) * each)
     engine = memory.engine(work, plan.engine, 1) | {"KV cache": budget if plan.engine == "vllm" else min(budget, used)}
@@ -136,7 +140,7 @@ def _on_one_gpu(work: Workload, plan: Plan) -> Plan | None:
 
 
 def _on_gpus(work: Workload, plan: Plan, machine: Machine) -> Plan | None:
-    speeds = Speeds(work, machine.gpu)
+    speeds = Speeds(work, machine.gpu, expected_share(work.settings))
 
     def seconds(each: Plan) -> float:
         return speeds.update(each.learners, each.engines, each.tensor_parallel, each.kv_bytes)
@@ -213,7 +217,7 @@ def _with_reasons(plan: Plan, work: Workload, seconds: float) -> Plan:
     reasons = [
         f"Of the splits that fit and are near the fastest, this has the most engines. A rough model gives "
         f"about {seconds:,.0f} s an update, with "
-        f"{work.answers:,} answers that average {MEAN_SHARE * s.sampling.max_new_tokens:,.0f} tokens.",
+        f"{work.answers:,} answers that average {expected_share(s) * work.answer_limit:,.0f} tokens.",
         f"Each engine's KV cache holds {held:,.0f} answers of full length, and more of shorter ones.",
     ]
     if plan.tensor_parallel > 1 and not s.placement.tensor_parallel:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from nibble.config.machine import Gpu
+from nibble.config.settings import Settings
 from nibble.trainer.placement.memory import Workload
 
 MEAN_SHARE = 0.25  # the mean answer is assumed to be this fraction of `max_new_tokens`
@@ -10,6 +11,11 @@ MEAN_SHARE = 0.25  # the mean answer is assumed to be this fraction of `max_new_
 _FLOPS_SHARE, _BANDWIDTH_SHARE = 0.4, 0.7  # the fractions of a GPU's advertised peaks that are reached
 _STEP_SECONDS = 0.003  # to schedule and launch a decoding step
 _NETWORK = 20e9  # bytes a second, from the learner to the engines
+
+
+def expected_share(s: Settings) -> float:
+    """Returns the fraction of its limit that the mean answer is taken to have."""
+    return 1.0 if s.sampling.ignore_eos else MEAN_SHARE
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class Speeds:
         Each engine has `tensor_parallel` GPUs, with `kv_bytes` of KV cache on each.
         """
         work, s = self.work, self.work.settings
-        limit = s.sampling.max_new_tokens
+        limit = work.answer_limit
         mean, tokens = limit * self.mean_share, work.answers * limit * self.mean_share
         context = work.longest - limit + mean  # long answers hold more of the tokens, so it is not half the mean
         engines = min(engines, work.in_flight // s.batch.answers_per_prompt)  # a group stays on one engine
