@@ -7,13 +7,18 @@ import numpy as np
 import pytest
 
 from nibble.trainer import messages as m
+from nibble.trainer.placement.plan import Plan
 from nibble.trainer.weight_sync.coordinator import WeightSync
 
 PROBE = np.zeros(3, np.float32)
 
 
+class PartOfAPlan(SimpleNamespace):
+    needs_learner = Plan.needs_learner
+
+
 def started(transfer, in_place=False):
-    plan = SimpleNamespace(transfer=transfer, tensor_parallel=2, learns_in_place=lambda _: in_place)
+    plan = PartOfAPlan(transfer=transfer, tensor_parallel=2, learns_in_place=lambda _: in_place)
     sent = {0: [], 1: []}
     engines = {number: SimpleNamespace(send=sent[number].append) for number in sent}
     sync = WeightSync(plan, None, engines, Mock(), Mock())
@@ -53,7 +58,7 @@ def test_an_engine_that_dies_as_shared_weights_are_offered_does_not_strand_the_o
 
 @pytest.mark.parametrize(("own", "sent", "warned"), [(0.004, 0.004, False), (0.004, 0.12, True), (0.3, 0.004, False)])
 def test_a_first_transfer_that_spoils_the_weights_is_not_taken_for_rounding(own, sent, warned):
-    plan = SimpleNamespace(transfer="files", tensor_parallel=1, learns_in_place=lambda _: False)
+    plan = PartOfAPlan(transfer="files", tensor_parallel=1, learns_in_place=lambda _: False)
     on_checked = Mock()
     sync = WeightSync(plan, None, {0: Mock()}, Mock(), on_checked)
     sync.on_loaded(0, m.UNKNOWN, PROBE + own)
