@@ -87,7 +87,12 @@ def test_a_server_that_freezes_is_replaced_with_its_stack_logged(vllm, wide, arg
     until(lambda: len(run.sql("from steps")) >= 1, seconds=900)
     [engine] = family("nibble-engine")
     [core] = [child for child in engine.children(recursive=True) if "EngineCor" in child.name()]
-    core.suspend()  # its front end goes on answering health checks
+    # Python's dump of the stacks can crash on a thread that is running. So the core is given no work until it is idle.
+    front_end = core.parent()
+    front_end.suspend()
+    until(lambda: core.cpu_percent(interval=0.5) == 0)
+    core.suspend()
+    front_end.resume()  # and it goes on answering health checks
     run.wait()
     [told] = column(run.path, "select message from events where kind = 'replaced'")
     assert "showed no progress" in told
