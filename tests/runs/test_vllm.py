@@ -81,7 +81,7 @@ def test_a_server_that_is_killed_mid_run_is_replaced_and_no_prompt_is_lost(vllm,
     until(lambda: not family() and not any(process.is_running() for process in old))
 
 
-def test_a_server_that_freezes_is_replaced_with_its_stack_logged(vllm, wide, arguments, family):
+def test_a_server_that_freezes_while_idle_is_replaced_with_its_stack_logged(vllm, wide, arguments, family):
     changes = {"model": wide, "schedule": {"updates": 12, "stall_seconds": 20}}
     run = nibble.train(**arguments | changes, placement={"vllm": vllm})
     until(lambda: len(run.sql("from steps")) >= 1, seconds=900)
