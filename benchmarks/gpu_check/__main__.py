@@ -22,6 +22,7 @@ from benchmarks.figures import table
 from benchmarks.gpu_check.task import FULL, SMALL, Task
 from nibble.config.machine import GPUS, this_machine
 
+_TESTS = ("tests/runs/test_gpu_runs.py", "tests/replay/test_on_a_gpu.py", "tests/trainer")
 _TRIALS = {"limits": "parts", "learning": "parts", "decoding": "parts", "training": "trainers", "baseline": "trainers"}
 _LARGEST_GAP = 0.05  # in the mean log-probability of a token; bf16 rounding stays under this
 
@@ -102,17 +103,7 @@ def main() -> None:
         os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", NIBBLE_HOME=str(folder / "home"))
         if task.gpus:
             workers = f"--numprocesses={min(8, machine.cores)}"
-            _run(
-                "the GPU tests",
-                "pytest",
-                "-q",
-                "-m",
-                "gpu",
-                workers,
-                "tests/trainer",
-                "tests/runs/test_gpu_runs.py",
-                env=dict(os.environ),
-            )
+            _run("the GPU tests", "pytest", "-q", "-m", "gpu", workers, *_TESTS, env=dict(os.environ))
         for name in _TRIALS:
             if not task.gpus:  # with no GPU memory to give back, one process will do for all
                 found[name] = _trial(name, task, folder)

@@ -18,9 +18,9 @@ TOKEN = "a-token-for-the-tests"
 
 
 class Server:
-    def __init__(self, out, *words, code=ROOT):
+    def __init__(self, out, *words, code=ROOT, gpus=0):
         """`code` is the folder that nibble is imported from."""
-        command = [sys.executable, "-m", "nibble", "serve", f"out={out}", "gpus=0", "--port=0", *words]
+        command = [sys.executable, "-m", "nibble", "serve", f"out={out}", f"gpus={gpus}", "--port=0", *words]
         self.out, self.process = out, subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=code)
         self.address = re.search(r"http://\S+/v1", self.process.stdout.readline())[0]
         self.openai = openai.OpenAI(base_url=self.address, api_key=TOKEN, max_retries=0)
