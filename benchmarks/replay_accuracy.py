@@ -130,7 +130,7 @@ def _forged_rollouts(folder: Path, scratch: Path) -> None:
     for name, forge in _forgeries(folder, tokenizer):
         shutil.copytree(honest.path / "ledger", scratch / "bare/ledger", dirs_exist_ok=True)
         lab, changed = Lab(scratch / "bare", scratch / name), set()
-        rollouts = lab.find("rollout")
+        rollouts = sorted(lab.find("rollout"), key=lab.seed)  # the order in the ledger depends on timing
         with torch.no_grad():
             forged = forge(lab, rollouts)
         for rollout, tokens in zip(rollouts, forged, strict=True):
