@@ -12,6 +12,7 @@ from tests.runs.test_recovery import held  # noqa: F401
 pytestmark = pytest.mark.gpu
 
 TORCH = {"gpus": None, "placement": {"engine": "torch"}, "cache": {"gigabytes": 0.1}}
+ONE_GPU = TORCH | {"gpus": 1}  # so that the run has one worker of each kind
 
 
 @pytest.mark.parametrize(
@@ -38,13 +39,13 @@ def test_a_synchronous_run_on_the_gpus_repeats_exactly(arguments, tmp_path):
     assert first == again
 
 
-def test_a_killed_run_on_the_gpus_resumes_to_the_same_weights(held, family, tmp_path):  # noqa: F811
-    recovery.test_a_killed_and_resumed_run_ends_with_the_weights_of_an_unbroken_one(held | TORCH, family, tmp_path)
+def test_a_killed_run_on_a_gpu_resumes_to_the_same_weights(held, family, tmp_path):  # noqa: F811
+    recovery.test_a_killed_and_resumed_run_ends_with_the_weights_of_an_unbroken_one(held | ONE_GPU, family, tmp_path)
 
 
 @pytest.mark.parametrize("role", ["engine", "learner"])
 def test_a_killed_worker_on_a_gpu_is_replaced(role, held, family):  # noqa: F811
-    recovery.test_a_killed_worker_is_replaced_and_the_run_finishes(role, held | TORCH, family)
+    recovery.test_a_killed_worker_is_replaced_and_the_run_finishes(role, held | ONE_GPU, family)
 
 
 def test_a_server_on_a_gpu_trains_one_adapter_and_leaves_the_other(tiny, tmp_path):
